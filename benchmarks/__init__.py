@@ -1,0 +1,1 @@
+"""Benchmarks, profiling, tuning and offline compilation."""

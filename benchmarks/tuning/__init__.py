@@ -1,0 +1,1 @@
+"""Regenerates the tile tables."""

@@ -1,0 +1,104 @@
+"""Chooses between the Triton kernels and PyTorch's operators, and reports the choice."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Literal, NamedTuple, get_args
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from fusedformer.kernels.device import HAS_TRITON, target
+
+Backend = Literal["auto", "triton", "torch"]
+KERNEL_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+
+
+class Path(NamedTuple):
+    """The code that one call ran."""
+
+    op: str
+    backend: Literal["triton", "torch"]
+    reason: str  # why PyTorch's operators ran; empty for the kernels
+
+
+# Process-wide, not per thread: checkpointing repeats a forward on autograd's own thread.
+_backend: Backend = "auto"
+_paths: list[Path] | None = None
+
+
+@contextmanager
+def backend(name: Backend) -> Iterator[None]:
+    """Run on the kernels only ("triton"), on PyTorch's operators only ("torch"), or on the best of both."""
+    global _backend
+    if name not in get_args(Backend):
+        raise ValueError(f"backend must be one of {get_args(Backend)}, got {name!r}")
+    previous, _backend = _backend, name
+    try:
+        yield
+    finally:
+        _backend = previous
+
+
+def current_backend() -> Backend:
+    return _backend
+
+
+@contextmanager
+def record_paths() -> Iterator[list[Path]]:
+    """Collect the path that each eager call takes inside the block."""
+    global _paths
+    previous = _paths
+    paths = _paths = []
+    try:
+        yield paths
+    finally:
+        _paths = previous
+        if previous is not None:
+            previous.extend(paths)
+
+
+def note_path(op: str, reason: str) -> None:
+    """Report that `op` ran the kernels or, given a reason, PyTorch's operators."""
+    if not torch.compiler.is_compiling() and _paths is not None:
+        _paths.append(Path(op, "torch" if reason else "triton", reason))
+
+
+@torch.compiler.assume_constant_result
+def _device_obstacle(device: torch.device) -> str:
+    if not HAS_TRITON:
+        return "Triton is not installed"
+    gpu = target(device)
+    if gpu is None:
+        return f"the tensors are on {device}, not on an NVIDIA GPU"
+    return "" if gpu.arch >= 80 else f"sm_{gpu.arch} is older than sm_80"
+
+
+def obstacle(first: Tensor, *others: Tensor | None) -> str:
+    """Why the kernels will not run on these tensors, or "". `first` gives the device and dtype."""
+    if _backend == "torch":
+        return 'backend("torch") is active'
+    if reason := _device_obstacle(first.device):
+        return reason
+    if first.dtype not in KERNEL_DTYPES:
+        return f"the kernels do not take {first.dtype}"
+    if first.is_nested:
+        return "the kernels do not take nested tensors"
+    if torch.compiler.is_compiling():
+        return ""
+    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+        return "a torch.func transform or forward-mode differentiation is active"
+    for tensor in (first, *others):
+        if tensor is not None and type(tensor) not in _PLAIN_TYPES:
+            return f"the kernels do not take the tensor subclass {type(tensor).__name__}"
+    return ""
+
+
+def use_kernels(op: str, obstacle: str, torch_faster: str = "") -> bool:
+    """Decide one call's path, given why the kernels cannot run and why PyTorch would be faster, if so."""
+    if _backend == "triton" and obstacle:
+        raise RuntimeError(f'{op} cannot run under backend("triton"): {obstacle}')
+    reason = obstacle or (torch_faster if _backend == "auto" else "")
+    note_path(op, reason)
+    return not reason

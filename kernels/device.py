@@ -1,0 +1,64 @@
+"""What the kernels need to know about the GPU that they run on."""
+
+import functools
+import importlib.util
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import torch
+
+HAS_TRITON = importlib.util.find_spec("triton") is not None
+INTERPRETED = HAS_TRITON and os.environ.get("TRITON_INTERPRET") == "1"
+
+# Shared memory that one block may use, by compute capability.
+SHARED_KIB = {80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 100: 227, 103: 227, 120: 99}
+
+
+class Target(NamedTuple):
+    arch: int  # compute capability: 90 is Hopper
+    processors: int
+    shared_bytes: int
+
+    @classmethod
+    def of(cls, arch: int, processors: int = 132) -> "Target":
+        return cls(arch, processors, SHARED_KIB.get(arch, min(SHARED_KIB.values())) * 1024)
+
+
+# Hopper's tiles, on so few processors that small inputs make persistent kernels loop.
+_INTERPRETER = Target.of(90, processors=4)
+_pretended: Target | None = None
+
+
+@functools.cache
+def _gpu(index: int) -> Target:
+    properties = torch.cuda.get_device_properties(index)
+    return Target.of(properties.major * 10 + properties.minor, properties.multi_processor_count)
+
+
+def target(device: torch.device) -> Target | None:
+    """The GPU to choose tiles for, or None where Triton cannot run on `device`."""
+    if _pretended is not None:
+        return _pretended
+    if device.type == "cuda" and torch.version.hip is None:
+        return _gpu(device.index)
+    return _INTERPRETER if INTERPRETED and device.type == "cpu" else None
+
+
+def kernel_target(tensor: torch.Tensor) -> Target:
+    """The GPU of a tensor that is already on its way to a kernel."""
+    gpu = target(tensor.device)
+    assert gpu is not None, f"no Triton target for {tensor.device}"
+    return gpu
+
+
+@contextmanager
+def pretend(gpu: Target) -> Iterator[None]:
+    """Send tensors of any device down the Triton path with this GPU's tiles."""
+    global _pretended
+    previous, _pretended = _pretended, gpu
+    try:
+        yield
+    finally:
+        _pretended = previous

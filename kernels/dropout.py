@@ -1,0 +1,79 @@
+"""Counter-based dropout: an element's fate depends only on a seed and its coordinates, never on the tiling.
+
+The generator is Philox-2x32 with seven rounds. One call decides four elements, 16 bits each.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+
+class Dropout(NamedTuple):
+    """A kernel's dropout argument. `seed` is None when dropout is off."""
+
+    seed: Tensor | None  # int64 [1] on the device, so that CUDA graphs and checkpointing replay it
+    threshold: int  # a draw below this is dropped; see `_THRESHOLD_TAG`
+    gain: float  # scales the kept elements
+
+
+NO_DROPOUT = Dropout(None, 0, 1.0)
+# Stored as 4 * threshold + 2, which is never 1 or a multiple of 16: Triton compiles one variant for all rates.
+_THRESHOLD_TAG = 2
+
+
+def new_dropout(p: float, device: torch.device) -> Dropout:
+    """Draw a fresh seed from PyTorch's generator. The backward must reuse the result."""
+    if p == 0.0:
+        return NO_DROPOUT
+    seed = torch.randint(2**63 - 1, (1,), dtype=torch.int64, device=device)
+    return Dropout(seed, 4 * min(round(p * 65536), 65535) + _THRESHOLD_TAG, 1 / (1 - p) if p < 1 else 0.0)
+
+
+@triton.jit
+def open_stream(dropout: tl.tuple, stream: tl.tensor) -> tuple:
+    """Read the seed, once a program. Each `stream` number (a head, say) gives an independent matrix."""
+    seed = tl.load(dropout.seed)
+    key = seed.to(tl.uint32) + tl.cast(stream, tl.uint32) * 0x2C1B3C6D
+    return key, (seed >> 32).to(tl.uint32), tl.cast(dropout.threshold >> 2, tl.uint32) << 16
+
+
+@triton.jit
+def _philox(stream: tl.tuple, row: tl.tensor, column: tl.tensor) -> tuple:
+    key, salt, _ = stream
+    left, right = tl.broadcast(column.to(tl.uint32) + salt, row.to(tl.uint32))
+    for _ in tl.static_range(7):
+        product = left.to(tl.uint64) * 0xD256D193
+        left, right = (product >> 32).to(tl.uint32) ^ key ^ right, product.to(tl.uint32)
+        key += 0x9E3779B9
+    return left, right
+
+
+@triton.jit
+def keep_tile(
+    stream: tl.tuple, row: tl.tensor, column: tl.tensor, M: tl.constexpr, N: tl.constexpr, TRANSPOSED: tl.constexpr
+) -> tl.tensor:
+    """Bool [M, N]: what survives in the accumulator tile at (`row`, `column`), both multiples of 16.
+
+    With TRANSPOSED the tile is one of the transposed matrix. A call covers (i, j), (i, j + 8), (i + 8, j) and
+    (i + 8, j + 8): one thread holds those four of a tensor-core tile either way, so no bits cross threads.
+    """
+    rows = row // 2 + tl.arange(0, M // 2)[:, None]
+    columns = column // 2 + tl.arange(0, N // 2)[None, :]
+    if TRANSPOSED:
+        a, b = _philox(stream, columns, rows)
+        draws = tl.join(tl.join(a, a << 16), tl.join(b, b << 16))
+    else:
+        a, b = _philox(stream, rows, columns)
+        draws = tl.join(tl.join(a, b), tl.join(a << 16, b << 16))
+    draws = tl.permute(tl.reshape(draws, (M // 16, 8, N // 16, 8, 2, 2)), (0, 4, 1, 2, 5, 3))
+    return tl.reshape(draws, (M, N)) >= stream[2]
+
+
+@triton.jit
+def keep_rows(stream: tl.tuple, rows: tl.tensor, column: tl.tensor, N: tl.constexpr) -> tl.tensor:
+    """Bool [M, N] for `rows` [M] from `column`, a multiple of 4. A call covers four neighbours in a row."""
+    a, b = _philox(stream, rows[:, None], column // 4 + tl.arange(0, N // 4)[None, :])
+    return tl.reshape(tl.join(tl.join(a, b), tl.join(a << 16, b << 16)), (rows.shape[0], N)) >= stream[2]

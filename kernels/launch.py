@@ -1,0 +1,109 @@
+"""The one place that launches Triton kernels."""
+
+import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+import triton.language as tl
+from triton import knobs
+
+from fusedformer.kernels.device import INTERPRETED
+
+
+class Launch(NamedTuple):
+    kernel: Any
+    programs: int
+    args: tuple[Any, ...]
+    warps: int
+    stages: int
+    registers: int | None
+
+    @property
+    def name(self) -> str:
+        return self.kernel.fn.__name__
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return {"num_warps": self.warps, "num_stages": self.stages, "maxnreg": self.registers, "enable_fp_fusion": True}
+
+
+class _Constants:
+    """A NamedTuple's fields as `tl.constexpr` attributes. It hashes by identity, which keeps launches cheap."""
+
+    def __init__(self, settings: Any) -> None:
+        vars(self).update({name: tl.constexpr(value) for name, value in settings._asdict().items()})
+        self._text = repr(settings)
+
+    def __repr__(self) -> str:
+        return self._text  # Triton's disk cache is keyed on this
+
+
+@functools.lru_cache(maxsize=None, typed=True)
+def constants(settings: Any) -> Any:
+    """Turn a flat NamedTuple of compile-time settings into a single `tl.constexpr` kernel argument."""
+    return settings if INTERPRETED else _Constants(settings)
+
+
+_compiled: dict[tuple[Any, ...], Any] = {}
+_recording: list[Launch] | None = None
+_execute = True
+
+
+@contextmanager
+def record_launches(execute: bool = True) -> Iterator[list[Launch]]:
+    """Collect the launches made inside the block. With `execute=False` they are only collected."""
+    global _recording, _execute
+    previous, executed = _recording, _execute
+    launches = _recording = []
+    _execute = execute and executed
+    try:
+        yield launches
+    finally:
+        _recording, _execute = previous, executed
+        if previous is not None:
+            previous.extend(launches)
+
+
+def launch(
+    kernel: Any,
+    programs: int,
+    device: torch.device,
+    *args: Any,
+    warps: int = 4,
+    stages: int = 1,
+    registers: int | None = None,
+) -> None:
+    """Run `kernel` on a one-axis grid (only that axis may pass 65,535). Every argument is positional."""
+    if programs == 0:
+        return
+    if programs >= 2**31:
+        raise ValueError(f"the input needs {programs} programs of {kernel.fn.__name__}; the limit is 2**31 - 1")
+    if _recording is not None:
+        _recording.append(Launch(kernel, programs, args, warps, stages, registers))
+        if not _execute:
+            return
+    if INTERPRETED:
+        kernel[(programs,)](*args)
+        return
+    index = device.index
+    if index != torch._C._cuda_getDevice():
+        with torch.cuda.device(index):
+            _run(kernel, programs, index, args, warps, stages, registers)
+    else:
+        _run(kernel, programs, index, args, warps, stages, registers)
+
+
+def _run(
+    kernel: Any, programs: int, index: int, args: tuple[Any, ...], warps: int, stages: int, registers: int | None
+) -> None:
+    # Triton's own binder says which variant the arguments need. The rest of its launch path is skipped.
+    specialization = kernel.device_caches[index][4](*args)[1]
+    key = (kernel.fn, index, warps, stages, registers, *specialization)
+    compiled = _compiled.get(key)
+    if compiled is None or knobs.runtime.launch_enter_hook.calls:
+        _compiled[key] = kernel[(programs,)](*args, **Launch(kernel, programs, args, warps, stages, registers).options)
+    else:
+        stream = torch._C._cuda_getCurrentRawStream(index)
+        compiled.run(programs, 1, 1, stream, compiled.function, compiled.packed_metadata, None, None, None, *args)

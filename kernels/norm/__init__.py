@@ -1,0 +1,1 @@
+"""Residual, dropout and normalisation."""

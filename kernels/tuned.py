@@ -1,0 +1,53 @@
+"""Measured tile sizes: one table for each architecture in `tables/`, written by `fusedformer tune`."""
+
+import functools
+import tomllib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+
+from fusedformer.kernels.device import Target
+
+Tile = TypeVar("Tile", bound=Any)  # a kernel family's NamedTuple of sizes and switches
+Table = dict[str, dict[str, Any]]  # key -> the fields of a tile
+
+_trial: Table = {}
+_keys_read: list[str] | None = None
+
+
+def table_path(arch: int) -> Path:
+    return Path(__file__).with_name("tables") / f"sm_{arch}.toml"
+
+
+@functools.cache
+def _table(arch: int) -> Table:
+    path = table_path(arch)
+    return tomllib.loads(path.read_text()) if path.exists() else {}
+
+
+@functools.lru_cache(maxsize=None, typed=True)
+def _measured(arch: int, key: str, default: Any) -> Any:
+    return default._replace(**_table(arch).get(key, {}))
+
+
+def tuned(gpu: Target, key: str, default: Tile) -> Tile:
+    """The measured tile for `key` on this GPU, or `default` where none was measured."""
+    if _keys_read is not None:
+        _keys_read.append(key)
+        if key in _trial:
+            return default._replace(**_trial[key])
+    return _measured(gpu.arch, key, default)
+
+
+@contextmanager
+def trial(tiles: Table) -> Iterator[list[str]]:
+    """Use `tiles` ahead of the table inside the block, and collect the keys that are looked up."""
+    global _trial, _keys_read
+    previous = _trial, _keys_read
+    _trial = tiles
+    keys = _keys_read = []
+    try:
+        yield keys
+    finally:
+        _trial, _keys_read = previous

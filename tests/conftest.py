@@ -1,0 +1,43 @@
+"""Runs the kernels on the GPU when there is one, and in Triton's interpreter otherwise."""
+
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+HAS_GPU = torch.cuda.is_available()
+if not HAS_GPU:
+    os.environ["TRITON_INTERPRET"] = "1"  # must precede the first import of Triton
+    from support import interpreter
+
+    interpreter.install()
+
+torch.set_num_threads(1)  # pytest-xdist provides the parallelism
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not HAS_GPU:
+        pytest.skip("needs a GPU")
+    if item.get_closest_marker("interpreter") and HAS_GPU:
+        pytest.skip("needs the interpreter")
+
+
+@pytest.fixture(autouse=True)
+def seeded_and_poisoned(monkeypatch):
+    """Seed PyTorch, and fill fresh buffers with NaN so that an unwritten element shows."""
+    torch.manual_seed(0)
+
+    def poisoned(allocate):
+        def allocate_poisoned(*args, **kwargs):
+            tensor = allocate(*args, **kwargs)
+            if not torch.compiler.is_compiling() and tensor.is_floating_point() and tensor.numel() < 2**28:
+                tensor.detach().fill_(torch.nan)
+            return tensor
+
+        return allocate_poisoned
+
+    for owner, name in [(torch, "empty"), (torch, "empty_like"), (torch, "empty_strided"), (torch.Tensor, "new_empty")]:
+        monkeypatch.setattr(owner, name, poisoned(getattr(owner, name)))
