@@ -1,0 +1,111 @@
+"""The public feed-forward calls: checks, autocast and the choice of path."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fusedformer.kernels import arguments
+from fusedformer.kernels.feedforward import pytorch
+
+
+def feed_forward(
+    x: Tensor,
+    w_in: Tensor,
+    w_out: Tensor,
+    *,
+    b_in: Tensor | None = None,
+    b_out: Tensor | None = None,
+    w_gate: Tensor | None = None,
+    b_gate: Tensor | None = None,
+    activation: str = "gelu",
+    dropout_p: float = 0.0,
+) -> Tensor:
+    """`dropout(act(x @ w_in.T + b_in)) @ w_out.T + b_out`, with weights in `nn.Linear`'s layout.
+
+    With `w_gate` the hidden layer is `act(x @ w_gate.T + b_gate) * (x @ w_in.T + b_in)`. `activation` is "relu",
+    "gelu", "gelu_tanh" or "silu". Dropout applies whenever `dropout_p` is positive.
+    """
+    _check_activation(activation)
+    arguments.check_probability("dropout_p", dropout_p)
+    if b_gate is not None and w_gate is None:
+        raise ValueError("b_gate needs w_gate")
+    x, cast = _input(x)
+    hidden, width = _sizes("w_in", w_in, 2)[0], _sizes("w_out", w_out, 2)[0]
+    w_in = _parameter("w_in", w_in, (hidden, x.shape[-1]), x, cast)
+    w_out = _parameter("w_out", w_out, (width, hidden), x, cast)
+    w_gate = None if w_gate is None else _parameter("w_gate", w_gate, w_in.shape, x, cast)
+    b_in = None if b_in is None else _parameter("b_in", b_in, (hidden,), x, cast)
+    b_gate = None if b_gate is None else _parameter("b_gate", b_gate, (hidden,), x, cast)
+    b_out = None if b_out is None else _parameter("b_out", b_out, (width,), x, cast)
+    return pytorch.feed_forward(x, w_in, b_in, w_gate, b_gate, w_out, b_out, activation, dropout_p)
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`F.linear`, with float32 products on tensor cores at float32 accuracy. Half precision goes to cuBLAS."""
+    return F.linear(x, weight, bias)
+
+
+def experts(
+    x: Tensor,
+    indices: Tensor,
+    weights: Tensor,
+    w_in: Tensor,
+    w_out: Tensor,
+    *,
+    w_gate: Tensor | None = None,
+    activation: str = "silu",
+) -> Tensor:
+    """A mixture of experts: each token's sum over its choices of `weights * feed_forward(x, expert indices)`.
+
+    `x` is [..., width]; `indices` and `weights` are [..., choices]; `w_in` and `w_gate` are [experts, hidden, width]
+    and `w_out` is [experts, width, hidden]. A choice whose index names no expert adds nothing.
+    """
+    _check_activation(activation)
+    x, cast = _input(x)
+    count, hidden, _ = _sizes("w_in", w_in, 3)
+    w_in = _parameter("w_in", w_in, (count, hidden, x.shape[-1]), x, cast)
+    w_out = _parameter("w_out", w_out, (count, x.shape[-1], hidden), x, cast)
+    w_gate = None if w_gate is None else _parameter("w_gate", w_gate, w_in.shape, x, cast)
+    if not isinstance(indices, Tensor) or indices.dtype not in (torch.int32, torch.int64):
+        raise TypeError(f"indices must be an int32 or int64 tensor, got {getattr(indices, 'dtype', type(indices))}")
+    if indices.dim() != x.dim() or indices.shape[:-1] != x.shape[:-1]:
+        raise ValueError(f"indices must have shape {[*x.shape[:-1], 'choices']}, got {list(indices.shape)}")
+    arguments.check_floating("weights", weights)
+    arguments.check_shape("weights", weights, indices.shape)
+    arguments.check_device("indices", indices, x.device)
+    arguments.check_device("weights", weights, x.device)
+    return pytorch.experts(_rows(x), _rows(indices), _rows(weights), w_in, w_gate, w_out, activation).view(x.shape)
+
+
+def _rows(x: Tensor) -> Tensor:
+    return x.flatten(0, -2) if x.dim() > 1 else x[None]
+
+
+def _check_activation(activation: str) -> None:
+    if activation not in pytorch.ACTIVATIONS:
+        raise ValueError(f"activation must be one of {list(pytorch.ACTIVATIONS)}, got {activation!r}")
+
+
+def _input(x: Tensor) -> tuple[Tensor, torch.dtype | None]:
+    """`x` as autocast would pass it on, and autocast's dtype."""
+    arguments.check_floating("x", x)
+    if x.dim() == 0:
+        raise ValueError("x must have shape [..., width], got a scalar")
+    cast = arguments.autocast_dtype(x)
+    return arguments.autocast(x, cast), cast
+
+
+def _sizes(name: str, weight: Tensor, rank: int) -> torch.Size:
+    arguments.check_floating(name, weight)
+    if weight.dim() != rank:
+        raise ValueError(f"{name} must have {rank} dimensions, got shape {list(weight.shape)}")
+    return weight.shape
+
+
+def _parameter(name: str, tensor: Tensor, shape: tuple[int, ...], x: Tensor, cast: torch.dtype | None) -> Tensor:
+    arguments.check_floating(name, tensor)
+    arguments.check_shape(name, tensor, shape)
+    arguments.check_device(name, tensor, x.device)
+    tensor = arguments.autocast(tensor, cast)
+    arguments.check_dtype(name, tensor, x.dtype)
+    return tensor
