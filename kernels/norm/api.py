@@ -1,0 +1,129 @@
+"""`add_norm`: checks the arguments and chooses the path."""
+
+from typing import Any, Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fusedformer.kernels.arguments import autocast_dtype, check_device, check_floating, check_probability, check_shape
+from fusedformer.kernels.backend import KERNEL_DTYPES, obstacle, use_kernels
+from fusedformer.kernels.device import HAS_TRITON
+
+if HAS_TRITON:
+    from fusedformer.kernels.norm import ops
+
+MAX_WIDTH = 8192  # the backward holds a row and three parameter gradients in registers
+# The norms that CUDA's autocast runs in float32.
+_AUTOCAST_WIDENS = {
+    norm: torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{norm}_norm", "AutocastCUDA")
+    for norm in ("layer", "rms")
+}
+
+
+def add_norm(
+    x: Tensor,
+    residual: Tensor | None = None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    *,
+    x_bias: Tensor | None = None,
+    eps: float = 1e-5,
+    dropout_p: float = 0.0,
+    norm: Literal["layer", "rms"] = "layer",
+    return_sum: bool = False,
+    out_dtype: torch.dtype | None = None,
+    also_as: torch.dtype | None = None,
+) -> Any:
+    """`s = residual + dropout(x + x_bias)` and `y = norm(s) * weight + bias`, over the last axis, in one pass.
+
+    Returns `y`, or the tuple `(y[, s][, y in the dtype also_as])`.
+
+    Args:
+        x, residual: [..., width], any strides. Their dtypes may differ; `s` has the promoted one.
+        weight, bias, x_bias: [width], any floating dtype. `x_bias` is the bias of the Linear that made `x`.
+        dropout_p: applies whenever it is above 0, as in `F.scaled_dot_product_attention`.
+        return_sum: also return `s`, the next residual of a pre-norm block.
+        out_dtype: of `y`. By default that of `s`, or float32 where autocast would widen PyTorch's norm.
+        also_as: also return `y` in this dtype, which spares autocast's cast before the next matrix product.
+    """
+    _check(x, residual, weight, bias, x_bias)
+    check_probability("dropout_p", dropout_p)
+    if norm not in _AUTOCAST_WIDENS:
+        raise ValueError(f'norm must be "layer" or "rms", got {norm!r}')
+    if not eps >= 0:
+        raise ValueError(f"eps must not be negative, got {eps}")
+    for name, dtype in (("out_dtype", out_dtype), ("also_as", also_as)):
+        if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
+            raise TypeError(f"{name} must be a floating-point dtype, got {dtype}")
+
+    sum_dtype = (
+        x.dtype if residual is None or residual.dtype == x.dtype else torch.promote_types(x.dtype, residual.dtype)
+    )
+    if out_dtype is None:
+        widened = x.is_cuda and _AUTOCAST_WIDENS[norm] and autocast_dtype(x) is not None
+        out_dtype = torch.promote_types(sum_dtype, torch.float32) if widened else sum_dtype
+    second_dtype = None if also_as == out_dtype else also_as
+
+    inputs = (x, residual, weight, bias, x_bias)
+    reason = obstacle(*inputs) or _beyond_limits(inputs, out_dtype, second_dtype)
+    run = ops.add_norm if use_kernels("add_norm", reason) else _in_pytorch
+    y, s, second = run(*inputs, float(eps), dropout_p, norm == "layer", return_sum, sum_dtype, out_dtype, second_dtype)
+    if also_as is None:
+        return (y, s) if return_sum else y
+    second = y if second is None else second
+    return (y, s, second) if return_sum else (y, second)
+
+
+def _check(
+    x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None, x_bias: Tensor | None
+) -> None:
+    check_floating("x", x)
+    if x.dim() == 0:
+        raise ValueError("x must have shape [..., width], got a scalar")
+    shape, device = x.shape, x.device
+    row = (shape[-1],)
+    for name, tensor in (("residual", residual), ("weight", weight), ("bias", bias), ("x_bias", x_bias)):
+        if tensor is not None:
+            check_floating(name, tensor)
+            check_shape(name, tensor, shape if name == "residual" else row)
+            check_device(name, tensor, device)
+
+
+def _beyond_limits(inputs: tuple[Any, ...], *out_dtypes: torch.dtype | None) -> str:
+    width = inputs[0].shape[-1]
+    if not 0 < width <= MAX_WIDTH:
+        return f"the kernels take widths 1 to {MAX_WIDTH}"
+    for dtype in (*[tensor.dtype for tensor in inputs if tensor is not None], *out_dtypes):
+        if dtype is not None and dtype not in KERNEL_DTYPES:
+            return f"the kernels do not take {dtype}"
+    return ""
+
+
+def _in_pytorch(
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    x_bias: Tensor | None,
+    eps: float,
+    dropout_p: float,
+    centered: bool,
+    return_sum: bool,
+    sum_dtype: torch.dtype,
+    out_dtype: torch.dtype,
+    second_dtype: torch.dtype | None,
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    s = x if x_bias is None else (x + x_bias).to(x.dtype)
+    s = F.dropout(s, dropout_p) if dropout_p else s
+    s = s if residual is None else residual + s
+    # PyTorch's norms want one dtype throughout.
+    same = out_dtype == sum_dtype and all(p is None or p.dtype == sum_dtype for p in (weight, bias))
+    dtype = sum_dtype if same else torch.promote_types(sum_dtype, torch.float32)
+    weight, bias = (p if p is None else p.to(dtype) for p in (weight, bias))
+    if centered:
+        y = F.layer_norm(s.to(dtype), s.shape[-1:], weight, bias, eps)
+    else:
+        y = F.rms_norm(s.to(dtype), s.shape[-1:], weight, eps)
+        y = y if bias is None else y + bias
+    return y.to(out_dtype), s, None if second_dtype is None else y.to(second_dtype)

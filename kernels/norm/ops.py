@@ -1,0 +1,95 @@
+"""Allocation and autograd around the norm kernels."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from fusedformer.kernels.arguments import needs_grad
+from fusedformer.kernels.dropout import Dropout, new_dropout
+from fusedformer.kernels.norm.backward import add_norm_backward
+from fusedformer.kernels.norm.forward import add_norm_forward
+
+
+def _rows_like(x: Tensor, dtype: torch.dtype | None) -> Any:
+    return None if dtype is None else torch.empty_like(x, dtype=dtype, memory_format=torch.contiguous_format)
+
+
+def add_norm(
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    x_bias: Tensor | None,
+    eps: float,
+    dropout_p: float,
+    centered: bool,
+    return_sum: bool,
+    sum_dtype: torch.dtype,
+    out_dtype: torch.dtype,
+    second_dtype: torch.dtype | None,
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """`y`, the sum (meaningful only with `return_sum`), and `y` in the second dtype."""
+    inputs = (x, residual, *[p if p is None else p.contiguous() for p in (weight, bias, x_bias)])
+    training = needs_grad(*inputs)
+    x_is_sum = residual is None and x_bias is None and not dropout_p
+    dtypes = (out_dtype, second_dtype, sum_dtype if (return_sum or training) and not x_is_sum else None)
+    if training:
+        y, second, total = _AddNorm.apply(*inputs, eps, dropout_p, centered, *dtypes)
+    else:
+        y, second, total = (_rows_like(x, dtype) for dtype in dtypes)
+        add_norm_forward(*inputs, y, second, total, None, new_dropout(dropout_p, x.device), eps, centered)
+    return y, x if total is None else total, second
+
+
+class _AddNorm(torch.autograd.Function):
+    """Saves the sum, two numbers a row and the dropout seed."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        residual: Tensor | None,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        x_bias: Tensor | None,
+        eps: float,
+        dropout_p: float,
+        centered: bool,
+        out_dtype: torch.dtype,
+        second_dtype: torch.dtype | None,
+        sum_dtype: torch.dtype | None,
+    ) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        y, second, total = _rows_like(x, out_dtype), _rows_like(x, second_dtype), _rows_like(x, sum_dtype)
+        stats = x.new_empty((*x.shape[:-1], 2), dtype=torch.float32)
+        dropout = new_dropout(dropout_p, x.device)
+        add_norm_forward(x, residual, weight, bias, x_bias, y, second, total, stats, dropout, eps, centered)
+        ctx.save_for_backward(x if total is None else total, stats, weight, dropout.seed)
+        ctx.set_materialize_grads(False)
+        ctx.dtypes = [t if t is None else t.dtype for t in (x, residual, weight, bias, x_bias)]
+        ctx.threshold, ctx.gain, ctx.centered = dropout.threshold, dropout.gain, centered
+        return y, second, total
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dy: Tensor | None, d_second: Tensor | None, d_sum: Tensor | None) -> tuple[Any, ...]:
+        total, stats, weight, seed = ctx.saved_tensors
+        if dy is None:
+            dy, d_second = d_second, None
+        # The dtype of each gradient, or None where it is unwanted or no upstream gradient reaches it.
+        to_sum, to_y = dy is not None or d_sum is not None, dy is not None
+        x_dtype, residual_dtype, *parameter_dtypes = [
+            ctx.dtypes[i] if reached and ctx.needs_input_grad[i] else None
+            for i, reached in enumerate((to_sum, to_sum, to_y, to_y, to_sum))
+        ]
+        shared = seed is None and x_dtype == residual_dtype  # one tensor is the gradient of both
+        dx, d_residual = _rows_like(total, x_dtype), _rows_like(total, None if shared else residual_dtype)
+        d_parameters = [d if d is None else total.new_empty(total.shape[-1], dtype=d) for d in parameter_dtypes]
+        if any(grad is not None for grad in (dx, d_residual, *d_parameters)):
+            dropout = Dropout(seed, ctx.threshold, ctx.gain)
+            add_norm_backward(
+                dy, d_second, d_sum, total, stats.contiguous(), weight if weight is None else weight.contiguous(),
+                dx, d_residual, *d_parameters, dropout, ctx.centered,
+            )  # fmt: skip
+        return dx, dx if shared else d_residual, *d_parameters, None, None, None, None, None, None

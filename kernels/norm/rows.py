@@ -1,0 +1,71 @@
+"""How the norm kernels see a tensor: as a matrix of rows, read and written a tile of whole rows at a time."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fusedformer.kernels.launch import constants
+from fusedformer.kernels.norm.configs import Tile, padded
+
+
+class Settings(NamedTuple):
+    width: int
+    columns: int  # the width, padded
+    rows: int
+    stages: int
+    vector: int  # neighbouring columns that one thread holds
+    centered: bool  # LayerNorm, not RMSNorm
+
+
+def settings(width: int, tile: Tile, centered: bool, *tensors: Tensor | None) -> tl.constexpr:
+    # All tensors share the widest one's 16-byte vectors, or values would change threads between loads and stores.
+    vector = 4 if any(t is not None and t.dtype == torch.float32 for t in tensors) else 8
+    return constants(Settings(width, padded(width), tile.rows, tile.stages, vector, centered))
+
+
+def matrix(tensor: Tensor | None, width: int) -> tuple[Tensor | None, int, int]:
+    """The tensor with its row and column strides; a copy only where the leading axes have no single stride."""
+    if tensor is None or tensor.is_contiguous():
+        return tensor, width, 1
+    tensor = tensor.reshape(-1, width)
+    return tensor, tensor.stride(0), tensor.stride(1)
+
+
+@triton.jit
+def column_indices(cfg: tl.constexpr) -> tl.tensor:
+    return tl.max_contiguous(tl.arange(0, cfg.columns), cfg.vector)[None, :]
+
+
+@triton.jit
+def load_rows(source: tl.tuple, rows: tl.tensor, inside: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
+    """Float32 [rows, columns] of a `matrix`, with zeros outside."""
+    pointer, row_stride, column_stride = source
+    offsets = rows[:, None] * row_stride + column_indices(cfg) * tl.cast(column_stride, tl.int64)
+    return tl.load(pointer + offsets, inside, other=0.0).to(tl.float32)
+
+
+@triton.jit
+def store_rows(pointer: tl.tensor, values: tl.tensor, rows: tl.tensor, inside: tl.tensor, cfg: tl.constexpr) -> None:
+    """Write to a contiguous tensor, if there is one."""
+    if pointer is not None:
+        tl.store(pointer + rows[:, None] * cfg.width + column_indices(cfg), values.to(pointer.dtype.element_ty), inside)
+
+
+@triton.jit
+def load_parameter(pointer: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
+    columns = column_indices(cfg)
+    return tl.load(pointer + columns, columns < cfg.width, other=0.0).to(tl.float32)
+
+
+@triton.jit
+def row_mean(values: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
+    return tl.sum(values, 1) * (1.0 / cfg.width)
+
+
+@triton.jit
+def row_means(a: tl.tensor, b: tl.tensor, cfg: tl.constexpr) -> tuple:
+    """Two means for one exchange between the warps."""
+    return tl.split(row_mean(tl.join(a, b), cfg))

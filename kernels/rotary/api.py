@@ -1,0 +1,138 @@
+"""`rotary` and `rotary_into_cache`: check the arguments and choose the path."""
+
+import torch
+from torch import Tensor
+
+from fusedformer.kernels.arguments import check_device, check_dtype, check_floating, check_shape, needs_grad
+from fusedformer.kernels.backend import obstacle, use_kernels
+from fusedformer.kernels.device import HAS_TRITON
+
+if HAS_TRITON:
+    from fusedformer.kernels.rotary import ops
+
+MAX_HEAD_DIM = 1024
+
+
+def rotary(q: Tensor, k: Tensor, positions: Tensor, *, inv_freq: Tensor) -> tuple[Tensor, Tensor]:
+    """Rotate queries and keys by their positions, as Llama does: element `i` pairs with element `i + len(inv_freq)`.
+
+    Args:
+        q, k: [batch, heads, length, dim], any strides. Their head counts may differ. The results are laid out alike.
+        positions: int32 or int64, [length], [1, length] or [batch, length].
+        inv_freq: [pairs], the radians that each pair turns per position. Elements from `2 * pairs` on pass through.
+    """
+    _check(q, k, positions, inv_freq)
+    if use_kernels("rotary", obstacle(q, k, positions, inv_freq) or _beyond_limits(q, q, inv_freq)):
+        return ops.rotary(q, k, positions, inv_freq)
+    return _rotate_in_pytorch(q, k, positions, inv_freq)
+
+
+def rotary_into_cache(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    positions: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    *,
+    inv_freq: Tensor | None,
+    sequences: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """As `rotary`, for inference; the same launch writes each token's rotated key and its value into a cache.
+
+    A token whose position or sequence lies outside the cache is not written, so -1 marks padding. Nothing here waits
+    for the GPU: refusing a full cache is up to the caller, who knows the lengths.
+
+    Args:
+        v: [batch, kv heads, length, value dim].
+        k_cache, v_cache: [sequences, kv heads, capacity, dim or value dim]. A token's position is its slot.
+        inv_freq: None for no rotation; `q` and `k` then come back as they are.
+        sequences: each token's row of the cache, shaped like `positions`, for packed tokens. By default its batch row.
+    """
+    _check(q, k, positions, inv_freq)
+    _check_cache(k, v, k_cache, v_cache, sequences)
+    if needs_grad(q, k, v):
+        raise RuntimeError("rotary_into_cache has no gradient: call it under torch.no_grad(), or use rotary")
+    reason = obstacle(q, k, v, positions, k_cache, v_cache, inv_freq, sequences) or _beyond_limits(q, v, inv_freq)
+    if use_kernels("rotary_into_cache", reason):
+        return ops.rotary_into_cache(q, k, v, positions, inv_freq, k_cache, v_cache, sequences)
+    if inv_freq is not None:
+        q, k = _rotate_in_pytorch(q, k, positions, inv_freq)
+    if sequences is None:
+        sequences = torch.arange(k.shape[0], device=k.device)[:, None]
+    _write_in_pytorch(k, k_cache, positions, sequences)
+    _write_in_pytorch(v, v_cache, positions, sequences)
+    return q, k
+
+
+def _check_heads(name: str, tensor: Tensor, like: Tensor) -> None:
+    check_floating(name, tensor)
+    if tensor.dim() != 4:
+        raise ValueError(f"{name} must have shape [batch, heads, length, dim], got {list(tensor.shape)}")
+    check_dtype(name, tensor, like.dtype)
+    check_device(name, tensor, like.device)
+
+
+def _check_per_token(name: str, tensor: Tensor, q: Tensor) -> None:
+    if not isinstance(tensor, Tensor) or tensor.dtype not in (torch.int32, torch.int64):
+        raise TypeError(f"{name} must be an int32 or int64 tensor, got {getattr(tensor, 'dtype', type(tensor))}")
+    batch, _, length, _ = q.shape
+    check_shape(name, tensor, (length,) if tensor.dim() < 2 else (1 if tensor.shape[0] == 1 else batch, length))
+    check_device(name, tensor, q.device)
+
+
+def _check(q: Tensor, k: Tensor, positions: Tensor, inv_freq: Tensor | None) -> None:
+    _check_heads("q", q, q)
+    _check_heads("k", k, q)
+    batch, _, length, dim = q.shape
+    check_shape("k", k, (batch, k.shape[1], length, dim))
+    _check_per_token("positions", positions, q)
+    if inv_freq is not None:
+        check_floating("inv_freq", inv_freq)
+        check_device("inv_freq", inv_freq, q.device)
+        if inv_freq.dim() != 1 or not 0 < inv_freq.shape[0] <= dim // 2:
+            raise ValueError(f"inv_freq must have shape [pairs] with 1 to {dim // 2} pairs, got {list(inv_freq.shape)}")
+
+
+def _check_cache(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, sequences: Tensor | None) -> None:
+    for name, tensor in (("v", v), ("k_cache", k_cache), ("v_cache", v_cache)):
+        _check_heads(name, tensor, k)
+    batch, heads, length, dim = k.shape
+    rows, capacity = batch if sequences is None else k_cache.shape[0], k_cache.shape[2]
+    check_shape("v", v, (batch, heads, length, v.shape[3]))
+    check_shape("k_cache", k_cache, (rows, heads, capacity, dim))
+    check_shape("v_cache", v_cache, (rows, heads, capacity, v.shape[3]))
+    if sequences is not None:
+        _check_per_token("sequences", sequences, k)
+
+
+def _beyond_limits(q: Tensor, v: Tensor, inv_freq: Tensor | None) -> str:
+    if not (0 < q.shape[3] <= MAX_HEAD_DIM and 0 < v.shape[3] <= MAX_HEAD_DIM):
+        return f"the kernel takes head dims 1 to {MAX_HEAD_DIM}"
+    return "the kernel has no gradient for inv_freq" if needs_grad(inv_freq) else ""
+
+
+def _rotate_in_pytorch(q: Tensor, k: Tensor, positions: Tensor, inv_freq: Tensor) -> tuple[Tensor, Tensor]:
+    exact = torch.float32 if q.is_mps else torch.float64  # Apple's GPUs have no float64
+    angles = positions[..., None, :, None].to(exact) * inv_freq.to(exact)
+    dtype = torch.promote_types(q.dtype, torch.float32)
+    cos, sin, pairs = angles.cos().to(dtype), angles.sin().to(dtype), inv_freq.shape[0]
+
+    def rotate(x: Tensor) -> Tensor:
+        first, second, rest = x.split([pairs, pairs, x.shape[3] - 2 * pairs], -1)
+        return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], -1).to(x.dtype)
+
+    return rotate(q), rotate(k)
+
+
+def _write_in_pytorch(new: Tensor, cache: Tensor, positions: Tensor, sequences: Tensor) -> None:
+    if new.numel() == 0 or cache.numel() == 0:
+        return
+    batch, _, length, _ = new.shape
+    rows, slots = (index.expand(batch, length).flatten() for index in (sequences, positions))
+    fits = (rows >= 0) & (rows < cache.shape[0]) & (slots >= 0) & (slots < cache.shape[2])
+    # Selecting by `fits` would wait for the GPU. Instead the other tokens repeat the write of one that fits.
+    tokens = torch.where(fits, torch.arange(batch * length, device=new.device), fits.int().argmax())
+    rows, slots = (torch.where(fits.any(), index[tokens], 0) for index in (rows, slots))
+    values = new.transpose(1, 2).flatten(0, 1)[tokens]
+    cache[rows, :, slots] = torch.where(fits.any(), values, cache[0, :, 0])

@@ -1,0 +1,167 @@
+"""One kernel rotates queries and keys, either way, and fills the KV cache. A program takes some heads of one token."""
+
+import math
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fusedformer.kernels.arguments import ceil_div, next_power_of_2
+from fusedformer.kernels.launch import constants, launch
+from fusedformer.kernels.opaque import opaque
+
+TURN = tl.constexpr(2 * math.pi)
+PROGRAM_ELEMENTS = 4096  # of the tensor with the most heads: 32 a thread, enough to hide the sines
+
+
+class Settings(NamedTuple):
+    groups: int  # programs for each token
+    q_heads: int
+    k_heads: int
+    q_tile: int  # heads in a program
+    k_tile: int
+    dim: int
+    v_dim: int
+    pairs: int
+    pair_tile: int
+    rest_tile: int  # covers the elements that are not rotated
+    v_tile: int
+    inverse: bool
+
+
+@triton.jit
+def _heads(tensor: tl.tuple, batch: tl.tensor, index: tl.tensor, heads: tl.tensor) -> tuple:
+    """Pointers [heads, 1] to one token's vectors, and the stride along them."""
+    pointer, batch_stride, head_stride, token_stride, stride = tensor
+    return pointer + batch * batch_stride + index * token_stride + heads * head_stride, tl.cast(stride, tl.int64)
+
+
+@triton.jit
+def _put(targets: tl.tuple, columns: tl.tensor, values: tl.tensor, inside: tl.tensor) -> None:
+    """Each target is (pointers, stride, whether to write)."""
+    for i in tl.static_range(len(targets)):
+        pointers, stride, wanted = targets[i]
+        tl.store(pointers + columns * stride, values.to(pointers.dtype.element_ty), inside & wanted)
+
+
+@triton.jit
+def _copy(source: tl.tuple, targets: tl.tuple, START: tl.constexpr, END: tl.constexpr, TILE: tl.constexpr) -> None:
+    if START < END:
+        pointers, stride, live = source
+        columns = START + tl.arange(0, TILE)[None, :]
+        inside = live & (columns < END)
+        _put(targets, columns, tl.load(pointers + columns * stride, inside, other=0.0), inside)
+
+
+@triton.jit
+def _rotate(source: tl.tuple, targets: tl.tuple, cos: tl.tensor, sin: tl.tensor, cfg: tl.constexpr) -> None:
+    if cfg.pairs > 0:
+        pointers, stride, live = source
+        columns = tl.arange(0, cfg.pair_tile)[None, :]
+        inside = live & (columns < cfg.pairs)
+        first = tl.load(pointers + columns * stride, inside, other=0.0).to(tl.float32)
+        second = tl.load(pointers + (columns + cfg.pairs) * stride, inside, other=0.0).to(tl.float32)
+        _put(targets, columns, first * cos - second * sin, inside)
+        _put(targets, columns + cfg.pairs, second * cos + first * sin, inside)
+    _copy(source, targets, 2 * cfg.pairs, cfg.dim, cfg.rest_tile)
+
+
+@triton.jit
+def _cos_sin(position: tl.tensor, inv_freq: tl.tensor, cfg: tl.constexpr) -> tuple:
+    # A float32 product is off by up to 0.004 radians at position 128k, so whole turns are removed in float64.
+    pairs = tl.arange(0, cfg.pair_tile)
+    frequency = tl.load(inv_freq + pairs, pairs < cfg.pairs, other=0.0).to(tl.float64)
+    turns = position.to(tl.float64) * frequency * (1 / TURN)
+    angle = (turns - tl.floor(turns + 0.5)).to(tl.float32) * (-TURN if cfg.inverse else TURN)
+    return tl.cos(angle)[None, :], tl.sin(angle)[None, :]
+
+
+@triton.jit(do_not_specialize=["length", "position_stride", "sequence_stride", "cache_rows", "capacity"])
+def rotary_kernel(
+    q: tl.tuple,
+    k: tl.tuple,
+    v: tl.tuple,
+    q_out: tl.tuple,
+    k_out: tl.tuple,
+    k_cache: tl.tuple,
+    v_cache: tl.tuple,
+    inv_freq: tl.tensor,
+    positions: tl.tensor,
+    position_stride: tl.tensor,
+    sequences: tl.tensor,
+    sequence_stride: tl.tensor,
+    length: tl.tensor,
+    cache_rows: tl.tensor,
+    capacity: tl.tensor,
+    cfg: tl.constexpr,
+) -> None:
+    token, group = tl.program_id(0) // cfg.groups, (tl.program_id(0) % cfg.groups).to(tl.int64)
+    batch, index = (token // length).to(tl.int64), (token % length).to(tl.int64)
+    position = tl.load(positions + batch * position_stride + index).to(tl.int64)
+    cos, sin = 1.0, 0.0
+    if inv_freq is not None:
+        cos, sin = _cos_sin(position, inv_freq, cfg)
+
+    if q is not None:
+        heads = group * cfg.q_tile + tl.arange(0, cfg.q_tile)[:, None]
+        live = (heads < cfg.q_heads,)
+        _rotate(_heads(q, batch, index, heads) + live, (_heads(q_out, batch, index, heads) + live,), cos, sin, cfg)
+
+    if k is not None:
+        heads = group * cfg.k_tile + tl.arange(0, cfg.k_tile)[:, None]
+        live = (heads < cfg.k_heads,)
+        targets = ()
+        if k_out is not None:
+            targets = (_heads(k_out, batch, index, heads) + live,)
+        if k_cache is not None:
+            row = batch
+            if sequences is not None:
+                row = tl.load(sequences + batch * sequence_stride + index).to(tl.int64)
+            fits = ((row >= 0) & (row < cache_rows) & (position >= 0) & (position < capacity),)
+            targets = targets + (_heads(k_cache, row, position, heads) + fits,)
+            v_targets = (_heads(v_cache, row, position, heads) + fits,)
+            _copy(_heads(v, batch, index, heads) + live, v_targets, 0, cfg.v_dim, cfg.v_tile)
+        _rotate(_heads(k, batch, index, heads) + live, targets, cos, sin, cfg)
+
+
+def _strided(tensor: Tensor | None) -> tuple[Any, ...] | None:
+    return None if tensor is None else (tensor, *tensor.stride())
+
+
+def _per_token(tensor: Tensor | None) -> tuple[Tensor | None, int]:
+    """[length], [1, length] or [batch, length] as a pointer and a batch stride."""
+    if tensor is None:
+        return None, 0
+    return tensor.contiguous(), tensor.shape[1] if tensor.dim() == 2 and tensor.shape[0] > 1 else 0
+
+
+@opaque("q_out", "k_out", "k_cache", "v_cache")
+def rotate(
+    q: Tensor | None,
+    k: Tensor | None,
+    v: Tensor | None,
+    positions: Tensor,
+    inv_freq: Tensor | None,
+    sequences: Tensor | None,
+    q_out: Tensor | None,
+    k_out: Tensor | None,
+    k_cache: Tensor | None,
+    v_cache: Tensor | None,
+    inverse: bool,
+) -> None:
+    either = k if q is None else q
+    assert either is not None
+    batch, _, length, dim = either.shape
+    q_heads, k_heads = (0 if x is None else x.shape[1] for x in (q, k))
+    v_dim = 0 if v is None else v.shape[3]
+    pairs = 0 if inv_freq is None else inv_freq.shape[0]
+    groups = ceil_div(max(q_heads, k_heads, 1), PROGRAM_ELEMENTS // next_power_of_2(max(dim, v_dim)))
+    head_tiles = [next_power_of_2(ceil_div(heads, groups)) for heads in (q_heads, k_heads)]
+    column_tiles = [next_power_of_2(columns) for columns in (pairs, dim - 2 * pairs, v_dim)]
+    cfg = constants(Settings._make((groups, q_heads, k_heads, *head_tiles, dim, v_dim, pairs, *column_tiles, inverse)))
+
+    tensors = [_strided(x) for x in (q, k, v, q_out, k_out, k_cache, v_cache)]
+    indices = (inv_freq if inv_freq is None else inv_freq.contiguous(), *_per_token(positions), *_per_token(sequences))
+    bounds = (length, 0, 0) if k_cache is None else (length, k_cache.shape[0], k_cache.shape[2])
+    launch(rotary_kernel, batch * length * groups, either.device, *tensors, *indices, *bounds, cfg)

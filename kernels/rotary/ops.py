@@ -1,0 +1,58 @@
+"""Allocation and autograd around the rotary kernel."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from fusedformer.kernels.arguments import needs_grad
+from fusedformer.kernels.rotary.kernel import rotate
+
+
+def _rotated(q: Tensor | None, k: Tensor | None, positions: Tensor, inv_freq: Tensor, inverse: bool) -> tuple[Any, Any]:
+    q_out, k_out = (x if x is None else torch.empty_like(x) for x in (q, k))
+    if q is not None or k is not None:
+        rotate(q, k, None, positions, inv_freq, None, q_out, k_out, None, None, inverse)
+    return q_out, k_out
+
+
+def rotary(q: Tensor, k: Tensor, positions: Tensor, inv_freq: Tensor) -> tuple[Tensor, Tensor]:
+    if needs_grad(q, k):
+        return _Rotary.apply(q, k, positions, inv_freq)
+    return _rotated(q, k, positions, inv_freq, False)
+
+
+def rotary_into_cache(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    positions: Tensor,
+    inv_freq: Tensor | None,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    sequences: Tensor | None,
+) -> tuple[Tensor, Tensor]:
+    if inv_freq is None:
+        rotate(None, k, v, positions, None, sequences, None, None, k_cache, v_cache, False)
+        return q, k
+    q_out, k_out = torch.empty_like(q), torch.empty_like(k)
+    rotate(q, k, v, positions, inv_freq, sequences, q_out, k_out, k_cache, v_cache, False)
+    return q_out, k_out
+
+
+class _Rotary(torch.autograd.Function):
+    """A rotation's gradient is the opposite rotation, so no activation is saved."""
+
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, positions: Tensor, inv_freq: Tensor) -> tuple[Tensor, Tensor]:
+        ctx.save_for_backward(positions, inv_freq)
+        ctx.set_materialize_grads(False)
+        return _rotated(q, k, positions, inv_freq, False)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dq: Tensor | None, dk: Tensor | None) -> tuple[Any, ...]:
+        positions, inv_freq = ctx.saved_tensors
+        dq, dk = dq if ctx.needs_input_grad[0] else None, dk if ctx.needs_input_grad[1] else None
+        return *_rotated(dq, dk, positions, inv_freq, True), None, None
