@@ -1,0 +1,259 @@
+"""One attention call, under a mask, with or without a trainable bias; and one decoding step."""
+
+import functools
+import importlib
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
+
+import fusedformer as ff
+from fusedformer.benchmarks.workloads import masks
+from fusedformer.benchmarks.workloads.operators import textbook_attention, varlen_attention
+from fusedformer.benchmarks.workloads.work import Cost, Inputs, Provider, Unsupported, Work, compiled
+
+SDPA_BACKENDS = {
+    "cudnn": SDPBackend.CUDNN_ATTENTION,
+    "flash": SDPBackend.FLASH_ATTENTION,
+    "efficient": SDPBackend.EFFICIENT_ATTENTION,
+}
+
+
+def _flex(q: Tensor, k: Tensor, v: Tensor, blocks: BlockMask | None, bias: Tensor | None) -> Any:
+    add_bias = None if bias is None else lambda score, b, h, i, j: score + bias[h, i, j]
+    return flex_attention(q, k, v, add_bias, blocks, enable_gqa=q.size(1) != k.size(1))
+
+
+def _flex_fresh(q: Tensor, k: Tensor, v: Tensor, rule: masks.Rule, batch: int | None, bias: Tensor | None) -> Any:
+    """One graph builds the block mask and attends, so that the dense mask never exists."""
+    return _flex(q, k, v, create_block_mask(rule, batch, None, q.size(2), k.size(2), q.device), bias)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Attention(Work):
+    length: int = 2048
+    batch: int | None = None  # by default, enough for 32k tokens
+    head_dim: int = 64
+    heads: int | None = None  # by default, enough for a width of 1024
+    kv_heads: int | None = None
+    mask: str = "none"
+    window: int = 256
+    fresh: bool = False  # every call pays to prepare its mask
+    described: bool = False  # padding and windows reach us as `Mask` fields, not as a tensor
+    bias: bool = False
+
+    @property
+    def sizes(self) -> tuple[int, int, int]:
+        """Batch, heads and queries."""
+        return self.batch or max(1, 2**15 // self.length), self.heads or max(1, 1024 // self.head_dim), self.length
+
+    @property
+    def shape(self) -> str:
+        batch, heads, _ = self.sizes
+        groups = f"/{self.kv_heads}" if self.kv_heads else ""
+        return f"{self.mask}{'+bias' * self.bias} {batch}x{self.length} h{heads}{groups} d{self.head_dim}"
+
+    def small(self) -> Self:
+        length = 160 if self.length <= 2048 else 256
+        return replace(
+            self, batch=min(self.sizes[0], 2), heads=2, kv_heads=self.kv_heads and 1, length=length, window=48
+        )
+
+    def weights(self, device: torch.device) -> Tensor | None:
+        return self.randn(device, 1, self.sizes[1], self.sizes[2], self.length) if self.bias else None
+
+    def inputs(self, device: torch.device, weights: Tensor | None) -> Inputs:
+        batch, heads, queries = self.sizes
+
+        def projected(length: int, heads: int) -> Tensor:  # laid out as a model's projection leaves it
+            return self.randn(device, batch, length, heads, self.head_dim).detach().transpose(1, 2)
+
+        q, k, v = projected(queries, heads), *(projected(self.length, self.kv_heads or heads) for _ in "kv")
+        leaves = [x.requires_grad_(self.train) for x in (q, k, v, weights) if x is not None]
+        upstream = projected(queries, heads) if self.train else None
+        pattern = masks.draw(self.mask, batch, queries, self.length, self.window, device)
+        if self.mask in masks.SCOREBOARD_MASKS and pattern and not self.described:
+            _ = pattern.tensor  # the caller's, so it is in nobody's peak memory
+        return Inputs(q=q, k=k, v=v, bias=weights, pattern=pattern, leaves=leaves, upstream=upstream)
+
+    def cost(self, x: Inputs) -> Cost:
+        batch, heads, queries = self.sizes
+        real = x.pattern.lengths.sum().item() / (batch * self.length) if self.mask == "padding" else 1
+        scores = batch * heads * queries * self.length * (x.pattern.visible_share() if x.pattern else 1)
+        moved = 2 * x.q.nbytes + 2 * x.k.nbytes * real + (x.bias.nbytes if self.bias else 0)
+        flops, moved = (14, 3 * moved) if self.train else (4, moved)  # the backward needs five matmuls for two
+        return Cost(batch if queries == 1 else batch * queries * real, flops * scores * self.head_dim, moved)
+
+    def prepared(self, prepare: Callable[[Inputs], Any]) -> Callable[[Inputs], Any]:
+        return prepare if self.fresh else functools.cache(prepare)
+
+    def fusedformer(self) -> Callable[[Inputs], Tensor]:
+        @self.prepared
+        def mask(x: Inputs) -> Any:
+            if self.mask in ("none", "causal"):
+                return ff.Mask(causal=True) if x.pattern else None
+            if self.described and self.mask == "padding":
+                return ff.Mask(key_lengths=x.pattern.lengths)
+            if self.described and self.mask == "window":
+                return ff.Mask(causal=True, window=(self.window - 1, 0))
+            tensor = ff.Mask(keep=x.pattern.tensor)
+            return tensor if self.fresh else tensor.plan(self.sizes[2], self.length)
+
+        return lambda x: ff.attention(x.q, x.k, x.v, mask(x), bias=x.bias, dropout_p=self.dropout)
+
+    def peers(self) -> dict[str, Provider]:
+        peers = {"default": Provider(self.sdpa(lambda x: x.pattern.tensor)), "plain": Provider(self.plain)}
+        for name, backend in SDPA_BACKENDS.items():
+            sdpa = self.sdpa(self.additive() if not self.fresh and not self.bias else lambda x: x.pattern.tensor)
+            peers[name] = Provider(sdpa, functools.partial(sdpa_kernel, backend))
+        peers["flex"] = Provider(self.flex(), compiled=not self.dropout)
+        if self.mask not in ("none", "causal"):
+            peers["varlen"] = Provider(self.varlen())
+        if self.mask in ("none", "causal", "window") and not self.bias:
+            peers["flash-attn"] = Provider(self.flash_attn)
+        return peers
+
+    def plain(self, x: Inputs) -> Tensor:
+        return textbook_attention(x.q, x.k, x.v, x.pattern and x.pattern.tensor, x.bias, self.dropout)
+
+    def additive(self) -> Callable[[Inputs], Tensor]:
+        """The form that SDPA would otherwise make of a bool mask on every call."""
+        return functools.cache(lambda x: torch.where(x.pattern.tensor, x.q.new_zeros(()), -torch.inf))
+
+    def sdpa(self, tensor_of: Callable[[Inputs], Tensor]) -> Callable[[Inputs], Tensor]:
+        causal = self.mask == "causal" and not self.bias
+
+        def forward(x: Inputs) -> Tensor:
+            mask = None if causal or x.pattern is None else tensor_of(x)
+            if self.bias:
+                mask = x.bias if mask is None else torch.where(mask, x.bias, -torch.inf)
+            grouped = self.kv_heads is not None
+            return F.scaled_dot_product_attention(x.q, x.k, x.v, mask, self.dropout, causal, enable_gqa=grouped)
+
+        return forward
+
+    def flex(self) -> Callable[[Inputs], Tensor]:
+        blocks = functools.cache(lambda x: x.pattern and x.pattern.block_mask())
+
+        def forward(x: Inputs) -> Tensor:
+            if self.dropout:
+                raise Unsupported("has no dropout")
+            bias = x.bias.squeeze(0) if self.bias else None
+            if self.fresh and x.pattern:
+                return compiled(_flex_fresh)(x.q, x.k, x.v, x.pattern.rule, x.pattern.batch, bias)
+            return compiled(_flex)(x.q, x.k, x.v, blocks(x), bias)
+
+        return forward
+
+    def varlen(self) -> Callable[[Inputs], Tensor]:
+        batch, _, length = self.sizes
+        window = {"window_size_left": self.window - 1, "window_size_right": 0} if self.mask == "window" else {}
+
+        @self.prepared
+        def starts(x: Inputs) -> tuple[Tensor, Tensor]:
+            if self.mask == "documents":
+                return x.pattern.starts, x.pattern.starts
+            rows = torch.arange(0, (batch + 1) * length, length, dtype=torch.int32, device=x.q.device)
+            if self.mask == "window":
+                return rows, rows
+            # Each row's padding becomes a sequence with no queries, which saves gathering K and V.
+            doubled = rows.repeat_interleave(2)
+            keys = doubled[:-1].clone()
+            keys[1::2] += x.pattern.lengths
+            return doubled[1:].clone(), keys
+
+        def forward(x: Inputs) -> Tensor:
+            if self.bias or self.mask not in ("padding", "window", "documents"):
+                raise Unsupported("takes no bias" if self.bias else "cannot express this mask")
+            q, k, v = (t.transpose(1, 2).flatten(0, 1) for t in (x.q, x.k, x.v))
+            causal = self.mask == "documents"
+            out = varlen_attention(q, k, v, *starts(x), (length, length), self.dropout, causal, **window)
+            return out.unflatten(0, (batch, length)).transpose(1, 2)
+
+        return forward
+
+    def flash_attn(self, x: Inputs) -> Tensor:
+        attend = importlib.import_module("flash_attn").flash_attn_func
+        q, k, v = (t.transpose(1, 2) for t in (x.q, x.k, x.v))
+        window = (self.window - 1, 0) if self.mask == "window" else (-1, -1)
+        return attend(q, k, v, self.dropout, causal=self.mask != "none", window_size=window).transpose(1, 2)
+
+    @property
+    def checked(self) -> tuple[slice, slice]:
+        """The last few sequences, or all where they share a bias, and the last KV head's query heads."""
+        _, heads, queries = self.sizes
+        return slice(0 if self.bias else -max(1, 4096 // queries), None), slice(
+            -heads // (self.kv_heads or heads), None
+        )
+
+    def excerpt(self, x: Inputs, results: list[Tensor]) -> list[Tensor]:
+        sequences, group = self.checked
+        return [t[sequences, group if t.size(1) == self.sizes[1] else slice(-1, None)] for t in results]
+
+    def reference(self, x: Inputs) -> list[Tensor]:
+        leaves = [t.detach().to(self.exact_dtype).requires_grad_(self.train) for t in self.excerpt(x, x.leaves)]
+        q, k, v, *bias = leaves
+        strips = []
+        for first in range(0, q.size(2), 2048):  # in strips of queries, to bound the scores' memory
+            rows = slice(first, min(first + 2048, q.size(2)))
+            keep = x.pattern and x.pattern.rows(rows.start, rows.stop, self.checked[0])
+            strip = textbook_attention(q[:, :, rows], k, v, keep, bias[0][:, :, rows] if bias else None)
+            if self.train:
+                strip.backward(x.upstream[self.checked][:, :, rows].to(strip.dtype))
+            strips.append(strip.detach())
+        return [torch.cat(strips, 2), *(leaf.grad for leaf in leaves if leaf.grad is not None)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Decode(Attention):
+    """One query for each sequence, against caches of capacity `length` that are partly filled."""
+
+    mask: str = "padding"
+    described: bool = True
+
+    def __post_init__(self) -> None:
+        if self.mask != "padding" or self.train:
+            raise ValueError("decoding takes only the padding mask, and does not train")
+
+    @property
+    def sizes(self) -> tuple[int, int, int]:
+        return *super().sizes[:2], 1
+
+    def peers(self) -> dict[str, Provider]:
+        peers = super().peers() | {"folded": Provider(self.folded())}
+        if self.sizes[0] == 1:
+            peers["flash"] = peers["flash"]._replace(forward=self.sliced())
+        return peers
+
+    def folded(self) -> Callable[[Inputs], Tensor]:
+        """SDPA with a KV head's query heads as the rows of one query, so that the cache is read once."""
+        mask = self.additive()
+
+        def forward(x: Inputs) -> Tensor:
+            q = x.q.reshape(x.q.size(0), x.k.size(1), -1, self.head_dim)
+            return F.scaled_dot_product_attention(q, x.k, x.v, mask(x), self.dropout).reshape(x.q.shape)
+
+        return forward
+
+    def sliced(self) -> Callable[[Inputs], Tensor]:
+        """A lone sequence needs no mask: the host knows its length and can cut the cache there."""
+        filled = functools.cache(lambda x: [t[:, :, : int(x.pattern.lengths)] for t in (x.k, x.v)])
+        return lambda x: F.scaled_dot_product_attention(x.q, *filled(x), dropout_p=self.dropout, enable_gqa=True)
+
+    def varlen(self) -> Callable[[Inputs], Tensor]:
+        @functools.cache
+        def packed(x: Inputs) -> tuple[Tensor, ...]:
+            rows = torch.arange(x.q.size(0) + 1, dtype=torch.int32, device=x.q.device)
+            return *(t.transpose(1, 2).flatten(0, 1) for t in (x.q, x.k, x.v)), rows, rows * self.length
+
+        def forward(x: Inputs) -> Tensor:
+            q, k, v, queries, keys = packed(x)
+            out = varlen_attention(q, k, v, queries, keys, (1, self.length), self.dropout, seqused_k=x.pattern.lengths)
+            return out.reshape(x.q.shape)
+
+        return forward

@@ -1,0 +1,47 @@
+"""PyTorch's ways to compute attention, which both the attention peers and the model peers use."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fusedformer.benchmarks.workloads.work import Unsupported
+
+
+def textbook_attention(
+    q: Tensor, k: Tensor, v: Tensor, keep: Tensor | None, bias: Tensor | None = None, dropout: float = 0.0
+) -> Tensor:
+    """Matmul, masked softmax, matmul, on [batch, heads, length, dim]."""
+    if k.size(1) != q.size(1):
+        k, v = (x.repeat_interleave(q.size(1) // x.size(1), 1) for x in (k, v))
+    scores = (q * q.size(-1) ** -0.5) @ k.mT
+    if bias is not None:
+        scores = scores + bias
+    if keep is not None:
+        scores = torch.where(keep, scores, -torch.inf)
+    return F.dropout(scores.softmax(-1), dropout) @ v
+
+
+def varlen_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    query_starts: Tensor,
+    key_starts: Tensor,
+    longest: tuple[int, int],
+    dropout: float = 0.0,
+    causal: bool = False,
+    **flash_options: object,
+) -> Tensor:
+    """Packed [tokens, heads, dim] on the operators behind `varlen_attn` and jagged SDPA.
+
+    Called directly they take dropout, which `varlen_attn` does not, and cost the host less than either wrapper.
+    """
+    if not q.is_cuda:
+        raise Unsupported("needs a GPU")
+    starts = (query_starts, key_starts, *longest, dropout)
+    if q.dtype != torch.float32:
+        return torch.ops.aten._flash_attention_forward(q, k, v, *starts, causal, False, **flash_options)[0]
+    if flash_options:
+        raise Unsupported("takes this mask only in half precision")
+    attend = torch.ops.aten._efficient_attention_forward
+    return attend(q[None], k[None], v[None], None, *starts, int(causal), q.requires_grad)[0].squeeze(0)

@@ -1,0 +1,167 @@
+"""What every kind of work provides, and how one provider's call is made from it."""
+
+import copy
+import functools
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any, ClassVar, NamedTuple, Self, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+import fusedformer as ff
+
+OURS = "fusedformer"
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+Module = TypeVar("Module", bound=nn.Module)
+
+
+class Unsupported(Exception):
+    """The provider cannot do this work; the message says why."""
+
+
+class Redundant(Exception):
+    """The provider runs the same code as another here, so it is left out."""
+
+
+class Inputs(SimpleNamespace):
+    """One set of inputs. Training differentiates `leaves`, given `upstream`. Hashes by identity."""
+
+    __hash__ = object.__hash__  # type: ignore[assignment]
+    __eq__ = object.__eq__
+
+
+class Cost(NamedTuple):
+    """The least that one call must do. Padding and hidden scores do not count."""
+
+    tokens: float
+    flops: float = 0
+    bytes: float = 0
+
+
+class Provider(NamedTuple):
+    forward: Callable[[Inputs], Tensor]
+    context: Callable[[], AbstractContextManager[Any]] = nullcontext  # a setting, entered outside the timed region
+    compiled: bool = False  # uses torch.compile
+    graphed: bool = False  # the whole call is replayed as a CUDA graph
+    proof: Callable[[Callable[[], object]], None] | None = None  # raises unless the call takes the path it claims
+    slack: float = 1  # widens the tolerance for a known approximation
+
+
+@dataclass(frozen=True, kw_only=True)
+class Work(ABC):
+    """The sizes and settings of one case. It holds no tensors."""
+
+    dtype: str = "bf16"
+    train: bool = False  # forward and backward
+    dropout: float = 0.0
+
+    slack: ClassVar[float] = 1  # widens the tolerance for deep models
+    sets: ClassVar[int] = 3  # input sets in rotation
+
+    @property
+    @abstractmethod
+    def shape(self) -> str:
+        """The sizes, in a few words."""
+
+    @abstractmethod
+    def small(self) -> Self:
+        """The same kind of work at a size that Triton's interpreter finishes in a second or two."""
+
+    def weights(self, device: torch.device) -> Any:
+        """What the input sets share."""
+        return None
+
+    @abstractmethod
+    def inputs(self, device: torch.device, weights: Any) -> Inputs: ...
+
+    @abstractmethod
+    def cost(self, inputs: Inputs) -> Cost: ...
+
+    @abstractmethod
+    def fusedformer(self) -> Callable[[Inputs], Tensor]:
+        """Our public call."""
+
+    @abstractmethod
+    def peers(self) -> dict[str, Provider]: ...
+
+    @abstractmethod
+    def reference(self, inputs: Inputs) -> list[Tensor]:
+        """What `excerpt` should return: textbook code in `exact_dtype`, without dropout."""
+
+    def excerpt(self, inputs: Inputs, results: list[Tensor]) -> list[Tensor]:
+        """The part of a call's output and gradients that is checked."""
+        return results
+
+    @property
+    def label(self) -> str:
+        dropout = f" p{self.dropout:g}" if self.dropout else ""
+        return f"{self.shape} {self.dtype}{dropout} {'train' if self.train else 'forward'}"
+
+    @property
+    def torch_dtype(self) -> torch.dtype:
+        return DTYPES[self.dtype]
+
+    @property
+    def exact_dtype(self) -> torch.dtype:
+        return torch.float64 if self.dtype == "fp32" else torch.float32
+
+    def randn(self, device: torch.device, *shape: int, std: float = 1.0) -> Tensor:
+        return torch.empty(shape, device=device, dtype=self.torch_dtype).normal_(std=std).requires_grad_(self.train)
+
+    def input_sets(self, device: torch.device, count: int | None = None) -> list[Inputs]:
+        torch.manual_seed(0)
+        weights = self.weights(device)
+        return [self.inputs(device, weights) for _ in range(count or self.sets)]
+
+    def providers(self, on_gpu: bool = True) -> dict[str, Provider]:
+        """Ours and the peers. Each call gives new ones, with nothing prepared."""
+        ours = {OURS: Provider(self.fusedformer(), lambda: ff.backend("triton"))}
+        if on_gpu:
+            ours[f"{OURS}-auto"] = Provider(self.fusedformer(), lambda: ff.backend("auto"), proof=_leaves_the_kernels)
+        else:
+            ours[f"{OURS}-torch"] = Provider(self.fusedformer(), lambda: ff.backend("torch"))
+        return ours | self.peers()
+
+    @contextmanager
+    def running(self, provider: Provider) -> Iterator[None]:
+        with torch.set_grad_enabled(self.train), provider.context():
+            yield
+
+    def step(self, provider: Provider, inputs: Inputs) -> list[Tensor]:
+        """One call, inside `running`: the output and, in training, the gradients."""
+        out = provider.forward(inputs)
+        return [out.detach(), *torch.autograd.grad(out, inputs.leaves, inputs.upstream)] if self.train else [out]
+
+    def call(self, device: torch.device | str, provider: str = OURS) -> Callable[[], list[Tensor]]:
+        """One provider's whole call on one input set, ready to run. `device` may be "meta"."""
+        chosen, (inputs,) = self.providers()[provider], self.input_sets(torch.device(device), 1)
+
+        def call() -> list[Tensor]:
+            with self.running(chosen):
+                return self.step(chosen, inputs)
+
+        return call
+
+
+def _leaves_the_kernels(call: Callable[[], object]) -> None:
+    with ff.record_paths() as automatic:
+        call()
+    with ff.backend("triton"), ff.record_paths() as strict:
+        call()
+    if not {path for path in automatic if path.backend == "torch"} - set(strict):
+        raise Redundant
+
+
+@functools.cache
+def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """One compiled version a process, specialised to each shape. A graph break is an error, not a slow peer."""
+    return torch.compile(function, fullgraph=True, dynamic=False)
+
+
+def twin(model: Module) -> Module:
+    """A copy that shares the parameters, so that it can be fused while the original stays stock."""
+    return copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
