@@ -57,3 +57,11 @@ def ceil_div(a: int, b: int) -> int:
 
 def next_power_of_2(n: int) -> int:
     return 1 << max(n - 1, 0).bit_length()
+
+
+def pin(n: int) -> int:
+    """Encode an int that travels in a tuple, where Triton would compile anew for 1 and for multiples of 16.
+
+    The kernel reads it back as `n >> 2`.
+    """
+    return 4 * n + 2

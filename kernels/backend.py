@@ -66,7 +66,7 @@ def note_path(op: str, reason: str) -> None:
 
 
 @torch.compiler.assume_constant_result
-def _device_obstacle(device: torch.device) -> str:
+def _hardware_obstacle(device: torch.device) -> str:
     if not HAS_TRITON:
         return "Triton is not installed"
     gpu = target(device)
@@ -75,23 +75,32 @@ def _device_obstacle(device: torch.device) -> str:
     return "" if gpu.arch >= 80 else f"sm_{gpu.arch} is older than sm_80"
 
 
-def obstacle(first: Tensor, *others: Tensor | None) -> str:
-    """Why the kernels will not run on these tensors, or "". `first` gives the device and dtype."""
+def is_plain(tensor: Tensor) -> bool:
+    """Whether a tensor is just strided memory, with no subclass that gives it another meaning."""
+    if torch.compiler.is_compiling():
+        return not tensor.is_nested and not hasattr(tensor, "__tensor_flatten__")
+    return type(tensor) in _PLAIN_TYPES and not tensor.is_nested
+
+
+def device_obstacle(device: torch.device) -> str:
+    """Why no kernel will run on `device` now, or ""."""
     if _backend == "torch":
         return 'backend("torch") is active'
-    if reason := _device_obstacle(first.device):
+    if not torch.compiler.is_compiling():
+        if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+            return "a torch.func transform or forward-mode differentiation is active"
+    return _hardware_obstacle(device)
+
+
+def obstacle(first: Tensor, *others: Tensor | None) -> str:
+    """Why the kernels will not run on these tensors, or "". `first` gives the device and dtype."""
+    if reason := device_obstacle(first.device):
         return reason
     if first.dtype not in KERNEL_DTYPES:
         return f"the kernels do not take {first.dtype}"
-    if first.is_nested:
-        return "the kernels do not take nested tensors"
-    if torch.compiler.is_compiling():
-        return ""
-    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
-        return "a torch.func transform or forward-mode differentiation is active"
     for tensor in (first, *others):
-        if tensor is not None and type(tensor) not in _PLAIN_TYPES:
-            return f"the kernels do not take the tensor subclass {type(tensor).__name__}"
+        if tensor is not None and not is_plain(tensor):
+            return "the kernels do not take nested tensors or tensor subclasses"
     return ""
 
 

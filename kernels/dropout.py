@@ -3,33 +3,10 @@
 The generator is Philox-2x32 with seven rounds. One call decides four elements, 16 bits each.
 """
 
-from typing import NamedTuple
-
-import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
-
-class Dropout(NamedTuple):
-    """A kernel's dropout argument. `seed` is None when dropout is off."""
-
-    seed: Tensor | None  # int64 [1] on the device, so that CUDA graphs and checkpointing replay it
-    threshold: int  # a draw below this is dropped; see `_THRESHOLD_TAG`
-    gain: float  # scales the kept elements
-
-
-NO_DROPOUT = Dropout(None, 0, 1.0)
-# Stored as 4 * threshold + 2, which is never 1 or a multiple of 16: Triton compiles one variant for all rates.
-_THRESHOLD_TAG = 2
-
-
-def new_dropout(p: float, device: torch.device) -> Dropout:
-    """Draw a fresh seed from PyTorch's generator. The backward must reuse the result."""
-    if p == 0.0:
-        return NO_DROPOUT
-    seed = torch.randint(2**63 - 1, (1,), dtype=torch.int64, device=device)
-    return Dropout(seed, 4 * min(round(p * 65536), 65535) + _THRESHOLD_TAG, 1 / (1 - p) if p < 1 else 0.0)
+from fusedformer.kernels.seed import NO_DROPOUT, Dropout, new_dropout  # noqa: F401
 
 
 @triton.jit

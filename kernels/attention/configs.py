@@ -1,0 +1,105 @@
+"""Tile sizes for the attention kernels: safe rules here, measured ones in `kernels/tables`."""
+
+from typing import Literal, NamedTuple
+
+import torch
+
+from fusedformer.kernels.arguments import needs_grad, next_power_of_2
+from fusedformer.kernels.device import Target, kernel_target
+from fusedformer.kernels.tuned import tuned
+
+from .fallback import is_plain_causal
+from .problem import Problem
+
+Kernel = Literal["forward", "decode", "dq", "dkv", "pairs"]
+SHORT = 1024  # up to this many keys, a program's start-up counts as much as its loop
+
+
+class Tile(NamedTuple):
+    m: int  # rows that a program owns: queries, or keys in "dkv"
+    n: int  # columns that it visits at each step
+    warps: int
+    stages: int
+    tma: bool = False  # read the visited tiles through tensor descriptors
+    one_loop: bool = False  # mask every tile rather than start a second pipeline
+    registers: int = 0  # a cap that lets one more program share a processor; 0 for none
+    split: str = "bf16x6"  # how float32 operands reach the tensor cores
+    occupancy: int = 8  # "decode": programs to make for each processor
+    fma: bool = True
+
+
+def block_dim(dim: int) -> int:
+    return max(next_power_of_2(dim), 16)
+
+
+def table_key(kernel: Kernel, problem: Problem) -> str:
+    """Everything that changes the best tile, or the shared memory that it needs."""
+    q, intervals, bias = problem.q, problem.intervals, problem.bias
+    if intervals.cu_queries is not None:
+        shape = "packed"
+    elif problem.tiles.by_query is not None or intervals.left is not None:
+        shape = "sparse"
+    else:
+        shape = "dense" if intervals.right is None else "causal"
+    precision = "half" if q.dtype != torch.float32 else "tf32" if problem.tf32 else "float"
+    key = f"attention/{kernel}/{precision}/d{_widest(problem)}/{shape}"
+    if bias is not None:
+        key += f"+bias{8 * bias.element_size()}"
+    if problem.dropout.seed is not None:
+        key += "+dropout"
+    if problem.softcap is not None or problem.slopes is not None:
+        key += "+curved"
+    return key + "/short" if shape in ("dense", "causal") and problem.k.shape[2] <= SHORT else key
+
+
+def _widest(problem: Problem) -> int:
+    return max(block_dim(max(problem.q.shape[3], problem.v.shape[3])), 64)
+
+
+def choose_tile(kernel: Kernel, problem: Problem, gpu: Target) -> Tile:
+    row_bytes = _widest(problem) * problem.q.element_size()
+    return tuned(gpu, table_key(kernel, problem), _default(kernel, row_bytes, problem, gpu))
+
+
+def _default(kernel: Kernel, row_bytes: int, problem: Problem, gpu: Target) -> Tile:
+    """One warp for each 16 rows, and columns few enough to leave registers for any mix of features."""
+    roomy = gpu.shared_bytes > 160 * 1024
+    if problem.q.dtype == torch.float32:  # split operands take 2.5 times their own size
+        if row_bytes > (512 if roomy else 256):
+            return Tile(16, 16, 4, 1)
+        return Tile(16 if kernel == "decode" else 64, 32 if kernel in ("forward", "decode") else 16, 4, 2)
+    if kernel == "decode":
+        return Tile(64, 64 if row_bytes <= 256 else 32, 4, 3 if roomy else 2)
+    if row_bytes > 256:
+        if kernel == "forward":
+            return Tile(64, 32, 4, 2)
+        return Tile(64, 32, 8, 2) if roomy else Tile(32, 16, 4, 2)
+    busy = problem.bias is not None or problem.softcap is not None or problem.slopes is not None
+    if kernel == "pairs":
+        return Tile(64, 64, 4, 1)
+    if kernel == "dkv" and (busy or row_bytes > 128):
+        return Tile(64, 32, 4, 2)
+    return Tile(64, 64, 4, 3 if row_bytes <= 128 and not busy else 2)
+
+
+class Routing(NamedTuple):
+    torch_from: int = 0  # PyTorch measured faster from this many keys up; 0 for never
+
+
+def torch_is_faster(problem: Problem) -> str:
+    """Why `auto` hands this call, which has no dropout and no mask tensor, to PyTorch's fused kernels; or ""."""
+    q, k = problem.q, problem.k
+    extras = (problem.bias, problem.sinks, problem.slopes, problem.softcap)
+    if not q.is_cuda or q.dtype == torch.float32 or problem.scale <= 0 or any(x is not None for x in extras):
+        return ""
+    dim = q.shape[3]
+    if dim % 8 or dim != problem.v.shape[3] or not (problem.intervals.is_everything() or is_plain_causal(problem)):
+        return ""
+    start = _torch_from(q.device, dim > 64, needs_grad(q, k, problem.v))
+    return "PyTorch's kernel is faster for dense half precision" if start and q.shape[2] >= start else ""
+
+
+@torch.compiler.assume_constant_result
+def _torch_from(device: torch.device, wide: bool, train: bool) -> int:
+    key = f"attention/auto/d{128 if wide else 64}/{'train' if train else 'forward'}"
+    return tuned(kernel_target(torch.empty(0, device=device)), key, Routing(128 if wide else 0)).torch_from

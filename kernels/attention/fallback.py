@@ -1,0 +1,174 @@
+"""Attention on PyTorch's operators, with the kernels' meaning."""
+
+import itertools
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fusedformer.kernels.arguments import needs_grad
+
+from .problem import Intervals, Problem
+
+_WINDOW_ROWS = 512  # queries handled at once under a window, which keeps memory linear
+
+
+class Result(NamedTuple):
+    out: Tensor
+    lse: Tensor | None
+    weights: Tensor | None
+
+
+def attend(problem: Problem, keep: Tensor | None, dropout_p: float, lse: bool, weights: bool) -> Result:
+    """Split the scores into the blocks that can hold a visible one, and compute each densely."""
+    q, k, v, intervals = problem.q, problem.k, problem.v, problem.intervals
+    queries, keys = q.shape[2], k.shape[2]
+    if intervals.key_lengths is not None:
+        unused = (torch.arange(keys, device=k.device) >= intervals.key_lengths[:, None])[:, None, :, None]
+        problem = problem._replace(k=k.masked_fill(unused, 0), v=v.masked_fill(unused, 0))
+    blocks = None if weights or torch.compiler.is_compiling() or q.is_meta else _blocks(intervals, queries, keys)
+    if not blocks:
+        return _attend_block(problem, keep, dropout_p, lse, weights)
+    # One split each, not a slice a block: a slice's gradient is as large as the whole tensor.
+    q_parts = q.split([rows.stop - rows.start for rows, _, _ in blocks], dim=2)
+    k_parts, v_parts = (_key_parts(x, [columns for _, columns, _ in blocks]) for x in (problem.k, problem.v))
+    parts = []
+    for (rows, columns, local), q_part, k_part, v_part in zip(blocks, q_parts, k_parts, v_parts, strict=True):
+        block = problem._replace(q=q_part, k=k_part, v=v_part, bias=_cut(problem.bias, rows, columns), intervals=local)
+        parts.append(_attend_block(block, _cut(keep, rows, columns), dropout_p, lse, False))
+    out = torch.cat([part.out.transpose(1, 2) for part in parts], dim=1).transpose(1, 2)
+    return Result(out, torch.cat([part.lse for part in parts if part.lse is not None], dim=2) if lse else None, None)
+
+
+def _blocks(intervals: Intervals, queries: int, keys: int) -> list[tuple[slice, slice, Intervals]]:
+    """Query rows, key columns and the mask within them. Empty when the whole is best done at once."""
+
+    def block(rows: slice, columns: slice, offset: int | None) -> tuple[slice, slice, Intervals]:
+        lengths = None if intervals.key_lengths is None else intervals.key_lengths - columns.start
+        return rows, columns, intervals._replace(offset=offset, key_lengths=lengths, cu_queries=None, cu_keys=None)
+
+    if intervals.cu_queries is not None and intervals.cu_keys is not None:
+        q_bounds, k_bounds = intervals.cu_queries.tolist(), intervals.cu_keys.tolist()
+        # The tokens past the last document are one more, with no keys.
+        spans = zip(
+            itertools.pairwise([*q_bounds, queries]), itertools.pairwise([*k_bounds, k_bounds[-1]]), strict=True
+        )
+        return [block(slice(*rows), slice(*columns), intervals.offset) for rows, columns in spans]
+    if intervals.left is None or intervals.right is None or intervals.offsets is not None or queries <= _WINDOW_ROWS:
+        return []
+    offset = keys - queries if intervals.offset is None else intervals.offset
+    blocks = []
+    for start in range(0, queries, _WINDOW_ROWS):
+        end = min(start + _WINDOW_ROWS, queries)
+        first, last = (min(max(x, 0), keys) for x in (start + offset - intervals.left, end + offset + intervals.right))
+        blocks.append(block(slice(start, end), slice(first, last), start + offset - first))
+    return blocks
+
+
+def _key_parts(x: Tensor, columns: list[slice]) -> list[Tensor]:
+    if all(before.stop == after.start for before, after in itertools.pairwise(columns)):
+        return list(x[:, :, columns[0].start : columns[-1].stop].split([c.stop - c.start for c in columns], dim=2))
+    return [x[:, :, c] for c in columns]
+
+
+def _cut(tensor: Tensor | None, rows: slice, columns: slice) -> Tensor | None:
+    if tensor is None:
+        return None
+    return tensor[:, :, rows if tensor.shape[2] > 1 else slice(None), columns if tensor.shape[3] > 1 else slice(None)]
+
+
+def _geometry(problem: Problem) -> tuple[Tensor, list[Tensor]]:
+    """Each query's own position among the keys, [batch or 1, 1, L, 1], and the conditions for seeing a key."""
+    intervals, device = problem.intervals, problem.q.device
+    queries, keys = problem.q.shape[2], problem.k.shape[2]
+    rows, columns = torch.arange(queries, device=device)[:, None], torch.arange(keys, device=device)
+    q_start: Tensor | int = 0
+    k_start: Tensor | int = 0
+    offset: Tensor | int = keys - queries
+    conditions = []
+    if intervals.cu_queries is not None and intervals.cu_keys is not None:
+        cu_q, cu_k = intervals.cu_queries.contiguous(), intervals.cu_keys
+        following = torch.searchsorted(cu_q, rows, right=True)
+        document, following = following - 1, following.clamp(max=cu_q.shape[0] - 1)
+        q_start, k_start = cu_q[document], cu_k[document]
+        offset = cu_k[following] - k_start - (cu_q[following] - q_start)
+        conditions.append((columns >= k_start) & (columns < cu_k[following]))
+    if intervals.offsets is not None:
+        offset = intervals.offsets[:, None, None, None]
+    elif intervals.offset is not None:
+        offset = intervals.offset
+    position = rows - q_start + offset + k_start
+    if intervals.left is not None:
+        conditions.append(columns >= position - intervals.left)
+    if intervals.right is not None:
+        conditions.append(columns <= position + intervals.right)
+    if intervals.key_lengths is not None:
+        conditions.append(columns < intervals.key_lengths[:, None, None, None])
+    return position, conditions
+
+
+def is_plain_causal(problem: Problem) -> bool:
+    """Whether the intervals are exactly SDPA's `is_causal`."""
+    intervals = problem.intervals
+    offset = problem.k.shape[2] - problem.q.shape[2] if intervals.offset is None else intervals.offset
+    others = (intervals.left, intervals.offsets, intervals.key_lengths, intervals.cu_queries)
+    return intervals.right == 0 and offset == 0 and all(x is None for x in others)
+
+
+def _attend_block(problem: Problem, keep: Tensor | None, dropout_p: float, lse: bool, weights: bool) -> Result:
+    q, k, v, bias = problem.q, problem.k, problem.v, problem.bias
+    extras = lse or weights or any(x is not None for x in (problem.sinks, problem.slopes, problem.softcap))
+    # SDPA's fused kernels give NaN for a scale from 0 down, and wrong gradients for rows of huge negative bias.
+    fused = not extras and problem.scale > 0 and k.numel() > 0 and (bias is None or not needs_grad(q, k, v, bias))
+
+    def sdpa(mask: Tensor | None, causal: bool) -> Tensor:
+        grouped = bool(q.shape[1] != k.shape[1])
+        return F.scaled_dot_product_attention(q, k, v, mask, dropout_p, causal, scale=problem.scale, enable_gqa=grouped)
+
+    if fused and bias is None and keep is None and (problem.intervals.is_everything() or is_plain_causal(problem)):
+        return Result(sdpa(None, problem.intervals.right is not None), None, None)
+    position, conditions = _geometry(problem)
+    for condition in conditions:
+        keep = condition if keep is None else keep & condition
+    if fused and (bias is None or bias.dtype == q.dtype):
+        mask = keep if bias is None else bias if keep is None else torch.where(keep, bias, -torch.inf)
+        assert mask is not None
+        if q.is_cpu:
+            return Result(sdpa(mask, False), None, None)
+        # Not every GPU backend takes a broadcast key axis, or gives zeros for a row that sees nothing.
+        blind = ~(mask if bias is None else mask > -torch.inf).any(-1, keepdim=True)
+        mask = mask.expand(*mask.shape[:-1], k.shape[2]).masked_fill(blind, bias is None)
+        return Result(sdpa(mask, False).masked_fill(blind, 0), None, None)
+    with torch.autocast("cpu" if q.is_meta else q.device.type, enabled=False):
+        return _attend_explicitly(problem, keep, position, dropout_p, lse, weights)
+
+
+def _attend_explicitly(
+    problem: Problem, keep: Tensor | None, position: Tensor, dropout_p: float, lse: bool, weights: bool
+) -> Result:
+    dtype = torch.promote_types(problem.q.dtype, torch.float32)
+    q, k, v = problem.q.to(dtype), problem.k.to(dtype), problem.v.to(dtype)
+    (batch, heads, queries, dim), (_, kv_heads, keys, v_dim) = q.shape, v.shape
+    rows = heads // max(kv_heads, 1) * queries  # a KV head's query heads, folded into rows
+    scores = (q.reshape(batch, kv_heads, rows, dim) @ k.mT).view(batch, heads, queries, keys) * problem.scale
+    if problem.softcap is not None:
+        scores = torch.tanh(scores / problem.softcap) * problem.softcap
+    if problem.slopes is not None:
+        distance = (position - torch.arange(keys, device=q.device)).abs()
+        scores = scores - problem.slopes.to(dtype)[:, :, None, None] * distance
+    if problem.bias is not None:
+        scores = scores + problem.bias.to(dtype)
+    if keep is not None:
+        scores = scores.masked_fill(~keep, -torch.inf)
+    if problem.sinks is not None:
+        scores = torch.cat([scores, problem.sinks.to(dtype)[:, None, None].expand(batch, heads, queries, 1)], dim=-1)
+    blind = (scores == -torch.inf).all(-1, keepdim=True)
+    scores = scores.masked_fill(blind, 0)
+    p = F.dropout(scores.softmax(-1)[..., :keys].masked_fill(blind, 0), dropout_p)
+    out = (p.reshape(batch, kv_heads, rows, keys) @ v).view(batch, heads, queries, v_dim)
+    return Result(
+        out.to(problem.q.dtype),
+        scores.logsumexp(-1).masked_fill(blind[..., 0], -torch.inf) if lse else None,
+        p.to(problem.q.dtype) if weights else None,
+    )

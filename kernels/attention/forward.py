@@ -1,0 +1,215 @@
+"""The forward pass. Decoding is the same kernel, with a KV head's query heads folded into rows and the keys split."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fusedformer.kernels.arguments import ceil_div, next_power_of_2, pin
+from fusedformer.kernels.device import Target, kernel_target
+from fusedformer.kernels.opaque import opaque
+
+from .configs import Tile, choose_tile
+from .memory import load_keys, load_rows, row_numbers, row_pointers, store_rows
+from .problem import Problem, Softmax
+from .ranges import assign, band_of, column_at, locate, tile_bounds, unpin, walks
+from .scores import LOG2_E, dot, dropout_stream, dropped, score_tile
+from .signature import count_slots, descriptors, launch_sweep, readable, view
+
+MAX_SPLITS = tl.constexpr(128)
+_DECODE_QUERIES = 32
+_MIN_SPLIT_KEYS = 256
+
+
+@opaque("out", "softmax", "lse")
+def attention_forward(problem: Problem, out: Tensor, softmax: Softmax, lse: Tensor | None) -> None:
+    problem = readable(problem)
+    gpu, (batch, heads, queries, _) = kernel_target(out), out.shape
+    fold, splits, chunk, partials = 1, 1, 0, None
+    if queries <= _DECODE_QUERIES and problem.dropout.seed is None and problem.intervals.cu_queries is None:
+        tile, fold, splits, chunk = _decode_schedule(problem, gpu)
+    else:
+        tile = choose_tile("forward", problem, gpu)
+    if splits > 1:  # each row of each split: its sum, then its top and total
+        shape = (batch * heads * queries, splits, out.shape[3] + 8)
+        partials = torch.empty(shape, dtype=torch.float32, device=out.device)
+    slots = count_slots(problem, queries * fold, tile.m)
+    results = (view(out), softmax, lse, partials, pin(splits))
+    own = (*descriptors(tile, gpu, problem.k, problem.v), *results, pin(chunk))
+    launch_sweep(attend_rows, problem, tile, slots, batch * heads // fold * slots * splits, *own, fold=fold)
+    if splits > 1:
+        launch_sweep(merge_splits, problem, Tile(1, 16, 4, 1), queries, batch * heads * queries, *results)
+
+
+def _decode_schedule(problem: Problem, gpu: Target) -> tuple[Tile, int, int, int]:
+    """The tile, the heads to fold, the number of splits and the tiles in each."""
+    tile = choose_tile("decode", problem, gpu)
+    (batch, heads, queries, _), (_, kv_heads, keys, _) = problem.q.shape, problem.k.shape
+    plan, left, right = problem.tiles.by_query, problem.intervals.left, problem.intervals.right
+    fold = heads // kv_heads if plan is None or plan.shape[1] == 1 else 1
+    rows = min(max(next_power_of_2(queries * fold), 16), tile.m)
+    programs = batch * heads // fold * ceil_div(queries * fold, rows)
+    reach = keys if left is None or right is None else min(keys, left + right + queries + tile.n)
+    splits = max(
+        min(ceil_div(tile.occupancy * gpu.processors, programs), reach // _MIN_SPLIT_KEYS, MAX_SPLITS.value), 1
+    )
+    chunk = ceil_div(reach, splits * tile.n)
+    return tile._replace(m=rows), fold, ceil_div(reach, chunk * tile.n), chunk
+
+
+@triton.jit
+def _finite(top: tl.tensor) -> tl.tensor:
+    """A row that has seen nothing yet is shifted by 0, since -inf - -inf is NaN."""
+    return tl.where(top == float("-inf"), 0.0, top)
+
+
+@triton.jit
+def _softmax_step(scores: tl.tensor, top: tl.tensor, excess: tl.tensor, to_log2: tl.tensor, cfg: tl.constexpr) -> tuple:
+    """p = 2 ** ((scores - new top) * to_log2 + new excess), and the factor that brings earlier sums in line."""
+    new_top = tl.maximum(top, tl.max(scores, axis=1))
+    shift = _finite(new_top)
+    if cfg.natural or not cfg.fma:
+        p, new_excess = tl.exp2((scores - shift[:, None]) * to_log2), excess
+    else:
+        # One multiply-add a score. Rounding the product leaves the row an excess, which would overflow for huge
+        # scores; those are whole numbers and one-hot, so an exact power of two stands in for their factor.
+        exact = (tl.cast(to_log2, tl.float32).to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
+        factor = tl.where(tl.abs(shift * to_log2) < 2.0**24, to_log2, 2 * exact)
+        product = shift * factor
+        p, new_excess = tl.exp2(tl.fma(scores, factor[:, None], -product[:, None])), tl.fma(shift, factor, -product)
+    return p, new_top, new_excess, tl.exp2((top - shift) * to_log2 + (new_excess - excess))
+
+
+@triton.jit
+def _finish(
+    sums: tl.tensor,
+    top: tl.tensor,
+    total: tl.tensor,
+    excess: tl.tensor,
+    inputs: tl.tuple,
+    sizes: tl.tuple,
+    sequence: tl.tuple,
+    head: tl.tensor,
+    queries: tl.tensor,
+    results: tl.tuple,
+    cfg: tl.constexpr,
+) -> None:
+    """Normalise and store rows. `head` and `queries` are [rows]."""
+    out, softmax, lse = results
+    gain = inputs.dropout.gain
+    if inputs.sinks is not None:
+        sink = tl.load(inputs.sinks + head).to(tl.float32)
+        shift = _finite(tl.maximum(top, sink))
+        decay = tl.exp2((top - shift) * LOG2_E)
+        top, total, gain = shift, total * decay + tl.exp2((sink - shift) * LOG2_E), gain * decay
+    blind, live = total == 0, queries < sequence.queries
+    total = tl.where(blind, 1.0, total)
+    pointers = row_pointers(out, sequence.batch, head[:, None], sequence.q_start + queries[:, None])
+    store_rows(pointers, live[:, None], sums * (gain / total)[:, None], cfg.v_dim)
+
+    numbers = row_numbers(sizes, sequence, head, queries)
+    top, log_total = _finite(top), tl.log2(total) - excess
+    if lse is not None:
+        natural = top if cfg.natural else top * inputs.scale
+        tl.store(lse + numbers, tl.where(blind, float("-inf"), natural + log_total / LOG2_E), mask=live)
+    if softmax.log_total is not None:
+        tl.store(softmax.log_total + numbers, log_total, mask=live)
+        tl.store(softmax.top + numbers, top, mask=live)
+    elif softmax.top is not None:
+        tl.store(softmax.top + numbers, top + log_total / inputs.to_log2, mask=live)
+
+
+@triton.jit
+def attend_rows(
+    inputs: tl.tuple,
+    sizes: tl.tuple,
+    k_descriptor: tl.tensor,
+    v_descriptor: tl.tensor,
+    out: tl.tuple,
+    softmax: tl.tuple,
+    lse: tl.tensor,
+    partials: tl.tensor,
+    splits: tl.tensor,
+    chunk: tl.tensor,
+    cfg: tl.constexpr,
+) -> None:
+    sizes, program = unpin(sizes), tl.program_id(0)
+    if partials is not None:
+        pieces = tl.num_programs(0) // (splits >> 2)
+        split, program = program // pieces, program % pieces
+    batch, head, slot = assign(program, sizes, sizes.heads // cfg.fold, cfg)
+    sequence, start = locate(inputs, sizes, batch, slot, cfg)
+    if start >= sequence.queries * cfg.fold:
+        return
+    head *= cfg.fold
+    folded = start + tl.arange(0, cfg.m)
+    heads, queries = head + folded % cfg.fold, folded // cfg.fold
+    row_heads, rows = heads[:, None] if cfg.fold > 1 else head, queries[:, None]
+    row, row_end = start // cfg.fold, tl.minimum(tl.cdiv(start + cfg.m, cfg.fold), sequence.queries)
+
+    band = band_of(sequence, sizes, cfg)
+    first, inner, inner_end, end = tile_bounds(band, row, row_end, cfg)
+    if partials is not None:
+        first = tl.minimum(first + split * (chunk >> 2), end)
+        end = tl.minimum(first + (chunk >> 2), end)
+    both = walks(inputs, sizes, batch, head, row, (first, inner, inner_end, end), cfg)
+    (stream,) = dropout_stream(inputs, sizes, sequence, head)
+    q_pointers = row_pointers(inputs.q, batch, row_heads, sequence.q_start + rows)
+    q = load_rows(q_pointers, rows < sequence.queries, cfg.dim, cfg.dim_block)
+
+    sums = tl.zeros((cfg.m, cfg.v_block), tl.float32)
+    top = tl.full((cfg.m,), float("-inf"), tl.float32)
+    total, excess = tl.zeros((cfg.m,), tl.float32), tl.zeros((cfg.m,), tl.float32)
+    for EDGE in tl.static_range(1 if cfg.one_loop else 0, 2):
+        following = column_at(both[EDGE], 0, cfg)
+        for step in range(both[EDGE].steps):
+            column, following = following, column_at(both[EDGE], step + 1, cfg)
+            k, v = load_keys(inputs, (k_descriptor, v_descriptor), sequence, head // cfg.group, column, cfg, EDGE)
+            products = dot(q, tl.trans(k), None, cfg)
+            scores = score_tile(
+                products, inputs, sizes, sequence, band, both[EDGE], step, row_heads, rows, column, cfg, EDGE
+            )[0]
+            p, top, excess, decay = _softmax_step(scores, top, excess, inputs.to_log2, cfg)
+            total = total * decay + tl.sum(p, axis=1)
+            sums = dot(dropped(p, stream, start, column, cfg), v, sums * decay[:, None], cfg)
+
+    if partials is None:
+        _finish(sums, top, total, excess, inputs, sizes, sequence, heads, queries, (out, softmax, lse), cfg)
+    else:
+        live, undo = queries < sequence.queries, tl.exp2(-excess)
+        partials += (row_numbers(sizes, sequence, heads, queries) * (splits >> 2) + split) * (cfg.v_dim + 8)
+        store_rows(partials[:, None], (live & (total != 0))[:, None], sums * undo[:, None], cfg.v_dim)
+        tl.store(partials + cfg.v_dim, top, mask=live)
+        tl.store(partials + cfg.v_dim + 1, total * undo, mask=live)
+
+
+@triton.jit
+def merge_splits(
+    inputs: tl.tuple,
+    sizes: tl.tuple,
+    out: tl.tuple,
+    softmax: tl.tuple,
+    lse: tl.tensor,
+    partials: tl.tensor,
+    splits: tl.tensor,
+    cfg: tl.constexpr,
+) -> None:
+    """One program a row."""
+    WIDTH: tl.constexpr = cfg.v_dim + 8
+    sizes, splits = unpin(sizes), splits >> 2
+    batch, head, slot = assign(tl.program_id(0), sizes, sizes.heads, cfg)
+    sequence, query = locate(inputs, sizes, batch, slot, cfg)
+    partials += row_numbers(sizes, sequence, head, query) * splits * WIDTH
+    every = tl.arange(0, MAX_SPLITS)
+    top = tl.max(tl.load(partials + every * WIDTH + cfg.v_dim, mask=every < splits, other=float("-inf")))
+    sums, totals = tl.zeros((cfg.n, cfg.v_block), tl.float32), tl.zeros((cfg.n, 1), tl.float32)
+    for start in range(0, splits, cfg.n):
+        split = start + tl.arange(0, cfg.n)[:, None]
+        pointers = partials + split * WIDTH
+        weight = tl.exp2((tl.load(pointers + cfg.v_dim, split < splits, float("-inf")) - _finite(top)) * inputs.to_log2)
+        total = tl.load(pointers + cfg.v_dim + 1, split < splits, 0.0)
+        sums += weight * load_rows(pointers, total != 0, cfg.v_dim, cfg.v_block)
+        totals += weight * total
+    row = tl.zeros((1,), tl.int32)
+    sums, total = tl.sum(sums, axis=0, keep_dims=True), tl.sum(totals, axis=0)
+    _finish(sums, top + row, total, 0.0, inputs, sizes, sequence, head + row, query + row, (out, softmax, lse), cfg)

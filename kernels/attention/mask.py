@@ -1,0 +1,161 @@
+"""Describes which keys each query sees."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fusedformer.kernels.arguments import check_device, check_floating, needs_grad
+from fusedformer.kernels.backend import device_obstacle, is_plain
+from fusedformer.kernels.device import HAS_TRITON
+
+from .problem import MAX_LENGTH, NO_TILES, Intervals, Tiles
+
+if HAS_TRITON:
+    from .planner import plan_tiles
+
+
+@dataclass(frozen=True, eq=False)
+class Mask:
+    """The keys that each of L queries sees among S. All fields intersect.
+
+    causal: no key after the query's own position.
+    window: (left, right) keys seen beside the query's own position; None is no bound.
+    q_offset: the first query's position among the keys, an int or [batch]. The default is S - L.
+    key_lengths: [batch]; later keys are hidden, whatever they hold.
+    cu_seqlens: [documents + 1] boundaries of documents packed along a batch of one. Positions count within each
+        document, and tokens outside every document give zeros.
+    cu_seqlens_k: the keys' boundaries, where they differ.
+    keep: bool, broadcasts to [batch, heads, L, S]; True attends.
+    """
+
+    causal: bool = False
+    window: tuple[int | None, int | None] | None = None
+    q_offset: int | Tensor | None = None
+    key_lengths: Tensor | None = None
+    cu_seqlens: Tensor | None = None
+    cu_seqlens_k: Tensor | None = None
+    keep: Tensor | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.causal, bool):
+            raise TypeError(f"causal must be a bool, got {type(self.causal).__name__}; a mask tensor goes in `keep`")
+        if self.window is not None:
+            pair = isinstance(self.window, tuple | list) and len(self.window) == 2
+            if not pair or not all(side is None or (isinstance(side, int) and side >= 0) for side in self.window):
+                raise ValueError(f"window must be (left, right), each None or an int from 0 up, got {self.window}")
+        if isinstance(self.q_offset, int | torch.SymInt):
+            if not -MAX_LENGTH <= self.q_offset <= MAX_LENGTH:
+                raise ValueError(f"q_offset must be within ±{MAX_LENGTH}, got {self.q_offset}")
+        else:
+            _check_integers("q_offset", self.q_offset)
+        _check_integers("key_lengths", self.key_lengths)
+        _check_boundaries("cu_seqlens", self.cu_seqlens)
+        _check_boundaries("cu_seqlens_k", self.cu_seqlens_k)
+        if self.cu_seqlens_k is not None:
+            if self.cu_seqlens is None or self.cu_seqlens.shape != self.cu_seqlens_k.shape:
+                raise ValueError("cu_seqlens_k needs a cu_seqlens with the same number of documents")
+        if self.keep is not None and getattr(self.keep, "dtype", None) != torch.bool:
+            kind = getattr(self.keep, "dtype", type(self.keep))
+            raise TypeError(f"keep must be a bool tensor, got {kind}; an additive mask goes in `bias`")
+
+    def plan(self, queries: int, keys: int, *, bias: Tensor | None = None) -> "MaskPlan":
+        """Read the mask tensors once, for any number of calls at these lengths. No host sync.
+
+        `bias` is an additive mask or bias that those calls share. Plan again after changing a tensor.
+        """
+        if max(queries, keys) > MAX_LENGTH:
+            raise ValueError(f"lengths are limited to {MAX_LENGTH}, got {queries} queries and {keys} keys")
+        intervals = self._intervals(queries, keys)
+        keep = None if self.keep is None else over_scores("keep", self.keep, queries, keys)
+        if bias is not None:
+            check_floating("bias", bias)
+            bias = over_scores("bias", bias, queries, keys)
+        source = bias if keep is None and not needs_grad(bias) else keep
+        tiles = NO_TILES
+        # Documents have tiles of their own, which do not line up with a plan's.
+        if source is not None and source.numel() and self.cu_seqlens is None:
+            if is_plain(source) and not device_obstacle(source.device):
+                tiles = plan_tiles(source, intervals.is_everything())
+        return MaskPlan(queries, keys, intervals, keep, bias, tiles)
+
+    def _intervals(self, queries: int, keys: int) -> Intervals:
+        left, right = (None if side is None else min(side, 3 * MAX_LENGTH) for side in self.window or (None, None))
+        if self.causal:
+            right = 0
+        offset, offsets = (None, self.q_offset) if isinstance(self.q_offset, Tensor) else (self.q_offset, None)
+        cu_keys = self.cu_seqlens if self.cu_seqlens_k is None else self.cu_seqlens_k
+        intervals = Intervals(left, right, offset, offsets, self.key_lengths, self.cu_seqlens, cu_keys)
+        if left is not None or right is not None:
+            intervals.check_positions(queries, keys, "a causal or window mask")
+        if self.cu_seqlens is not None and self.cu_seqlens_k is None and queries != keys:
+            raise ValueError(f"cu_seqlens_k is required for {queries} queries and {keys} keys")
+        for name, boundaries, length in ("cu_seqlens", self.cu_seqlens, queries), ("cu_seqlens_k", cu_keys, keys):
+            if boundaries is not None and _free_to_read(boundaries) and boundaries[-1] > length:
+                raise ValueError(f"{name} ends at {int(boundaries[-1])}, past the length {length}")
+        return intervals
+
+
+class MaskPlan(NamedTuple):
+    """A mask made ready for given lengths by `Mask.plan`."""
+
+    queries: int
+    keys: int
+    intervals: Intervals
+    keep: Tensor | None  # [batch or 1, heads or 1, L or 1, S or 1], as is `bias`
+    bias: Tensor | None
+    tiles: Tiles
+
+    def check_fits(self, batch: int, heads: int, queries: int, keys: int, device: torch.device) -> None:
+        if self.queries != queries or self.keys != keys:
+            raise ValueError(f"mask was planned for lengths {self.queries} and {self.keys}, got {queries} and {keys}")
+        intervals = self.intervals
+        for name, tensor in ("keep", self.keep), ("bias", self.bias):
+            if tensor is not None:
+                check_device(name, tensor, device)
+                if (tensor.shape[0] != 1 and tensor.shape[0] != batch) or tensor.shape[1] not in (1, heads):
+                    raise ValueError(f"{name} must broadcast to {[batch, heads, queries, keys]}, got {[*tensor.shape]}")
+        for name, tensor in ("q_offset", intervals.offsets), ("key_lengths", intervals.key_lengths):
+            if tensor is not None:
+                check_device(name, tensor, device)
+                if tensor.shape[0] != batch:
+                    raise ValueError(f"{name} must have shape [{batch}], one for each sequence, got {[*tensor.shape]}")
+        for name, tensor in ("cu_seqlens", intervals.cu_queries), ("cu_seqlens_k", intervals.cu_keys):
+            if tensor is not None:
+                check_device(name, tensor, device)
+                if batch != 1:
+                    raise ValueError(f"{name} packs documents along a batch of one, got a batch of {batch}")
+
+
+def over_scores(name: str, tensor: Tensor, queries: int, keys: int) -> Tensor:
+    """`tensor` as four axes, with those that are only an `expand` brought back to size 1."""
+    shape = (1,) * (4 - tensor.dim()) + tuple(tensor.shape)
+    if len(shape) > 4 or (shape[2] != 1 and shape[2] != queries) or (shape[3] != 1 and shape[3] != keys):
+        raise ValueError(f"{name} must broadcast to [batch, heads, {queries}, {keys}], got {list(tensor.shape)}")
+    if tensor.dim() < 4:
+        tensor = tensor.view(shape)
+    if 0 in tensor.stride() and not needs_grad(tensor):
+        tensor = tensor[tuple(slice(0, 1) if stride == 0 else slice(None) for stride in tensor.stride())]
+    return tensor
+
+
+def _free_to_read(tensor: Tensor) -> bool:
+    """Values on a GPU are clamped by the kernels instead: checking them would stall it."""
+    return tensor.is_cpu and not torch.compiler.is_compiling()
+
+
+def _check_integers(name: str, tensor: Tensor | None) -> None:
+    if tensor is None:
+        return
+    if getattr(tensor, "dtype", None) not in (torch.int32, torch.int64):
+        raise TypeError(f"{name} must be an int32 or int64 tensor, got {getattr(tensor, 'dtype', type(tensor))}")
+    if tensor.dim() != 1:
+        raise ValueError(f"{name} must have one axis, got shape {list(tensor.shape)}")
+
+
+def _check_boundaries(name: str, tensor: Tensor | None) -> None:
+    _check_integers(name, tensor)
+    if tensor is not None:
+        if tensor.shape[0] == 0 or (_free_to_read(tensor) and (tensor[0] != 0 or (tensor.diff() < 0).any())):
+            raise ValueError(f"{name} must start at 0 and never decrease, got {tensor}")

@@ -1,0 +1,106 @@
+"""Allocates attention's results and ties its launchers into autograd."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from fusedformer.kernels.arguments import needs_grad
+
+from .backward import attention_backward
+from .forward import attention_forward
+from .pairs import attention_weights
+from .problem import Gradients, Intervals, Problem, Softmax, Tiles
+from .signature import is_natural
+
+
+def attend(problem: Problem, qkv: Tensor | None, want_lse: bool, weights: bool | str) -> tuple[Tensor, ...]:
+    """The output, then whichever of the log-sum-exp and the weights were asked for.
+
+    `qkv` is the projection that the problem's q, k and v were cut from, if there is one.
+    """
+    q, k, v, bias, sinks = problem[:5]
+    if needs_grad(q, k, v, bias, sinks):
+        inputs = (q, k, v) if qkv is None else (qkv, None, None)
+        # torch.compile refuses one tensor as two arguments.
+        if qkv is None and torch.compiler.is_compiling():
+            inputs = (q, k.view_as(k), v.view_as(v))
+        results = _Attention.apply(*inputs, bias, sinks, _Rest(problem, want_lse))
+        return results if want_lse else (results,)
+    out, lse, softmax = _forward(problem, want_lse, bool(weights))
+    results = (out,) if lse is None else (out, lse)
+    if not weights:
+        return results
+    batch, heads, queries, _ = q.shape
+    pairs = q.new_empty((batch, 1 if weights == "mean" else heads, queries, k.shape[2]))
+    attention_weights(problem, softmax, pairs)
+    return (*results, pairs[:, 0] if weights == "mean" else pairs)
+
+
+def _empty_like(x: Tensor, dim: int) -> Tensor:
+    """[batch, heads, length, dim], with heads and length stored in `x`'s order so that merging heads is free."""
+    batch, heads, length, _ = x.shape
+    if x.stride(1) < x.stride(2):
+        return x.new_empty_strided((batch, heads, length, dim), (length * heads * dim, dim, heads * dim, 1))
+    return x.new_empty((batch, heads, length, dim))
+
+
+def _row_values(q: Tensor, wanted: bool = True) -> Tensor | None:
+    return q.new_empty(q.shape[:3], dtype=torch.float32) if wanted else None
+
+
+def _forward(problem: Problem, want_lse: bool, save: bool) -> tuple[Tensor, Tensor | None, Softmax]:
+    q = problem.q
+    out, lse = _empty_like(q, problem.v.shape[3]), _row_values(q, want_lse)
+    softmax = Softmax(_row_values(q, save), _row_values(q, save and is_natural(problem)))
+    attention_forward(problem, out, softmax, lse)
+    return out, lse, softmax
+
+
+class _Rest:
+    """The part of a problem that has no gradient."""
+
+    def __init__(self, problem: Problem, want_lse: bool) -> None:
+        self.slopes, self.intervals, self.tiles, *self.numbers = problem[5:]
+        self.want_lse = want_lse
+
+
+def _split(q: Tensor, k: Tensor | None, v: Tensor | None) -> tuple[Tensor, ...]:
+    return q.permute(2, 0, 3, 1, 4).unbind() if k is None or v is None else (q, k, v)
+
+
+class _Attention(torch.autograd.Function):
+    """Takes q, k and v, or one packed projection and two Nones."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, q: Tensor, k: Tensor | None, v: Tensor | None, bias: Tensor | None, sinks: Tensor | None, rest: _Rest
+    ) -> Any:
+        problem = Problem(*_split(q, k, v), bias, sinks, rest.slopes, rest.intervals, rest.tiles, *rest.numbers)  # type: ignore[call-arg,arg-type]
+        out, lse, softmax = _forward(problem, rest.want_lse, True)
+        # The mask's tensors are saved too, so that autograd notices if one changes before the backward.
+        ctx.save_for_backward(q, k, v, bias, sinks, rest.slopes, out, *softmax, *rest.intervals[3:], *rest.tiles)
+        ctx.bounds, ctx.numbers = rest.intervals[:3], rest.numbers
+        return out if lse is None else (out, lse)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, d_out: Tensor, d_lse: Tensor | None = None) -> Any:
+        q, k, v, bias, sinks, slopes, out, top, log_total, *mask = ctx.saved_tensors
+        intervals, tiles = Intervals(*ctx.bounds, *mask[:4]), Tiles(*mask[4:])
+        problem = Problem(*_split(q, k, v), bias, sinks, slopes, intervals, tiles, *ctx.numbers)  # type: ignore[call-arg,arg-type]
+        needed = ctx.needs_input_grad
+        if k is None:
+            d_inputs = [q.new_empty(q.shape) if needed[0] else None, None, None]
+            d_qkv: Any = (None,) * 3 if d_inputs[0] is None else _split(d_inputs[0], None, None)
+        else:
+            d_qkv = d_inputs = [_empty_like(x, x.shape[3]) if needed[i] else None for i, x in enumerate((q, k, v))]
+        d_bias = bias.new_empty(bias.shape) if needed[3] else None
+        delta = torch.empty_like(top, memory_format=torch.contiguous_format)
+        attention_backward(problem, out, Softmax(top, log_total), d_out, d_lse, delta, Gradients(*d_qkv, d_bias))
+        d_sinks = None
+        if needed[4]:
+            share = torch.exp(sinks.float()[:, None] - top) * torch.exp2(-log_total)
+            d_sinks = -(share * delta).sum((0, 2)).to(sinks.dtype)
+        return *d_inputs, d_bias, d_sinks, None

@@ -1,0 +1,158 @@
+"""Reads a mask tensor once, in its broadcast shape, and lists the tiles that attention has to visit.
+
+A tile is hidden, full (nothing to apply) or partial. A strip is one row of tiles (`by_query`) or one column
+(`by_key`). For a strip of n tiles the plan holds 4n + 2 ints:
+
+    [0, n)            the full tiles, ascending
+    [n, 2n)           the partial tiles, ascending
+    [2n, 3n + 1)      for each t up to n, how many full tiles lie before t
+    [3n + 1, 4n + 2)  the same for partial tiles
+
+The counts let a kernel cut both lists to an interval of keys without a search. A bool mask's partial tiles are
+also packed to `hidden_bits`: [batch, heads, query tiles, key tiles, 2 (by query, by key), 128, 4 words].
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fusedformer.kernels.arguments import ceil_div, pin
+from fusedformer.kernels.launch import launch
+from fusedformer.kernels.opaque import opaque
+
+from .problem import PLAN_TILE, Tiles
+
+TILE = tl.constexpr(PLAN_TILE)
+WORDS = tl.constexpr(PLAN_TILE // 32)
+HIDDEN, FULL, PARTIAL = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
+# Every value is hugely negative. That hides the tile only from rows with an ordinary key elsewhere.
+SUNK = tl.constexpr(3)
+
+
+def plan_tiles(mask: Tensor, alone: bool) -> Tiles:
+    """Plan a bool or additive `mask` of four axes. `alone` says that nothing else will hide keys."""
+    batch, heads, rows, columns = mask.shape
+    q_tiles, k_tiles = ceil_div(rows, PLAN_TILE), ceil_div(columns, PLAN_TILE)
+    like = {"dtype": torch.int32, "device": mask.device}
+    bits = (batch, heads, q_tiles, k_tiles, 2, PLAN_TILE, PLAN_TILE // 32)
+    tiles = Tiles(
+        torch.empty((batch, heads, q_tiles, 4 * k_tiles + 2), **like),  # type: ignore[call-overload]
+        torch.empty((batch, heads, k_tiles, 4 * q_tiles + 2), **like),  # type: ignore[call-overload]
+        torch.empty(bits, **like) if mask.dtype == torch.bool else None,  # type: ignore[call-overload]
+    )
+    plan_mask(mask.detach(), tiles, alone)
+    return tiles
+
+
+@opaque("tiles")
+def plan_mask(mask: Tensor, tiles: Tiles, alone: bool) -> None:
+    batch, heads, rows, columns = mask.shape
+    q_tiles, k_tiles = ceil_div(rows, PLAN_TILE), ceil_div(columns, PLAN_TILE)
+    matrices, device = batch * heads, mask.device
+    kinds = torch.empty(matrices * q_tiles * k_tiles, dtype=torch.int8, device=device)
+    peaks, sunk = None, -torch.inf
+    if alone and mask.is_floating_point():
+        peaks = torch.empty((kinds.shape[0], PLAN_TILE), dtype=torch.float32, device=device)
+        sunk = 0.9 * max(-1e9, torch.finfo(mask.dtype).min)  # -1e9 after any rounding; float16's minimum
+    # An axis of size 1 is read as one whole tile of copies.
+    strides = tuple(stride if size > 1 else 0 for size, stride in zip(mask.shape, mask.stride(), strict=True))
+    shape = (pin(heads), pin(q_tiles), pin(k_tiles))
+    extents = (pin(rows if rows > 1 else PLAN_TILE), columns if columns > 1 else PLAN_TILE)
+    source = mask.view(torch.uint8) if mask.dtype == torch.bool else mask
+    outputs = (kinds, tiles.hidden_bits, peaks)
+    launch(classify_tiles, kinds.shape[0], device, source, strides, shape, *extents, *outputs, sunk, warps=8)
+    if peaks is not None:
+        launch(settle_sunk_tiles, matrices * q_tiles, device, kinds, peaks, pin(k_tiles), sunk / 9)
+    launch(list_tiles, matrices * (q_tiles + k_tiles), device, kinds, tiles.by_query, tiles.by_key, shape, warps=1)
+
+
+@triton.jit
+def _store_bits(words: tl.tensor, flags: tl.tensor) -> None:
+    packed = tl.sum(tl.reshape(flags, (TILE, WORDS, 32)).to(tl.int32) << tl.arange(0, 32)[None, None, :], axis=2)
+    tl.store(words + tl.arange(0, TILE)[:, None] * WORDS + tl.arange(0, WORDS)[None, :], packed)
+
+
+@triton.jit
+def classify_tiles(
+    mask: tl.tensor,
+    strides: tl.tuple,
+    shape: tl.tuple,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    kinds: tl.tensor,
+    hidden_bits: tl.tensor,
+    peaks: tl.tensor,
+    sunk: tl.tensor,
+) -> None:
+    heads, q_tiles, k_tiles = shape[0] >> 2, shape[1] >> 2, shape[2] >> 2
+    tile = tl.program_id(0)
+    matrix, index = (tile // k_tiles // q_tiles).to(tl.int64), tile.to(tl.int64)
+    i = tile // k_tiles % q_tiles * TILE + tl.arange(0, TILE)[:, None]
+    j = tile % k_tiles * TILE + tl.arange(0, TILE)[None, :]
+    # Rows past the end repeat the last one, which changes no tile's kind.
+    i = tl.minimum(i, (rows >> 2) - 1).to(tl.int64)
+    inside = j < columns
+    mask += matrix // heads * strides[0] + matrix % heads * strides[1]
+    values = tl.load(mask + i * strides[2] + j.to(tl.int64) * strides[3], mask=inside, other=0)
+    if hidden_bits is not None:
+        seen = tl.sum((values != 0).to(tl.int32))
+        kind = tl.where(seen == 0, HIDDEN, PARTIAL)
+        kind = tl.where(seen == TILE * tl.minimum(columns - tile % k_tiles * TILE, TILE), FULL, kind)
+        if kind == PARTIAL:
+            words = hidden_bits + index * (2 * TILE * WORDS)
+            _store_bits(words, values == 0)
+            _store_bits(words + TILE * WORDS, tl.trans(values) == 0)
+    else:
+        values = values.to(tl.float32)
+        # NaN counts as ordinary, so that it reaches the result as it does in PyTorch.
+        row_peaks = tl.max(tl.where(inside, tl.where(values == values, values, 0.0), float("-inf")), axis=1)
+        peak = tl.max(row_peaks)
+        kind = tl.where(tl.max((values != 0).to(tl.int32)) == 0, FULL, PARTIAL)
+        kind = tl.where(peak == float("-inf"), HIDDEN, tl.where(peak <= sunk, SUNK, kind))
+        if peaks is not None:
+            tl.store(peaks + index * TILE + tl.arange(0, TILE), row_peaks)
+    tl.store(kinds + index, kind.to(tl.int8))
+
+
+@triton.jit
+def settle_sunk_tiles(kinds: tl.tensor, peaks: tl.tensor, k_tiles: tl.tensor, ordinary: tl.tensor) -> None:
+    STEP: tl.constexpr = 16
+    count = k_tiles >> 2
+    first = tl.program_id(0).to(tl.int64) * count
+    row_peaks = tl.full((TILE,), float("-inf"), tl.float32)
+    for start in range(0, count, STEP):
+        t = start + tl.arange(0, STEP)
+        pointers = peaks + (first + t)[:, None] * TILE + tl.arange(0, TILE)[None, :]
+        row_peaks = tl.maximum(row_peaks, tl.max(tl.load(pointers, (t < count)[:, None], float("-inf")), axis=0))
+    settled = tl.where(tl.min(row_peaks) > ordinary, HIDDEN, PARTIAL).to(tl.int8)
+    for start in range(0, count, STEP):
+        t = start + tl.arange(0, STEP)
+        tl.store(kinds + first + t, settled, mask=tl.load(kinds + first + t, t < count, HIDDEN) == SUNK)
+
+
+@triton.jit
+def _list_strip(kinds: tl.tensor, stride: tl.tensor, count: tl.tensor, strip: tl.tensor) -> None:
+    STEP: tl.constexpr = 128
+    for partial in tl.static_range(2):
+        listed = 0
+        for start in range(0, count + 1, STEP):
+            t = start + tl.arange(0, STEP)
+            chosen = (tl.load(kinds + t * stride, t < count, HIDDEN) == FULL + partial).to(tl.int32)
+            before = listed + tl.cumsum(chosen, 0) - chosen
+            tl.store(strip + partial * count + before, t, mask=chosen != 0)
+            tl.store(strip + 2 * count + partial * (count + 1) + t, before, mask=t <= count)
+            listed += tl.sum(chosen)
+
+
+@triton.jit
+def list_tiles(kinds: tl.tensor, by_query: tl.tensor, by_key: tl.tensor, shape: tl.tuple) -> None:
+    q_tiles, k_tiles = shape[1] >> 2, shape[2] >> 2
+    matrix = (tl.program_id(0) // (q_tiles + k_tiles)).to(tl.int64)
+    strip = tl.program_id(0) % (q_tiles + k_tiles)
+    kinds += matrix * q_tiles * k_tiles
+    if strip < q_tiles:
+        _list_strip(kinds + strip * k_tiles, 1, k_tiles, by_query + (matrix * q_tiles + strip) * (4 * k_tiles + 2))
+    else:
+        strip -= q_tiles
+        _list_strip(kinds + strip, k_tiles, q_tiles, by_key + (matrix * k_tiles + strip) * (4 * q_tiles + 2))

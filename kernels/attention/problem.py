@@ -1,0 +1,78 @@
+"""One attention call in checked, canonical form: what the kernels and the PyTorch path both start from."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from fusedformer.kernels.seed import Dropout
+
+MAX_LENGTH = 2**27  # positions and window bounds then add up within int32
+MAX_HEAD_DIM = 256
+PLAN_TILE = 128
+
+
+class Intervals(NamedTuple):
+    """The part of a mask that gives each query one interval of keys."""
+
+    left: int | None
+    right: int | None  # 0 when causal
+    offset: int | None  # the first query's position; with `offsets` also None, it lines up with the last key
+    offsets: Tensor | None  # [batch]
+    key_lengths: Tensor | None  # [batch]
+    cu_queries: Tensor | None  # [documents + 1]
+    cu_keys: Tensor | None
+
+    def is_everything(self) -> bool:
+        return self.left is None and self.right is None and self.key_lengths is None and self.cu_queries is None
+
+    def check_positions(self, queries: int, keys: int, user: str) -> None:
+        if self.key_lengths is not None and self.offset is None and self.offsets is None and queries != keys:
+            raise ValueError(
+                f"q_offset is required for {user} with key_lengths, {queries} queries and {keys} keys: "
+                "the default would be wrong for a part-filled cache. For decoding it is key_lengths - queries"
+            )
+
+
+class Tiles(NamedTuple):
+    """A mask tensor's live tiles; `planner.py` gives the layouts. All None without a plan."""
+
+    by_query: Tensor | None
+    by_key: Tensor | None
+    hidden_bits: Tensor | None  # None for an additive mask, whose partial tiles read its values
+
+
+NO_TILES = Tiles(None, None, None)
+
+
+class Problem(NamedTuple):
+    q: Tensor  # [batch, heads, L, dim]
+    k: Tensor  # [batch, kv heads, S, dim]
+    v: Tensor  # [batch, kv heads, S, v dim]
+    bias: Tensor | None  # four axes that broadcast to [batch, heads, L, S]
+    sinks: Tensor | None  # [heads]
+    slopes: Tensor | None  # [1 or batch, heads]
+    intervals: Intervals
+    tiles: Tiles
+    dropout: Dropout
+    scale: float
+    softcap: float | None
+    tf32: bool
+
+
+class Softmax(NamedTuple):
+    """What the forward keeps of each row, float32 [batch, heads, L]: p = 2 ** ((score - top) * c - log_total).
+
+    Where scores are small enough to add the two without loss, `top` holds both and `log_total` is None.
+    """
+
+    top: Tensor | None
+    log_total: Tensor | None
+
+
+class Gradients(NamedTuple):
+    """None where no gradient is needed."""
+
+    q: Tensor | None
+    k: Tensor | None
+    v: Tensor | None
+    bias: Tensor | None

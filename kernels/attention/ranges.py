@@ -1,0 +1,238 @@
+"""Which rows a program owns, and which tiles it visits.
+
+Everything here is written for rows and columns. They are queries and keys, or with `cfg.by_key` keys and queries.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from .planner import TILE, WORDS
+from .signature import Sizes
+
+
+class Sequence(NamedTuple):
+    """One batch entry or one packed document. Positions elsewhere count from its starts."""
+
+    batch: tl.tensor
+    number: tl.tensor  # among sequences, for dropout
+    q_start: tl.tensor
+    queries: tl.tensor
+    k_start: tl.tensor
+    keys: tl.tensor  # that may be seen
+    key_room: tl.tensor  # that are stored
+    offset: tl.tensor  # query i sits at key i + offset
+
+
+class Band(NamedTuple):
+    """Row r sees column c when low <= c - r <= high and c < columns. None is no bound."""
+
+    low: tl.tensor
+    high: tl.tensor
+    columns: tl.tensor
+
+
+class Walk(NamedTuple):
+    """Up to three runs of places: step s is at start + s, plus each jump from its step on.
+
+    A place is a tile's number or, with a plan, its index in the strip's lists.
+    """
+
+    steps: tl.tensor
+    start: tl.tensor
+    jump_step: tl.tensor
+    jump: tl.tensor
+    partial_step: tl.tensor  # where the plan's partial tiles begin
+    partial_jump: tl.tensor
+    strip: tl.tensor
+    bits: tl.tensor  # the strip's first tile in `hidden_bits`
+    bits_stride: tl.tensor
+
+
+@triton.jit
+def unpin(s: tl.tuple) -> Sizes:
+    return Sizes(
+        s[0] >> 2, s[1] >> 2, s[2] >> 2, s[3] >> 2, s[4] >> 2, s[5] >> 2, s[6] >> 2, s[7] >> 2,
+        s[8] >> 2, s[9] >> 2, s[10] >> 2, s[11] >> 2, s[12] >> 2, s[13] >> 2, s[14] >> 2,
+    )  # fmt: skip
+
+
+@triton.jit
+def _clamp(x: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
+    return tl.maximum(tl.minimum(x, high), low).to(tl.int32)
+
+
+@triton.jit
+def assign(program: tl.tensor, sizes: tl.tuple, heads: tl.tensor, cfg: tl.constexpr) -> tuple:
+    """A program's (batch, head, slot). A cluster of heads shares the cache and starts with its longest slots."""
+    cluster = tl.minimum(sizes.cluster, sizes.batch * heads)
+    first = program // (cluster * sizes.slots) * cluster
+    members = tl.minimum(cluster, sizes.batch * heads - first)
+    within = program - first * sizes.slots
+    pair, slot = first + within % members, within // members
+    if cfg.has_right and not cfg.by_key:
+        slot = sizes.slots - 1 - slot
+    if cfg.batch_first:
+        batch, head = pair % sizes.batch, pair // sizes.batch
+    else:
+        batch, head = pair // heads, pair % heads
+    return batch, head, slot
+
+
+@triton.jit
+def _boundary(cu: tl.tensor, index: tl.tensor, documents: tl.tensor, length: tl.tensor) -> tl.tensor:
+    """Where document `index` starts. The tokens past the last document are one more."""
+    start = _clamp(tl.load(cu + index, mask=index <= documents, other=0), 0, length)
+    return tl.where(index > documents, length, tl.where(index == 0, 0, start))
+
+
+@triton.jit
+def owned_sequence(
+    inputs: tl.tuple,
+    sizes: tl.tuple,
+    batch: tl.tensor,
+    slot: tl.tensor,
+    cfg: tl.constexpr,
+    BY_KEY: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> tuple:
+    """A slot's sequence, and its first row there; a spare slot starts past the sequence's end."""
+    number, q_start, queries, k_start, key_room = batch, batch * 0, sizes.queries, batch * 0, sizes.keys
+    if inputs.cu_queries is not None:
+        # Document d owns the slots from start(d) // ROWS + d on. That rises with d, so a wide search finds it.
+        WIDTH: tl.constexpr = 128
+        cu, length = (inputs.cu_keys, sizes.keys) if BY_KEY else (inputs.cu_queries, sizes.queries)
+        step = 1
+        while step * WIDTH <= sizes.documents:
+            step *= WIDTH
+        while step > 0:
+            candidates = number + tl.arange(0, WIDTH) * step
+            owned = _boundary(cu, candidates, sizes.documents, length) // ROWS + candidates <= slot
+            number = tl.max(tl.where(owned & (candidates <= sizes.documents), candidates, number))
+            step //= WIDTH
+        q_start = _boundary(inputs.cu_queries, number, sizes.documents, sizes.queries)
+        k_start = _boundary(inputs.cu_keys, number, sizes.documents, sizes.keys)
+        queries = tl.maximum(_boundary(inputs.cu_queries, number + 1, sizes.documents, sizes.queries) - q_start, 0)
+        key_room = tl.maximum(_boundary(inputs.cu_keys, number + 1, sizes.documents, sizes.keys) - k_start, 0)
+        slot = tl.maximum(slot - (k_start if BY_KEY else q_start) // ROWS - number, 0)
+    keys = key_room
+    if inputs.cu_queries is not None:
+        keys = tl.where(number < sizes.documents, keys, 0)
+    if inputs.key_lengths is not None:
+        keys = _clamp(tl.load(inputs.key_lengths + batch) - k_start, 0, keys)
+    if inputs.offsets is not None:
+        offset = _clamp(tl.load(inputs.offsets + batch), -(2**29), 2**29)
+    else:
+        offset = sizes.offset if cfg.has_offset else key_room - queries
+    return Sequence(batch, number, q_start, queries, k_start, keys, key_room, offset), slot * ROWS
+
+
+@triton.jit
+def locate(inputs: tl.tuple, sizes: tl.tuple, batch: tl.tensor, slot: tl.tensor, cfg: tl.constexpr) -> tuple:
+    return owned_sequence(inputs, sizes, batch, slot, cfg, cfg.by_key, cfg.m)
+
+
+@triton.jit
+def band_of(sequence: tl.tuple, sizes: tl.tuple, cfg: tl.constexpr) -> Band:
+    if cfg.by_key:
+        low = -(sequence.offset + sizes.right) if cfg.has_right else None
+        high = sizes.left - sequence.offset if cfg.has_left else None
+    else:
+        low = sequence.offset - sizes.left if cfg.has_left else None
+        high = sequence.offset + sizes.right if cfg.has_right else None
+    return Band(low, high, sequence.queries if cfg.by_key else sequence.keys)
+
+
+@triton.jit
+def tile_bounds(band: tl.tuple, row: tl.tensor, row_end: tl.tensor, cfg: tl.constexpr) -> tuple:
+    """Tile numbers: some of the rows see [first, end), and all of them see the whole of [inner, inner_end)."""
+    outer, inner, inner_end, outer_end = row * 0, row * 0, band.columns, band.columns
+    if band.low is not None:
+        outer, inner = tl.maximum(row + band.low, 0), tl.maximum(row_end - 1 + band.low, 0)
+    if band.high is not None:
+        inner_end = _clamp(row + band.high + 1, 0, band.columns)
+        outer_end = _clamp(row_end + band.high, 0, band.columns)
+    live = (outer < outer_end) & (row < row_end)
+    first, end = tl.where(live, outer // cfg.n, 0), tl.where(live, tl.cdiv(outer_end, cfg.n), 0)
+    return first, tl.cdiv(inner, cfg.n), inner_end // cfg.n, end
+
+
+@triton.jit
+def _rank(before: tl.tensor, tile: tl.tensor, count: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
+    """How many visited tiles of one list lie before `tile`."""
+    whole = tl.load(before + tile // cfg.span)
+    return whole * cfg.span + (tl.load(before + tl.minimum(tile // cfg.span + 1, count)) - whole) * (tile % cfg.span)
+
+
+@triton.jit
+def walks(
+    inputs: tl.tuple,
+    sizes: tl.tuple,
+    batch: tl.tensor,
+    head: tl.tensor,
+    row: tl.tensor,
+    bounds: tl.tuple,
+    cfg: tl.constexpr,
+) -> tuple:
+    """The walk over tiles that need no mask, and the walk over the others."""
+    first, inner, inner_end, end = bounds
+    inner = _clamp(inner, first, end)
+    inner_end = inner if cfg.one_loop else _clamp(inner_end, inner, end)
+    if inputs.strips is None:
+        full = Walk(inner_end - inner, inner, None, None, None, None, None, None, None)
+        edge = Walk(end - first - full.steps, first, inner - first, full.steps, None, None, None, None, None)
+    else:
+        matrix = tl.minimum(batch, sizes.plan_batch - 1) * sizes.plan_heads + tl.minimum(head, sizes.plan_heads - 1)
+        strips = sizes.plan_k_tiles if cfg.by_key else sizes.plan_q_tiles
+        count = sizes.plan_q_tiles if cfg.by_key else sizes.plan_k_tiles
+        number = tl.minimum(row // TILE, strips - 1)
+        strip = inputs.strips + (matrix * strips + number).to(tl.int64) * (4 * count + 2)
+        bits, bits_stride = None, None
+        if inputs.hidden_bits is not None:
+            tile = matrix * strips * count + (number if cfg.by_key else number * count)
+            bits = inputs.hidden_bits + (tile.to(tl.int64) * 2 + (1 if cfg.by_key else 0)) * (TILE * WORDS)
+            bits_stride = tl.cast(strips if cfg.by_key else 1, tl.int64) * (2 * TILE * WORDS)
+        before = strip + 2 * count
+        a, b = _rank(before, first, count, cfg), _rank(before, inner, count, cfg)
+        c, d = _rank(before, inner_end, count, cfg), _rank(before, end, count, cfg)
+        e, f = _rank(before + count + 1, first, count, cfg), _rank(before + count + 1, end, count, cfg)
+        cut = b - a + d - c  # full in the plan, but crossed by the band
+        full = Walk(c - b, b, None, None, None, None, strip, None, None)
+        edge = Walk(cut + f - e, a, b - a, c - b, cut, count * cfg.span + e - d, strip, bits, bits_stride)
+    return full, edge
+
+
+@triton.jit
+def column_at(walk: tl.tuple, step: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
+    """The first column of the tile at `step`. Loops ask one step ahead, which keeps their loads pipelined."""
+    place = walk.start + step
+    if walk.jump is not None:
+        place += tl.where(step >= walk.jump_step, walk.jump, 0)
+    if walk.partial_jump is not None:
+        place += tl.where(step >= walk.partial_step, walk.partial_jump, 0)
+    if walk.strip is not None:
+        place = tl.load(walk.strip + place // cfg.span, mask=step < walk.steps, other=0) * cfg.span + place % cfg.span
+    return place * cfg.n
+
+
+@triton.jit
+def visible(
+    band: tl.tuple, walk: tl.tuple, step: tl.tensor, rows: tl.tensor, column: tl.tensor, cfg: tl.constexpr
+) -> tl.tensor:
+    """Bool, broadcasting to [m, n], for `rows` [m, 1] and the tile that starts at `column`."""
+    lanes = tl.arange(0, cfg.n)[None, :]
+    end = band.columns if band.high is None else tl.minimum(rows + band.high + 1, band.columns)
+    seen = lanes < end - column
+    if band.low is not None:
+        seen &= lanes >= rows + band.low - column
+    if walk.bits is not None:
+        LANES: tl.constexpr = min(cfg.n, 32)
+        words = walk.bits + column // cfg.n // cfg.span * walk.bits_stride + column % TILE // 32
+        words += rows % TILE * WORDS + tl.arange(0, cfg.n // LANES)[None, :]
+        hidden = tl.load(words, mask=step >= walk.partial_step, other=0)
+        if cfg.n < 32:
+            hidden >>= column % 32
+        hidden = hidden[:, :, None] & (1 << tl.arange(0, LANES))[None, None, :]
+        seen &= tl.reshape(hidden, (cfg.m, cfg.n)) == 0
+    return seen

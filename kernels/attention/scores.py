@@ -1,0 +1,114 @@
+"""The score, its dropout and its gradient, for every kernel. Indices arrive broadcast, so tiles may be transposed."""
+
+import triton
+import triton.language as tl
+
+from fusedformer.kernels.dropout import keep_tile, open_stream
+
+from .memory import row_pointers
+from .ranges import visible
+
+LOG2_E = tl.constexpr(1.4426950408889634)
+
+
+@triton.jit
+def dot(a: tl.tensor, b: tl.tensor, accumulator: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
+    return tl.dot(a.to(b.dtype), b, accumulator, input_precision=cfg.precision)
+
+
+@triton.jit
+def _tanh(x: tl.tensor) -> tl.tensor:
+    # The exponential form cancels near zero, where the series is exact to float32.
+    x2 = x * x
+    series = x + x * x2 * (-1 / 3 + x2 * (2 / 15 + x2 * (-17 / 315 + x2 * (62 / 2835))))
+    return tl.where(x2 < 0.0625, series, 1 - 2 / (tl.exp2(tl.minimum(x, 20.0) * (2 * LOG2_E)) + 1))
+
+
+@triton.jit
+def _load_bias(
+    inputs: tl.tuple, sequence: tl.tuple, head: tl.tensor, i: tl.tensor, j: tl.tensor, cfg: tl.constexpr
+) -> tl.tensor:
+    # Queries past the end repeat the last; whoever owns them stores nothing.
+    rows = sequence.q_start + tl.minimum(i, sequence.queries - 1) if cfg.bias_by_query else 0
+    pointers = row_pointers(inputs.bias, sequence.batch, head, rows)
+    if not cfg.bias_by_key:
+        bias = tl.load(pointers)
+    elif inputs.cu_keys is not None:
+        bias = tl.load(pointers + sequence.k_start + j, mask=j < sequence.key_room, other=0.0)
+    else:  # rows are padded to 8, and a mask in such steps keeps the loads wide
+        bias = tl.load(pointers + j, mask=j < (sequence.key_room + 7) // 8 * 8, other=0.0)
+    return bias.to(tl.float32)
+
+
+@triton.jit
+def score_tile(
+    products: tl.tensor,
+    inputs: tl.tuple,
+    sizes: tl.tuple,
+    sequence: tl.tuple,
+    band: tl.tuple,
+    walk: tl.tuple,
+    step: tl.tensor,
+    head: tl.tensor,
+    rows: tl.tensor,
+    column: tl.tensor,
+    cfg: tl.constexpr,
+    EDGE: tl.constexpr,
+) -> tuple:
+    """Scores from q . k for `rows` [m, 1], -inf where hidden; and the soft cap's slope, or None."""
+    columns = tl.multiple_of(column, cfg.n) + tl.arange(0, cfg.n)[None, :]
+    i, j = (columns, rows) if cfg.by_key else (rows, columns)
+    scores, cap_slope = products, None
+    if inputs.softcap is not None:
+        squashed = _tanh(scores * (inputs.scale / inputs.softcap))
+        scores, cap_slope = squashed * inputs.softcap, 1 - squashed * squashed
+    elif cfg.natural:
+        scores *= inputs.scale
+    if inputs.slopes is not None:
+        slope = tl.load(inputs.slopes + sequence.batch * sizes.slope_stride + head).to(tl.float32)
+        scores -= slope * tl.abs((i + sequence.offset - j).to(tl.float32))
+    if inputs.bias is not None and (EDGE or not cfg.bias_planned):
+        scores += _load_bias(inputs, sequence, head, i, j, cfg)
+    if EDGE:
+        scores = tl.where(visible(band, walk, step, rows, column, cfg), scores, float("-inf"))
+    return scores, cap_slope
+
+
+@triton.jit
+def dropout_stream(inputs: tl.tuple, sizes: tl.tuple, sequence: tl.tuple, head: tl.tensor) -> tuple:
+    """(stream,), where the stream is None without dropout."""
+    stream = None
+    if inputs.dropout.seed is not None:
+        stream = open_stream(inputs.dropout, sequence.number * sizes.heads + head)
+    return (stream,)
+
+
+@triton.jit
+def dropped(x: tl.tensor, stream: tl.tuple, row: tl.tensor, column: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
+    """`x` with the dropped elements zeroed. Callers apply the gain once, after their sums."""
+    if stream is not None:
+        x = tl.where(keep_tile(stream, row, column, cfg.m, cfg.n, cfg.by_key), x, 0.0)
+    return x
+
+
+@triton.jit
+def load_softmax(softmax: tl.tuple, numbers: tl.tensor, live: tl.tensor) -> tuple:
+    log_total = None
+    if softmax.log_total is not None:
+        log_total = tl.load(softmax.log_total + numbers, mask=live, other=0.0)
+    return tl.load(softmax.top + numbers, mask=live, other=0.0), log_total
+
+
+@triton.jit
+def probabilities(scores: tl.tensor, saved: tl.tuple, inputs: tl.tuple) -> tl.tensor:
+    # Subtracting first keeps finfo.min from overflowing. A huge score may round above the forward's top.
+    exponent = tl.minimum(scores - saved[0], 0.0, propagate_nan=tl.PropagateNan.ALL) * inputs.to_log2
+    return tl.exp2(exponent if saved[1] is None else exponent - saved[1])
+
+
+@triton.jit
+def score_gradient(p: tl.tensor, dp_dropped: tl.tensor, delta: tl.tensor, inputs: tl.tuple) -> tl.tensor:
+    """The gradient of the final score, which is also the bias's. `delta` is sum(out * d_out) - d_lse."""
+    if inputs.dropout.seed is not None:
+        dp_dropped *= inputs.dropout.gain
+    return p * (dp_dropped - delta)

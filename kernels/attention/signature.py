@@ -1,0 +1,207 @@
+"""Turns a `Problem` into the arguments that every attention kernel takes: `inputs`, `sizes` and `cfg`."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from fusedformer.kernels.arguments import ceil_div, pin
+from fusedformer.kernels.device import INTERPRETED, Target
+from fusedformer.kernels.launch import constants, launch
+from fusedformer.kernels.seed import Dropout
+
+from .configs import Tile, block_dim
+from .problem import PLAN_TILE, Problem
+
+_L2_SHARE = 24 * 2**20  # bytes of visited tensors that running programs may hold in the cache together
+_MAX_ROW_STRIDE = 2**22  # offsets inside one tile are 32-bit
+
+
+class View(NamedTuple):
+    """A tensor of four axes whose last is contiguous and whose other strides are multiples of 8."""
+
+    data: Tensor
+    batch: int
+    head: int
+    row: int
+
+
+class Inputs(NamedTuple):
+    """None switches a feature off at compile time."""
+
+    q: View
+    k: View
+    v: View
+    bias: View | None
+    sinks: Tensor | None
+    slopes: Tensor | None
+    offsets: Tensor | None
+    key_lengths: Tensor | None
+    cu_queries: Tensor | None
+    cu_keys: Tensor | None
+    strips: Tensor | None  # the plan's lists, along the axis that this kernel visits
+    hidden_bits: Tensor | None
+    dropout: Dropout
+    scale: float
+    to_log2: float  # takes a difference of scores to base 2
+    softcap: float | None
+
+
+class Sizes(NamedTuple):
+    """Pinned ints, so that no length compiles a new variant. Kernels start with `unpin(sizes)`."""
+
+    batch: int
+    heads: int
+    queries: int
+    keys: int
+    left: int
+    right: int
+    offset: int
+    documents: int
+    slots: int  # programs for each (batch, head)
+    cluster: int  # how many (batch, head) pairs run side by side
+    slope_stride: int
+    plan_batch: int  # the plan's shape, 1 where it broadcasts
+    plan_heads: int
+    plan_q_tiles: int
+    plan_k_tiles: int
+
+
+class Settings(NamedTuple):
+    m: int
+    n: int
+    by_key: bool  # the program owns keys and visits queries
+    one_loop: bool
+    dim: int
+    dim_block: int
+    v_dim: int
+    v_block: int
+    group: int  # query heads for each KV head
+    fold: int  # query heads that share a program's rows
+    has_left: bool
+    has_right: bool
+    has_offset: bool
+    natural: bool  # scores are scaled before the softmax, not inside its exponent
+    precision: str
+    bias_by_query: bool
+    bias_by_key: bool
+    bias_planned: bool  # full tiles have a bias of zero
+    batch_first: bool  # neighbouring programs share a head, and so a bias
+    span: int  # visited tiles for each tile of the plan
+    fma: bool
+
+
+def aligned(x: Tensor) -> Tensor:
+    """`x`, or a copy where its rows cannot be read 16 bytes at a time."""
+    batch, head, row, last = x.stride()
+    if last == 1 and (batch | head | row) % 8 == 0 and row < _MAX_ROW_STRIDE and x.data_ptr() % 16 == 0:
+        return x
+    return x.clone(memory_format=torch.contiguous_format)
+
+
+def view(x: Tensor | None) -> View | None:
+    return None if x is None else View(x, *x.stride()[:3])
+
+
+def readable(problem: Problem) -> Problem:
+    """Copy whichever inputs the kernels could not read at full width."""
+    bias = problem.bias
+    if bias is not None and bias.shape[3] > 1:
+        bias = aligned(F.pad(bias, (0, padding)) if (padding := -bias.shape[3] % 8) else bias)
+    elif bias is not None:
+        bias = aligned(bias.expand(-1, -1, -1, 8))[..., :1]
+    return Problem(aligned(problem.q), aligned(problem.k), aligned(problem.v), bias, *problem[4:])
+
+
+def is_natural(problem: Problem) -> bool:
+    """Whether the scores need more than a positive scale, or all the accuracy of float32."""
+    plain = problem.bias is None and problem.softcap is None and problem.slopes is None and problem.sinks is None
+    return not (plain and problem.scale > 1e-9) or problem.q.dtype == torch.float32
+
+
+def count_slots(problem: Problem, length: int, rows: int) -> int:
+    """Tiles of `rows` along an axis: with documents, an upper bound that needs no look at them."""
+    cu = problem.intervals.cu_queries
+    return ceil_div(length, rows) if cu is None else length // rows + cu.shape[0]
+
+
+def descriptors(tile: Tile, gpu: Target, first: Tensor, second: Tensor) -> tuple[Any, Any]:
+    """For the two tensors that a kernel visits; (None, None) to read them through pointers."""
+    if not tile.tma or gpu.arch < 90 or 0 in first.stride() or 0 in second.stride():
+        return None, None
+    a, b = (TensorDescriptor(x, x.shape, x.stride(), [1, 1, tile.n, block_dim(x.shape[3])]) for x in (first, second))
+    return a, b
+
+
+def _dense(x: Tensor | None) -> Tensor | None:
+    return None if x is None else x.contiguous()
+
+
+def launch_sweep(
+    kernel: Any, problem: Problem, tile: Tile, slots: int, programs: int, *own: Any, by_key: bool = False, fold: int = 1
+) -> None:
+    """Launch `kernel(inputs, sizes, *own, cfg)`."""
+    q, k, v, bias, sinks, slopes, intervals, tiles, dropout, scale, softcap, tf32 = problem
+    (batch, heads, queries, dim), (_, kv_heads, keys, v_dim) = q.shape, v.shape
+    left, right, offset, offsets, key_lengths, cu_queries, cu_keys = intervals
+    natural, group = is_natural(problem), heads // kv_heads
+
+    bias_view = None
+    if bias is not None:
+        bias_view = View(bias, *(bias.stride(axis) if bias.shape[axis] > 1 else 0 for axis in range(3)))
+    inputs = Inputs(
+        View(q, *q.stride()[:3]),
+        View(k, *k.stride()[:3]),
+        View(v, *v.stride()[:3]),
+        bias_view,
+        *map(_dense, (sinks, slopes, offsets, key_lengths, cu_queries, cu_keys)),  # type: ignore[arg-type]
+        tiles.by_key if by_key else tiles.by_query,
+        tiles.hidden_bits,
+        dropout,
+        scale,
+        math.log2(math.e) * (1.0 if natural else scale),
+        softcap,
+    )
+
+    plan_shape, span = (1, 1, 1, 1), 1
+    if tiles.by_query is not None and tiles.by_key is not None:
+        plan_shape = (*tiles.by_query.shape[:3], tiles.by_key.shape[2])  # type: ignore[assignment]
+        # A plan of one tile along the visited axis stands for that whole axis.
+        span = PLAN_TILE // tile.n if plan_shape[2 if by_key else 3] > 1 else 2**24
+    visited_bytes = (queries * group if by_key else keys // group + 1) * (dim + v_dim) * q.element_size()
+    cluster = max(_L2_SHARE // visited_bytes, 1) if cu_queries is None else heads
+    slope_stride = heads if slopes is not None and slopes.shape[0] > 1 else 0
+    documents = 0 if cu_queries is None else cu_queries.shape[0] - 1
+    sizes = (batch, heads, queries, keys, left or 0, right or 0, offset or 0, documents, slots, cluster, slope_stride)
+
+    precision = "ieee" if INTERPRETED or q.dtype != torch.float32 else "tf32" if tf32 else tile.split
+    settings = Settings(
+        tile.m,
+        tile.n,
+        by_key,
+        tile.one_loop,
+        dim,
+        block_dim(dim),
+        v_dim,
+        block_dim(v_dim),
+        group,
+        fold,
+        left is not None,
+        right is not None,
+        offset is not None,
+        natural,
+        precision,
+        bias is not None and bias.shape[2] > 1,
+        bias is not None and bias.shape[3] > 1,
+        tiles.by_query is not None and tiles.hidden_bits is None,
+        bias is not None and bias.shape[0] == 1 and bias.shape[1] > 1,
+        span,
+        tile.fma,
+    )
+    arguments = (inputs, Sizes(*map(pin, sizes + plan_shape)), *own, constants(settings))
+    launch(
+        kernel, programs, q.device, *arguments, warps=tile.warps, stages=tile.stages, registers=tile.registers or None
+    )
