@@ -5,7 +5,7 @@ import re
 import subprocess
 import tempfile
 from collections.abc import Callable
-from contextlib import redirect_stdout
+from contextlib import AbstractContextManager, redirect_stdout
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 from unittest import mock
@@ -14,10 +14,13 @@ from triton import knobs
 from triton.backends.compiler import GPUTarget
 from triton.compiler import CompiledKernel, make_backend
 from triton.runtime import driver
+from triton.runtime.cache import get_cache_manager
 
 from fusedformer.kernels.backend import backend
 from fusedformer.kernels.device import Target, pretend
 from fusedformer.kernels.launch import Launch, record_launches
+
+_LOG = "ptxas.log"  # kept beside the kernel in Triton's cache
 
 
 class Resources(NamedTuple):
@@ -36,14 +39,36 @@ def launches_of(call: Callable[[], Any], arch: int) -> list[Launch]:
     return launches
 
 
-def compile_launch(launch: Launch, arch: int) -> CompiledKernel:
+def _offline_driver(arch: int) -> AbstractContextManager[Any]:
     stub = SimpleNamespace(
         get_current_target=lambda: GPUTarget("cuda", arch, 32),
         get_current_device=lambda: f"offline-{arch}",  # keys Triton's in-memory cache
         get_current_stream=lambda device: 0,
     )
-    with mock.patch.object(driver, "_active", stub):
-        return launch.kernel.run(*launch.args, grid=(launch.programs,), warmup=True, **launch.options)
+    return mock.patch.object(driver, "_active", stub)
+
+
+def variant_of(launch: Launch, arch: int) -> str:
+    """Equal for launches that share a compiled kernel, in any process."""
+    with _offline_driver(arch):
+        specialization = launch.kernel.device_caches[driver.active.get_current_device()][4](*launch.args)[1]
+    return f"{launch.kernel!r} sm_{arch} {launch.options} {specialization}"
+
+
+def _with_assembler_log(work: Callable[[], Any]) -> tuple[Any, str]:
+    with knobs.nvidia.scope(), redirect_stdout(io.StringIO()) as captured:
+        knobs.nvidia.dump_ptxas_log = True
+        return work(), captured.getvalue()
+
+
+def compile_launch(launch: Launch, arch: int) -> CompiledKernel:
+    with _offline_driver(arch):
+        kernel, log = _with_assembler_log(
+            lambda: launch.kernel.run(*launch.args, grid=(launch.programs,), warmup=True, **launch.options)
+        )
+    if "ptxas info" in log:
+        get_cache_manager(kernel.hash).put(log, _LOG, binary=False)
+    return kernel
 
 
 def disassemble(kernel: CompiledKernel) -> str:
@@ -54,18 +79,23 @@ def disassemble(kernel: CompiledKernel) -> str:
         return subprocess.check_output([knobs.nvidia.nvdisasm.path, "-c", cubin.name], text=True)
 
 
+def _assembler_log(kernel: CompiledKernel) -> str:
+    if path := get_cache_manager(kernel.hash).get_file(_LOG):
+        with open(path) as log:
+            return log.read()
+    # An ordinary launch compiled this kernel and kept no log, so the last stage runs again.
+    target = kernel.metadata.target
+    assemble = make_backend(target).make_cubin
+    return _with_assembler_log(lambda: assemble(kernel.asm["ptx"], {}, kernel.metadata, target.arch))[1]
+
+
 def resources(kernel: CompiledKernel) -> Resources:
-    meta = kernel.metadata
-    # Triton does not keep the assembler's log, so its last stage runs again.
-    with knobs.nvidia.scope(), redirect_stdout(io.StringIO()) as captured:
-        knobs.nvidia.dump_ptxas_log = True
-        make_backend(meta.target).make_cubin(kernel.asm["ptx"], {}, meta, meta.target.arch)
-    log = captured.getvalue()
+    log = _assembler_log(kernel)
     return Resources(
         kernel=kernel.name,
         registers=int(re.findall(r"Used (\d+) registers", log)[0]),
         spill_bytes=int(re.findall(r"(\d+) bytes spill stores", log)[0]),
-        shared_bytes=meta.shared,
+        shared_bytes=kernel.metadata.shared,
         tensor_core_instructions=len(re.findall(r"\b(?:wgmma\.mma_async|mma\.sync|tcgen05\.mma)\.", kernel.asm["ptx"])),
         serialized_wgmma="instructions are serialized" in log,
     )

@@ -129,7 +129,7 @@ def add_norm_backward(
     count = total.numel() // width
     widest = max(t.itemsize for t in (dy, d_second, total) if t is not None)
     tile = backward_tile(gpu, width, widest)
-    cfg = settings(width, tile, centered, dy, d_second, total, weight)
+    cfg = settings(width, tile, centered, dropout, dy, d_second, total, weight)
     programs = min(ceil_div(count, tile.rows), gpu.processors * tile.resident)
 
     d_parameters = (d_weight, d_bias, d_x_bias)

@@ -36,7 +36,7 @@ def backward_tile(gpu: Target, width: int, itemsize: int) -> Tile:
     warps = 4 if columns <= 1024 else 8
     rows = max(2048 // columns, 1)
     resident = {2048: 2, 4096: 2, 8192: 1}.get(columns, 4)
-    # A stage holds a tile of the sum and of up to three gradients. Leave half the shared memory to the cache.
+    # A stage holds a tile of the sum and of up to three gradients. A third of the shared memory stays free.
     stage_bytes = 4 * rows * columns * itemsize
     stages = min(gpu.shared_bytes * 2 // 3 // (resident * stage_bytes) + 1, 3)
     return tuned(gpu, key("backward", width, itemsize), Tile(rows, warps, stages, resident))

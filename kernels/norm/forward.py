@@ -102,7 +102,7 @@ def add_norm_forward(
     count = x.numel() // width
     itemsize = x.itemsize if residual is None or residual.dtype == x.dtype else 4
     tile = forward_tile(kernel_target(x), width, itemsize)
-    cfg = settings(width, tile, centered, x, residual, weight, bias, x_bias, y, second)
+    cfg = settings(width, tile, centered, dropout, x, residual, weight, bias, x_bias, y, second)
     inputs = (matrix(x, width), matrix(residual, width), weight, bias, x_bias)
     programs = ceil_div(count, tile.rows)
     launch(

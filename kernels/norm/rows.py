@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from fusedformer.kernels.dropout import Dropout
 from fusedformer.kernels.launch import constants
 from fusedformer.kernels.norm.configs import Tile, padded
 
@@ -20,9 +21,10 @@ class Settings(NamedTuple):
     centered: bool  # LayerNorm, not RMSNorm
 
 
-def settings(width: int, tile: Tile, centered: bool, *tensors: Tensor | None) -> tl.constexpr:
-    # All tensors share the widest one's 16-byte vectors, or values would change threads between loads and stores.
-    vector = 4 if any(t is not None and t.dtype == torch.float32 for t in tensors) else 8
+def settings(width: int, tile: Tile, centered: bool, dropout: Dropout, *tensors: Tensor | None) -> tl.constexpr:
+    # Float32 vectors and random bits come in fours. The rest must follow, or values would have to change threads.
+    in_fours = dropout.seed is not None or any(t is not None and t.dtype == torch.float32 for t in tensors)
+    vector = 4 if in_fours else 8
     return constants(Settings(width, padded(width), tile.rows, tile.stages, vector, centered))
 
 

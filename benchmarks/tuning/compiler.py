@@ -1,0 +1,130 @@
+"""Compiles on all cores, each distinct kernel once, into Triton's disk cache."""
+
+import functools
+import multiprocessing.forkserver
+import os
+import queue
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from typing import Any, NamedTuple, Protocol
+from unittest import mock
+
+import torch
+from triton.backends.nvidia.driver import CudaLauncher
+
+from fusedformer.benchmarks.offline import Resources, compile_launch, resources, variant_of
+from fusedformer.benchmarks.tuning.worker import Failure, Worker
+from fusedformer.kernels.launch import Launch
+
+TASK_SECONDS = 180
+
+
+class Source(Protocol):
+    """A small, hashable, picklable recipe from which a worker makes launches; tensors and kernels do not travel."""
+
+    @property
+    def arch(self) -> int: ...
+
+    def launches(self) -> list[Launch]: ...
+
+    def __hash__(self) -> int: ...
+
+
+class Planned(NamedTuple):
+    """One launch of a source. Equal ones do the same work."""
+
+    kernel: str
+    variant: str
+    sizes: str  # the grid, and the arguments' shapes and values
+
+
+class Built(NamedTuple):
+    resources: Resources
+    has_dots: bool
+
+
+@functools.lru_cache(maxsize=8, typed=True)
+def _launches(source: Source) -> list[Launch]:
+    return source.launches()
+
+
+def _sizes(arg: Any) -> Any:
+    if isinstance(arg, tuple):
+        return [_sizes(item) for item in arg]
+    return list(arg.shape) if hasattr(arg, "shape") else arg  # a tensor or a descriptor
+
+
+def _plan(source: Source) -> list[Planned]:
+    return [
+        Planned(launch.name, variant_of(launch, source.arch), f"{launch.programs} {_sizes(launch.args)}")
+        for launch in _launches(source)
+    ]
+
+
+def _build(source: Source, index: int, launcher: bool) -> Built:
+    kernel = compile_launch(_launches(source)[index], source.arch)
+    if launcher:
+        # Triton 3.6 builds a C stub for each signature at the first launch. Later versions have none, and raise here.
+        with suppress(Exception):
+            CudaLauncher(kernel.src, kernel.metadata)
+    return Built(resources(kernel), "tt.dot" in kernel.asm["ttir"])
+
+
+class Compiler:
+    """A context manager. Work starts in the order asked for, and a future that fails raises `Failure`."""
+
+    def __init__(self, processes: int | None = None) -> None:
+        processes = processes or os.cpu_count() or 1
+        self._launchers = torch.cuda.is_available()
+        # Workers fork from one warm process that has neither the interpreter nor a GPU, so replacing one is quick.
+        with mock.patch.dict(os.environ, TRITON_INTERPRET="0", CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1"):
+            multiprocessing.forkserver.set_forkserver_preload(["fusedformer.benchmarks.tuning.warm"])
+            multiprocessing.forkserver.ensure_running()
+        self._threads = ThreadPoolExecutor(processes)
+        self._idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
+        self._workers: list[Worker] = []
+        self._starting = threading.Lock()
+        self._builds: dict[str, Future[Built]] = {}
+
+    def __enter__(self) -> "Compiler":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+        with self._starting:
+            for worker in self._workers:
+                worker.close()
+
+    def _run(self, function: Callable[..., Any], *args: Any) -> Any:
+        with self._starting:
+            if self._idle.empty():
+                self._workers.append(Worker("forkserver"))
+                self._idle.put(self._workers[-1])
+            worker = self._idle.get()
+        try:
+            return worker.run(function, *args, timeout=TASK_SECONDS)
+        finally:
+            self._idle.put(worker)
+
+    def plan(self, source: Source) -> Future[list[Planned]]:
+        return self._threads.submit(self._run, _plan, source)
+
+    def build(self, source: Source, plan: list[Planned], kernels: set[str] | None = None) -> list[Future[Built]]:
+        """Compile each distinct variant in `plan`, or only those of the named kernels."""
+        chosen = {each.variant: index for index, each in enumerate(plan) if kernels is None or each.kernel in kernels}
+        for variant, index in chosen.items():
+            if variant not in self._builds:
+                self._builds[variant] = self._threads.submit(self._run, _build, source, index, self._launchers)
+        return [self._builds[variant] for variant in chosen]
+
+    def build_all(self, sources: list[Source]) -> dict[Source, list[Future[Built]]]:
+        """Start on every launch of every source. One that cannot be planned gets a single, failed future."""
+        builds: dict[Source, list[Any]] = {}
+        for source, plan in [(source, self.plan(source)) for source in sources]:
+            try:
+                builds[source] = self.build(source, plan.result())
+            except Failure:
+                builds[source] = [plan]
+        return builds
