@@ -47,6 +47,13 @@ class Attention(Work):
     described: bool = False  # padding and windows reach us as `Mask` fields, not as a tensor
     bias: bool = False
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.mask not in masks.MASKS:
+            raise ValueError(f"mask must be one of {', '.join(masks.MASKS)}, got {self.mask!r}")
+        if self.sizes[1] % (self.kv_heads or 1):
+            raise ValueError(f"kv_heads must divide the {self.sizes[1]} heads, got {self.kv_heads}")
+
     @property
     def sizes(self) -> tuple[int, int, int]:
         """Batch, heads and queries."""
@@ -56,7 +63,8 @@ class Attention(Work):
     def shape(self) -> str:
         batch, heads, _ = self.sizes
         groups = f"/{self.kv_heads}" if self.kv_heads else ""
-        return f"{self.mask}{'+bias' * self.bias} {batch}x{self.length} h{heads}{groups} d{self.head_dim}"
+        mask = f"{self.mask}{'+bias' * self.bias}" + f" w{self.window}" * (self.mask == "window")
+        return f"{mask} b{batch} L{self.length} h{heads}{groups} d{self.head_dim}"
 
     def small(self) -> Self:
         length = 160 if self.length <= 2048 else 256
@@ -107,10 +115,12 @@ class Attention(Work):
         return lambda x: ff.attention(x.q, x.k, x.v, mask(x), bias=x.bias, dropout_p=self.dropout)
 
     def peers(self) -> dict[str, Provider]:
-        peers = {"default": Provider(self.sdpa(lambda x: x.pattern.tensor)), "plain": Provider(self.plain)}
+        bulky = self.mask not in ("none", "causal", "padding") and self.length > 16384
+        peers = {"default": Provider(self.sdpa(lambda x: x.pattern.tensor), bulky=bulky)}
+        peers["plain"] = Provider(self.plain, bulky=True)
         for name, backend in SDPA_BACKENDS.items():
             sdpa = self.sdpa(self.additive() if not self.fresh and not self.bias else lambda x: x.pattern.tensor)
-            peers[name] = Provider(sdpa, functools.partial(sdpa_kernel, backend))
+            peers[name] = Provider(sdpa, functools.partial(sdpa_kernel, backend), bulky=bulky)
         peers["flex"] = Provider(self.flex(), compiled=not self.dropout)
         if self.mask not in ("none", "causal"):
             peers["varlen"] = Provider(self.varlen())
@@ -217,6 +227,7 @@ class Decode(Attention):
     described: bool = True
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if self.mask != "padding" or self.train:
             raise ValueError("decoding takes only the padding mask, and does not train")
 

@@ -72,7 +72,7 @@ class FeedForward(Block):
 
     @property
     def shape(self) -> str:
-        return f"{'swiglu' if self.gated else 'gelu'} {self.tokens}x{self.width}>{self.hidden}"
+        return f"{'swiglu' if self.gated else 'gelu'} t{self.tokens} {self.width}/{self.hidden}"
 
     def small(self) -> Self:
         return replace(self, tokens=160, width=64, hidden=192)
@@ -124,12 +124,13 @@ class Experts(Block):
     top: int = 8
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if self.dropout:
             raise ValueError("experts have no dropout")
 
     @property
     def shape(self) -> str:
-        return f"top {self.top} of {self.experts} {self.tokens}x{self.width}>{self.hidden}"
+        return f"top{self.top}/{self.experts} t{self.tokens} {self.width}/{self.hidden}"
 
     def small(self) -> Self:
         return replace(self, tokens=96, width=64, hidden=64, experts=4, top=2)
@@ -174,7 +175,7 @@ def _liger_add_norm(x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor, p
 class AddNorm(Block):
     @property
     def shape(self) -> str:
-        return f"{self.tokens}x{self.width}"
+        return f"t{self.tokens} {self.width}"
 
     def small(self) -> Self:
         return replace(self, tokens=24)

@@ -36,7 +36,7 @@ def varlen_attention(
 
     Called directly they take dropout, which `varlen_attn` does not, and cost the host less than either wrapper.
     """
-    if not q.is_cuda:
+    if q.is_cpu:
         raise Unsupported("needs a GPU")
     starts = (query_starts, key_starts, *longest, dropout)
     if q.dtype != torch.float32:

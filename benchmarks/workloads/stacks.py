@@ -41,7 +41,17 @@ class Model(Work):
     hidden: int = 3072
 
     slack: ClassVar[float] = 3
+    slow_to_compile: ClassVar[bool] = True
     checked: ClassVar[slice] = slice(-4, None)  # the sequences that are held to the reference
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.width % self.heads:
+            raise ValueError(f"heads must divide the width {self.width}, got {self.heads}")
+
+    @property
+    def shape(self) -> str:
+        return f"b{self.batch} L{self.length} {self.layers}x{self.width}/{self.hidden} h{self.heads}"
 
     def small(self) -> Self:
         length = 48 if self.length <= 512 else 192
@@ -77,12 +87,13 @@ class Encoder(Model):
     cuda_graphs: bool = False
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if self.mask not in ("none", "padding", "window"):
             raise ValueError(f"a model's mask must be none, padding or window, got {self.mask!r}")
 
     @property
     def shape(self) -> str:
-        return f"{self.mask} {self.batch}x{self.length} {self.layers}x{self.width}>{self.hidden} h{self.heads}"
+        return self.mask + f" w{self.window}" * (self.mask == "window") + f" {super().shape}"
 
     def small(self) -> Self:
         return replace(super().small(), window=16)
@@ -145,7 +156,7 @@ class Encoder(Model):
 
     def peers(self) -> dict[str, Provider]:
         stock = self.autocast(lambda x: self.stock(x.model, x))
-        peers = {"default": Provider(stock), "plain": self.padded(layers.plain, False, self.keep)}
+        peers = {"default": Provider(stock), "plain": self.padded(layers.plain, False, self.keep)._replace(bulky=True)}
         if not self.train:
             peers["default"] = Provider(stock, slack=FAST_PATH_SLACK if self.dtype == "fp32" else 1)
             peers["bettertransformer"] = peers["default"]._replace(proof=self.prove_fast_path)
@@ -178,7 +189,8 @@ class Encoder(Model):
         sequences = [t[self.checked].detach().to(self.exact_dtype).requires_grad_(self.train) for t in x.sequences]
         keep = self.keep(x)
         keep = keep[self.checked] if keep is not None and self.mask == "padding" else keep
-        out = layers.run_padded(model, layers.plain, False, sequences, keep)
+        attend = layers.plain if self.length <= 2048 else layers.sdpa  # past that, the scores take gigabytes
+        out = layers.run_padded(model, attend, False, sequences, keep)
         grads = torch.autograd.grad(out, sequences, x.upstream[self.checked].to(out.dtype)) if self.train else ()
         return self.excerpt(x, [out.detach(), *grads])
 
@@ -190,6 +202,7 @@ class Seq2Seq(Encoder):
     mask: str = "padding"
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if self.mask != "padding" or not self.train:
             raise ValueError("the encoder-decoder takes only the padding mask, and only trains")
 

@@ -47,6 +47,7 @@ class Provider(NamedTuple):
     context: Callable[[], AbstractContextManager[Any]] = nullcontext  # a setting, entered outside the timed region
     compiled: bool = False  # uses torch.compile
     graphed: bool = False  # the whole call is replayed as a CUDA graph
+    bulky: bool = False  # may fill the GPU's memory, so it never runs beside another case
     proof: Callable[[Callable[[], object]], None] | None = None  # raises unless the call takes the path it claims
     slack: float = 1  # widens the tolerance for a known approximation
 
@@ -61,6 +62,11 @@ class Work(ABC):
 
     slack: ClassVar[float] = 1  # widens the tolerance for deep models
     sets: ClassVar[int] = 3  # input sets in rotation
+    slow_to_compile: ClassVar[bool] = False
+
+    def __post_init__(self) -> None:
+        if self.dtype not in DTYPES:
+            raise ValueError(f"dtype must be one of {', '.join(DTYPES)}, got {self.dtype!r}")
 
     @property
     @abstractmethod
@@ -159,6 +165,7 @@ def _leaves_the_kernels(call: Callable[[], object]) -> None:
 @functools.cache
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     """One compiled version a process, specialised to each shape. A graph break is an error, not a slow peer."""
+    torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = 1024
     return torch.compile(function, fullgraph=True, dynamic=False)
 
 

@@ -1,0 +1,133 @@
+"""Holds one case's tensors in a worker process, and checks and times its providers on request."""
+
+import functools
+import gc
+import itertools
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from statistics import fmean
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fusedformer.benchmarks.harness import clock
+from fusedformer.benchmarks.workloads.work import Cost, Inputs, Provider, Work
+
+# Relative error, in the 2-norm, of each output and gradient. TF32 fails the float32 bound.
+TOLERANCE = {"bf16": 2e-2, "fp16": 3e-3, "fp32": 5e-5}
+ROTATE_BELOW = 0.05  # seconds; a slower call finds nothing in the cache anyway
+Step = Callable[[Inputs], list[Tensor]]
+
+
+class Check(NamedTuple):
+    error: float
+    fault: str  # empty when the provider is correct
+
+
+def relative_error(results: list[Tensor], expected: list[Tensor]) -> float:
+    errors = [(got.to(want.dtype) - want).norm() / want.norm() for got, want in zip(results, expected, strict=True)]
+    return torch.stack(errors).nan_to_num(math.inf, math.inf).max().item()
+
+
+def _graphed(step: Step) -> Step:
+    """Capture a graph for each input set, in one memory pool. The peer is not charged for copying inputs in."""
+    stream, pool = torch.cuda.Stream(), torch.cuda.graph_pool_handle()
+
+    @functools.cache
+    def capture(inputs: Inputs) -> tuple[torch.cuda.CUDAGraph, list[Tensor]]:
+        torch.cuda.synchronize()
+        with torch.cuda.stream(stream):  # compilation and library set-up cannot happen during a capture
+            step(inputs)
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, pool, stream):
+            results = step(inputs)
+        return graph, results
+
+    def replay(inputs: Inputs) -> list[Tensor]:
+        graph, results = capture(inputs)
+        graph.replay()
+        return results
+
+    return replay
+
+
+def _step(work: Work, provider: Provider) -> Step:
+    step = functools.partial(work.step, provider)
+    return _graphed(step) if provider.graphed and clock.ON_GPU else step
+
+
+class Station:
+    def __init__(self) -> None:
+        self.sets: dict[tuple[Work, int], list[Inputs]] = {}
+        self.references: dict[Work, list[Tensor]] = {}
+        self.opened: dict[str, tuple[Work, Provider, Callable[[], object]]] = {}
+
+    def machine(self) -> dict[str, Any]:
+        return clock.machine()
+
+    def inputs(self, work: Work, count: int) -> list[Inputs]:
+        if (work, count) not in self.sets:
+            self.sets[work, count] = work.input_sets(clock.DEVICE, count)
+        return self.sets[work, count]
+
+    def check(self, work: Work, name: str) -> Check:
+        """Run the provider for the first time, which compiles it, and hold its results to the reference."""
+        steady = replace(work, dropout=0.0)  # the seed gives it the same inputs
+        (inputs,) = self.inputs(steady, 1)
+        if steady not in self.references:
+            with torch.set_grad_enabled(work.train):
+                self.references[steady] = steady.reference(inputs)
+
+        def error_of(case: Work, provider: Provider, step: Step, inputs: Inputs) -> float:
+            with case.running(provider):
+                return relative_error(case.excerpt(inputs, step(inputs)), self.references[steady])
+
+        provider, (own,) = work.providers(clock.ON_GPU)[name], self.inputs(work, 1)
+        if provider.proof:
+            with work.running(provider):
+                provider.proof(lambda: work.step(provider, own))
+        error = as_timed = error_of(work, provider, _step(work, provider), own)
+        if work.dropout:
+            provider = steady.providers(clock.ON_GPU)[name]
+            with torch.compiler.set_stance("force_eager"):  # a second compilation would check other code anyway
+                error = error_of(steady, provider, functools.partial(steady.step, provider), inputs)
+            if not math.isfinite(as_timed):
+                return Check(error, "not finite with dropout on")
+            if work.dropout >= 0.01 and as_timed < 1.5 * error < 0.1:
+                return Check(error, "dropout changes nothing")
+        bound = TOLERANCE[work.dtype] * work.slack * provider.slack
+        return Check(error, "" if error <= bound else f"relative error {error:.2g}, over {bound:.2g}")
+
+    def load(self, work: Work) -> Cost:
+        """Make the input sets, and return what a call must do on average."""
+        return Cost(*map(fmean, zip(*map(work.cost, self.inputs(work, work.sets)), strict=True)))
+
+    def open(self, work: Work, name: str) -> tuple[int, float]:
+        """Warm the provider up for `sample`. Returns its peak memory, set-up included, and one call's time."""
+        provider, sets = work.providers(clock.ON_GPU)[name], self.inputs(work, work.sets)
+        step = _step(work, provider)
+        with work.running(provider):
+            peak = clock.peak_bytes(lambda: step(sets[0]))
+            seconds = clock.seconds_per_call(lambda: step(sets[0]))
+            sets = sets if seconds < ROTATE_BELOW else sets[:1]
+            for inputs in sets[1:]:
+                step(inputs)
+        rotation = itertools.cycle(sets)
+        self.opened[name] = work, provider, lambda: step(next(rotation))
+        return peak, seconds
+
+    def sample(self, name: str, calls: int) -> float:
+        work, provider, call = self.opened[name]
+        with work.running(provider):
+            if calls > 3:
+                call()  # another process had the GPU until now
+            return clock.seconds_per_call(call, calls)
+
+    def release(self) -> None:
+        """Give the memory back. Compiled code and cuDNN's plans stay."""
+        self.sets, self.references, self.opened = {}, {}, {}
+        gc.collect()
+        gc.freeze()  # what compilation left behind would make every later collection slow
+        torch.cuda.empty_cache()
