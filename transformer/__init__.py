@@ -1,5 +1,7 @@
 """Triton kernels for masked attention and feed-forward blocks that drop into a standard Transformer."""
 
+from fusedformer import nn
+from fusedformer.fuse import explain, fuse, unfuse
 from fusedformer.kernels.attention.api import attention, self_attention
 from fusedformer.kernels.attention.mask import Mask, MaskPlan
 from fusedformer.kernels.attention.sdpa import scaled_dot_product_attention
@@ -15,11 +17,15 @@ __all__ = [
     "attention",
     "backend",
     "experts",
+    "explain",
     "feed_forward",
+    "fuse",
     "linear",
+    "nn",
     "record_paths",
     "rotary",
     "rotary_into_cache",
     "scaled_dot_product_attention",
     "self_attention",
+    "unfuse",
 ]

@@ -1,0 +1,116 @@
+"""`fuse`, `unfuse` and `explain`: put a model on the kernels in place, take it off, and say what runs where."""
+
+import warnings
+from typing import Any, NamedTuple, TypeVar
+
+from torch import nn
+
+from fusedformer.graphs import Graphs
+from fusedformer.nn.layers import TransformerDecoderLayer, TransformerEncoderLayer
+from fusedformer.nn.stack import overridden_block, why_children_are_called, why_layers_are_called
+from fusedformer.nn.transformer import DROP_INS, TransformerDecoder, TransformerEncoder, adopt
+
+Model = TypeVar("Model", bound=nn.Module)
+
+_STOCK = {drop_in: stock for stock, drop_in in DROP_INS.items()}
+_STACKS = (TransformerEncoder, TransformerDecoder)
+_LAYERS = (TransformerEncoderLayer, TransformerDecoderLayer)
+
+
+def fuse(model: Model, *, drop_padding: bool = False, cuda_graphs: bool = False) -> Model:
+    """Run the model's Transformer modules on the fused kernels. Works in place, and returns the model.
+
+    Parameters, `state_dict` keys and hooks stay as they are. Calling it again replaces the options.
+
+    Args:
+        drop_padding: compute real tokens only, in training too. Padded positions come back as zeros, before any
+            final norm. Without it that happens only where PyTorch would do the same.
+        cuda_graphs: replay small inference calls of an encoder as CUDA graphs.
+    """
+    _check_model(model)
+    _fuse_torch_modules(model, drop_padding, cuda_graphs)
+    if not any(note.fused for note in explain(model)):
+        warnings.warn(f"fuse left this {type(model).__name__} as it was: {explain(model)}", stacklevel=2)
+    return model
+
+
+def unfuse(model: Model) -> Model:
+    """Undo `fuse` in place. Modules that were built as drop-ins become PyTorch's too."""
+    _check_model(model)
+    for module in model.modules():
+        if type(module) in _STOCK:
+            module.__class__ = _STOCK[type(module)]
+        if isinstance(module, tuple(DROP_INS)):
+            vars(module).update(vars(module).pop("_before_fuse", {}))
+        if isinstance(module, tuple(_STOCK)) or type(module) in DROP_INS:
+            for option in "drop_padding", "graphs":
+                vars(module).pop(option, None)
+    return model
+
+
+class Note(NamedTuple):
+    name: str  # as in `named_modules`
+    kind: str
+    fused: bool
+    reason: str  # why it is left alone, or calls its children instead of fusing them; empty if wholly fused
+
+    def __str__(self) -> str:
+        state = "left alone" if not self.fused else "partly fused" if self.reason else "fused"
+        return f"{self.name or '(model)'} [{self.kind}]: {state}{', because ' if self.reason else ''}{self.reason}"
+
+
+class Explanation(list[Note]):
+    def __repr__(self) -> str:
+        return "\n".join(map(str, self)) or "it has no module that fuse knows"
+
+
+def explain(model: nn.Module) -> Explanation:
+    """What is fused at this moment, what is not, and why. Print it, or read its notes.
+
+    A wholly fused module stands for all below it. `record_paths` tells which code each call then runs.
+    """
+    _check_model(model)
+    notes, covered = Explanation(), set[nn.Module]()
+    for name, module in model.named_modules():
+        if module not in covered and isinstance(module, tuple(DROP_INS)):
+            notes.append(Note(name, type(module).__name__, *_state(module)))
+            if isinstance(module, _STACKS + _LAYERS) and not notes[-1].reason:
+                covered.update(module.modules())
+    return notes
+
+
+def _state(module: Any) -> tuple[bool, str]:
+    if type(module) in DROP_INS:
+        return False, "fuse has not been called on it"
+    if not isinstance(module, tuple(_STOCK)):
+        return False, "it is a subclass, whose own code keeps running"
+    if isinstance(module, _STACKS):
+        return True, why_layers_are_called(module.layers, _LAYERS[isinstance(module, TransformerDecoder)])
+    return True, why_children_are_called(module) if isinstance(module, _LAYERS) else ""
+
+
+def _check_model(model: nn.Module) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
+
+
+def _fuse_torch_modules(model: nn.Module, drop_padding: bool, cuda_graphs: bool) -> None:
+    adopt(model)
+    in_a_stack = set[nn.Module]()  # a stack drops padding once for its layers
+    for module in model.modules():
+        if isinstance(module, _STACKS + _LAYERS):
+            module.drop_padding = drop_padding and module not in in_a_stack
+        if isinstance(module, _STACKS):
+            in_a_stack.update(module.layers.modules())
+        if isinstance(module, TransformerEncoder):
+            module.graphs = Graphs() if cuda_graphs else None
+        # In a subclass, PyTorch's inference shortcut would skip the fused attention and any overridden block.
+        elif isinstance(module, nn.TransformerEncoder) and any(map(overridden_block, module.layers)):
+            _switch_off(module, "use_nested_tensor")
+        elif isinstance(module, nn.TransformerEncoderLayer) and not isinstance(module, TransformerEncoderLayer):
+            _switch_off(module, "activation_relu_or_gelu")
+
+
+def _switch_off(module: nn.Module, flag: str) -> None:
+    vars(module).setdefault("_before_fuse", {flag: getattr(module, flag, False)})
+    setattr(module, flag, False)

@@ -1,0 +1,182 @@
+"""Replays a module's inference as CUDA graphs, for inputs so small that the GPU would wait for Python."""
+
+import gc
+import operator
+import threading
+from collections.abc import Callable, Hashable
+from itertools import chain
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from fusedformer.kernels.arguments import autocast_dtype, next_power_of_2
+from fusedformer.kernels.backend import current_backend, obstacle, record_paths
+from fusedformer.packing import can_sync
+from fusedformer.sublayers import has_global_hooks
+
+MAX_TOKENS = 8192  # beyond this the GPU's work outlasts the launches
+MAX_GRAPHS = 48  # for each module. Further shapes run eagerly: evicting would capture again and again
+
+Function = Callable[..., Tensor]
+
+
+def round_up(tokens: int, documents: int) -> tuple[int, int]:
+    """The counts that a ragged batch is replayed at: 64, 128, 192, 256, 384, 512, 768... tokens."""
+    power = max(next_power_of_2(tokens), 64)
+    between = power * 3 // 4
+    return between if power > 128 and tokens <= between else power, max(next_power_of_2(documents), 32)
+
+
+def can_capture(x: Tensor) -> bool:
+    return x.is_cuda
+
+
+def can_replay(x: Tensor) -> bool:
+    """Whether a call on `x` is inference on the kernels that nothing else traces or captures."""
+    if torch.is_grad_enabled() or not can_sync(x) or not can_capture(x) or not x.numel():
+        return False
+    return not obstacle(x) and not has_global_hooks()
+
+
+class Snapshot:
+    """Notices any change to a module tree, other than to the values of its weights. The loops all run in C."""
+
+    def __init__(self, root: nn.Module) -> None:
+        modules = list(root.modules())
+        self._tensors = [*root.parameters(), *root.buffers()]
+        self._addresses = list(map(Tensor.data_ptr, self._tensors))
+        # The root's own hooks run outside its forward. Holding the root itself would keep it from being freed.
+        self._children = modules[1:]
+        self._types = list(map(type, self._children))
+        tables = [root._parameters, root._buffers, root._modules]
+        for module in self._children:
+            tables += [vars(module), module._parameters, module._buffers, module._modules]
+            tables += [module._forward_hooks, module._forward_pre_hooks]
+        self._tables = [table.values() for table in tables if table]
+        self._values = list(chain.from_iterable(self._tables))
+        self._size = len(self._values)
+        self._empty = [table for table in tables if not table]
+
+    def weights_in_place(self) -> bool:
+        return list(map(Tensor.data_ptr, self._tensors)) == self._addresses
+
+    def modules_unchanged(self) -> bool:
+        return (
+            not any(self._empty)
+            and sum(map(len, self._tables)) == self._size
+            and all(map(operator.is_, chain.from_iterable(self._tables), self._values))
+            and list(map(type, self._children)) == self._types
+        )
+
+
+class Graph(NamedTuple):
+    replay: Callable[[], None]
+    inputs: list[Tensor]
+    output: Tensor
+
+
+class Graphs:
+    """One module's graphs. A copy or an unpickled one starts empty."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()  # the graphs share buffers
+        self.clear()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Graphs, ()
+
+    def __len__(self) -> int:
+        return sum(graph is not None for graph in self._graphs.values())
+
+    def clear(self) -> None:
+        with self._lock:
+            self._graphs: dict[Hashable, Graph | None] = {}  # None: this call cannot be captured
+            self._snapshot: Snapshot | None = None
+            self._recorders: dict[torch.device, Recorder] = {}
+
+    def run(
+        self, module: nn.Module, prepare: Callable[[], Function | None], variant: Hashable, *inputs: Tensor
+    ) -> Tensor | None:
+        """`prepare()(*inputs)` as a fresh tensor, or None if the caller has to run eagerly.
+
+        `prepare` is only called to capture. It returns None if a child of `module` has to be called, and otherwise a
+        function that depends on nothing but those children, `variant` and the inputs, and never syncs with the host.
+        """
+        if "_is_replica" in vars(module):  # DataParallel's copies last one call
+            return None
+        first = inputs[0]
+        settings = (autocast_dtype(first), current_backend(), torch.backends.cuda.matmul.fp32_precision)
+        key = (variant, first.device, settings, *[(x.shape, x.dtype) for x in inputs])
+        with self._lock:
+            snapshot, graph = self._snapshot, self._graphs.get(key)
+            if snapshot is not None:
+                # Reading the old weights is safe, so the GPU starts now and the slower check runs beside it.
+                in_place = snapshot.weights_in_place()
+                output = self._replay(graph, inputs) if in_place and graph is not None else None
+                if not (in_place and snapshot.modules_unchanged()):
+                    self.clear()
+                elif key in self._graphs or len(self._graphs) >= MAX_GRAPHS:
+                    return output
+            function = prepare()
+            if function is None:
+                return None
+            if self._snapshot is None:
+                self._snapshot = Snapshot(module)
+            graph = self._graphs[key] = self._capture(function, inputs)
+            return None if graph is None else self._replay(graph, inputs)
+
+    def _capture(self, function: Function, inputs: tuple[Tensor, ...]) -> Graph | None:
+        device = inputs[0].device
+        if device not in self._recorders:
+            self._recorders[device] = Recorder(device)
+        # Autocast's cached casts would outlive neither its block nor an update of the weights.
+        dtype = autocast_dtype(inputs[0])
+        uncached = torch.autocast(device.type, dtype, enabled=dtype is not None, cache_enabled=False)
+        with torch.inference_mode(False), torch.no_grad(), uncached:
+            buffers = [x.clone(memory_format=torch.contiguous_format) for x in inputs]
+            with record_paths() as paths:
+                function(*buffers)  # compiles the kernels
+            if any(path.op == "attention" and path.backend == "torch" for path in paths):
+                return None  # it may read the masks on the host
+            replay, output = self._recorders[device].record(lambda: function(*buffers))
+        return Graph(replay, buffers, output)
+
+    def _replay(self, graph: Graph, inputs: tuple[Tensor, ...]) -> Tensor:
+        self._recorders[graph.output.device].follow_last_replay()
+        for buffer, x in zip(graph.inputs, inputs, strict=True):
+            buffer.copy_(x)
+        graph.replay()
+        return graph.output.clone()
+
+
+class Recorder:
+    """All that touches CUDA. Its graphs share one memory pool: each output is copied before the next replay."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._pool = torch.cuda.graph_pool_handle()
+        self._capture_stream = torch.cuda.Stream(device)
+        self._last_stream = torch.cuda.current_stream(device)
+
+    def record(self, call: Callable[[], Tensor]) -> tuple[Callable[[], None], Tensor]:
+        graph, collecting = torch.cuda.CUDAGraph(), gc.isenabled()
+        torch.cuda.synchronize(self._device)
+        # Not `torch.cuda.graph`, which would empty the allocator's cache in the middle of serving.
+        with torch.cuda.device(self._device), torch.cuda.stream(self._capture_stream):
+            graph.capture_begin(self._pool, capture_error_mode="thread_local")
+            gc.disable()  # freeing some other graph now would void the capture
+            try:
+                output = call()
+            finally:
+                if collecting:
+                    gc.enable()
+                graph.capture_end()
+        return graph.replay, output
+
+    def follow_last_replay(self) -> None:
+        """Keep replays in order when the caller changes stream."""
+        if torch._C._cuda_getCurrentRawStream(self._device.index) != self._last_stream.cuda_stream:
+            stream = torch.cuda.current_stream(self._device)
+            stream.wait_stream(self._last_stream)
+            self._last_stream = stream

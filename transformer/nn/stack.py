@@ -1,0 +1,245 @@
+"""Reads a run of torch.nn's encoder or decoder layers into one list of sublayers, and runs it."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fusedformer.kernels.arguments import autocast, autocast_dtype
+from fusedformer.kernels.attention.mask import Mask, MaskPlan
+from fusedformer.kernels.feedforward.api import linear
+from fusedformer.nn.attention import MultiheadAttention, count_extra_keys, read_attention
+from fusedformer.nn.masks import Masks, Ragged, check_tokens, extent
+from fusedformer.packing import HIDDEN, Packing
+from fusedformer.sublayers import (
+    DROPOUTS,
+    LINEARS,
+    NORMS,
+    Attention,
+    Dense,
+    FeedForward,
+    Norm,
+    Stream,
+    activation_name,
+    attend,
+    dropout_rate,
+    has_global_hooks,
+    transform,
+    why_not_plain,
+)
+
+# Each sublayer's attention (None for the feed-forward), dropout and norm.
+_ENCODER = (("self_attn", "dropout1", "norm1"), (None, "dropout2", "norm2"))
+_DECODER = (("self_attn", "dropout1", "norm1"), ("multihead_attn", "dropout2", "norm2"), (None, "dropout3", "norm3"))
+_FEED_FORWARD = (("linear1", LINEARS), ("dropout", DROPOUTS), ("linear2", LINEARS))
+_BLOCKS = ("_sa_block", "_mha_block", "_ff_block")
+
+
+def _parts(layer: nn.Module) -> tuple[type, tuple[tuple[str | None, str, str], ...]]:
+    if isinstance(layer, nn.TransformerDecoderLayer):
+        return nn.TransformerDecoderLayer, _DECODER
+    return nn.TransformerEncoderLayer, _ENCODER
+
+
+def overridden_block(layer: nn.Module) -> str:
+    stock, kind = _parts(layer)[0], type(layer)
+    for block in _BLOCKS:
+        if block in layer.__dict__ or getattr(kind, block, None) is not getattr(stock, block, None):
+            return block
+    return ""
+
+
+def why_children_are_called(layer: Any) -> str:
+    """Why this layer cannot run as fused sublayers, or ""."""
+    if block := overridden_block(layer):
+        return f"{block} is overridden"
+    parts, children = _parts(layer)[1], layer._modules
+    for name, kinds in _FEED_FORWARD:
+        if reason := why_not_plain(children.get(name), kinds):
+            return f"{name} {reason}"
+    for attention, dropout, norm in parts:
+        if attention is not None and (reason := _why_attention_is_called(children.get(attention), children)):
+            return f"{attention} {reason}"
+        if reason := why_not_plain(children.get(dropout), DROPOUTS):
+            return f"{dropout} {reason}"
+        if reason := why_norm_is_called(children.get(norm)):
+            return f"{norm} {reason}"
+    if activation_name(layer.activation) is None:
+        return "activation is not a plain ReLU, GELU or SiLU"
+    return ""
+
+
+def _why_attention_is_called(module: Any, siblings: dict[str, Any]) -> str:
+    if reason := why_not_plain(module, (MultiheadAttention, nn.MultiheadAttention)):
+        return reason
+    if count_extra_keys(module) or not module._qkv_same_embed_dim:
+        return "has extra keys or its own key and value widths"
+    if reason := why_not_plain(module._modules["out_proj"], LINEARS):
+        return f"has an out_proj that {reason}"
+    return "" if _layout(module) == _layout(siblings["self_attn"]) else "differs from self_attn in layout or heads"
+
+
+def why_norm_is_called(module: Any) -> str:
+    if reason := why_not_plain(module, NORMS):
+        return reason
+    return "" if len(module.normalized_shape) == 1 and module.eps is not None else "spans several axes or has no eps"
+
+
+def _layout(attention: Any) -> tuple[int, int, bool]:
+    return attention.embed_dim, attention.num_heads, attention.batch_first
+
+
+def why_layer_is_called(layer: Any, kind: Any) -> str:
+    """Like `why_not_plain` for the drop-in class `kind`, but a subclass that only changes its construction passes."""
+    actual: Any = type(layer)
+    if actual is not kind and isinstance(layer, kind.__base__):
+        if actual.forward in (kind.forward, kind.__base__.forward) and actual.__call__ is nn.Module.__call__:
+            kind = actual
+    return why_not_plain(layer, (kind,))
+
+
+def why_layers_are_called(layers: Iterable[Any], kind: type) -> str:
+    """Why a stack cannot run these layers, which should be of the drop-in class `kind`, as one. Or ""."""
+    layouts = []
+    for index, layer in enumerate(layers):
+        if reason := why_layer_is_called(layer, kind):
+            return f"layers.{index} {reason}"
+        if reason := why_children_are_called(layer):
+            return f"layers.{index}.{reason}"
+        layouts.append(_layout(layer._modules["self_attn"]))
+    if not layouts or layouts.count(layouts[0]) != len(layouts):
+        return "the layers differ in layout or heads"
+    return "global module hooks are set" if has_global_hooks() else ""
+
+
+class Sublayer(NamedTuple):
+    branch: Attention | FeedForward
+    reads_memory: bool
+    dropout_p: float
+    norm: Norm
+    norm_first: bool
+
+
+class Stack(NamedTuple):
+    """The weights of some layers at the time of one call."""
+
+    sublayers: list[Sublayer]
+    final_norm: Norm | None
+    heads: int
+    batch_first: bool
+
+    @staticmethod
+    def of(layers: Iterable[Any], final_norm: nn.Module | None = None) -> "Stack":
+        """Read layers and a norm that have passed the checks above."""
+        sublayers = []
+        for layer in layers:
+            children = layer._modules
+            for attention, dropout, norm in _parts(layer)[1]:
+                branch: Attention | FeedForward
+                if attention is None:
+                    up, out = Dense.of(children["linear1"]), Dense.of(children["linear2"])
+                    activation = activation_name(layer.activation)
+                    branch = FeedForward(up, out, activation, dropout_rate(children["dropout"]))
+                else:
+                    branch = read_attention(children[attention])
+                reads_memory, dropout_p = attention == "multihead_attn", dropout_rate(children[dropout])
+                sublayers.append(Sublayer(branch, reads_memory, dropout_p, Norm.of(children[norm]), layer.norm_first))
+        _, heads, batch_first = _layout(children["self_attn"])
+        return Stack(sublayers, None if final_norm is None else Norm.of(final_norm), heads, batch_first)
+
+    def run(
+        self, x: Tensor, mask: MaskPlan, memory: Tensor | None = None, memory_mask: MaskPlan | None = None
+    ) -> Tensor:
+        stream, last, batch_first = Stream(x), self.sublayers[-1], self.batch_first
+        if memory is not None:
+            memory = autocast(memory, autocast_dtype(memory))  # once for all layers
+        for sublayer in self.sublayers:
+            branch, reads_memory, dropout_p, norm, norm_first = sublayer
+            x = stream.read(norm if norm_first else None)
+            bias = branch.out.bias
+            if isinstance(branch, Attention):
+                x = attend(x, branch, *((memory_mask, memory) if reads_memory else (mask, None)), batch_first)
+                x = linear(x, branch.out.weight)
+            elif sublayer is last and norm_first and self.final_norm is None:  # no norm is left to add the bias
+                x, bias = transform(x, branch), None
+            else:
+                x = transform(x, branch, with_bias=False)
+            stream.add(x, bias, dropout_p)
+            if not norm_first:
+                stream.normalize(norm)
+        return stream.result(self.final_norm)
+
+    def run_masked(
+        self, x: Tensor, masks: Masks, memory: Tensor | None = None, memory_masks: Masks | None = None
+    ) -> Tensor:
+        """Compute every position."""
+        batch, length = extent(x, self.batch_first)
+        plan = masks.plan(batch, self.heads, length, length)
+        if memory is None or memory_masks is None:
+            return self.run(x, plan)
+        memory_length = extent(memory, self.batch_first)[1]
+        return self.run(x, plan, memory, memory_masks.plan(batch, self.heads, length, memory_length))
+
+    def run_documents(self, tokens: Tensor, cu_seqlens: Tensor, causal: bool = False) -> Tensor:
+        """Encode [tokens, width] that are packed already."""
+        count = tokens.shape[0]
+        return self.run(tokens, Mask(causal=causal, cu_seqlens=cu_seqlens).plan(count, count))
+
+    def run_dropping(
+        self, x: Tensor, masks: Masks, memory: Tensor | None = None, memory_masks: Masks | None = None
+    ) -> Tensor:
+        """Compute the real positions, given masks that were read. The others are the final norm of zeros."""
+        ragged, memory_ragged = masks.ragged, memory_masks and memory_masks.ragged
+        memory_packs = memory_ragged and not memory_ragged.causal and not memory_ragged.averages
+        if ragged is None or (memory is not None and not memory_packs):
+            if masks.padding is None:
+                return self.run_masked(x, masks, memory, memory_masks)
+            x = self._replace(final_norm=None).run_masked(x, masks, memory, memory_masks)
+            return Stream(zero_padding(x, masks, self.batch_first)).result(self.final_norm)
+        if ragged.is_full() and (not memory_ragged or memory_ragged.is_full()):
+            masks = masks._replace(padding=None, is_causal=ragged.causal)
+            return self.run_masked(x, masks, memory, memory_masks and memory_masks._replace(padding=None))
+
+        packing = packing_for(x, ragged, self.batch_first)
+        tokens, cu_seqlens, count = packing.pack(x), packing.cu_seqlens, packing.tokens
+        if memory is None or not memory_ragged:
+            tokens = self.run_documents(tokens, cu_seqlens, ragged.causal)
+        else:
+            keys = packing_for(memory, memory_ragged, self.batch_first)
+            plan = Mask(causal=ragged.causal, cu_seqlens=cu_seqlens).plan(count, count)
+            memory_plan = Mask(cu_seqlens=cu_seqlens, cu_seqlens_k=keys.cu_seqlens).plan(count, keys.tokens)
+            tokens = self.run(tokens, plan, keys.pack(memory), memory_plan)
+        return packing.unpack(tokens, None if self.final_norm is None else self.final_norm.bias)
+
+
+def packing_for(x: Tensor, ragged: Ragged, batch_first: bool, round_up: Any = None) -> Packing:
+    padding = np.zeros(extent(x, batch_first), bool) if ragged.padding is None else ragged.padding
+    return Packing.of(padding, x.device, batch_first, round_up)
+
+
+def check_inputs(
+    layer: Any, x: Tensor, masks: Masks, memory: Tensor | None = None, memory_masks: Masks | None = None
+) -> None:
+    """Check the arguments of a stack that begins with this layer."""
+    width, heads, batch_first = _layout(layer._modules["self_attn"])
+    if memory_masks is None and getattr(x, "is_nested", False):
+        if masks.scores is not None or masks.padding is not None or masks.is_causal:
+            raise ValueError(f"a nested src takes no {', '.join(masks.names)}")
+        return
+    check_tokens("src" if memory_masks is None else "tgt", x, width, batch_first)
+    masks.check(x, x, heads, batch_first)
+    if memory_masks is not None:
+        memory = check_tokens("memory", memory, width, batch_first, x)
+        memory_masks.check(x, memory, heads, batch_first)
+
+
+def zero_padding(x: Tensor, masks: Masks, batch_first: bool, only_on_the_right: bool = False) -> Tensor:
+    """Give computed positions the zeros that packing would have left."""
+    if masks.padding is None:
+        return x
+    hidden = masks.padding if masks.padding.dtype == torch.bool else masks.padding <= HIDDEN
+    if only_on_the_right:  # or nowhere, if any row has padding elsewhere
+        hidden = hidden & ~(hidden[..., :-1] & ~hidden[..., 1:]).any()
+    return torch.where((hidden if batch_first or x.dim() == 2 else hidden.T)[..., None], 0, x)

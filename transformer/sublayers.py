@@ -1,0 +1,243 @@
+"""The parts of a Transformer layer as plain data and functions, which every front end runs.
+
+A front end first asks `is_plain` of each child module. If all are, it reads their weights into the tuples below and
+threads a `Stream` through them; otherwise it calls the children. Both happen on every call: nothing is cached.
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.modules import module as torch_module
+from torch.utils.module_tracker import ModuleTracker
+
+from fusedformer.kernels.arguments import autocast, autocast_dtype
+from fusedformer.kernels.attention.api import attention, self_attention
+from fusedformer.kernels.attention.mask import MaskPlan
+from fusedformer.kernels.feedforward.api import feed_forward, linear
+from fusedformer.kernels.norm.api import add_norm
+
+# The exact classes that `Dense.of`, `Norm.of` and `dropout_rate` understand.
+LINEARS = (nn.Linear, nn.modules.linear.NonDynamicallyQuantizableLinear)
+NORMS = (nn.LayerNorm, nn.RMSNorm)
+DROPOUTS = (nn.Dropout, nn.Identity)
+
+_PLAIN_WEIGHTS = (nn.Parameter, Tensor, type(None))  # `torch.func.functional_call` puts bare tensors in
+_ACTIVATION_FUNCTIONS = ((F.relu, "relu"), (F.gelu, "gelu"), (F.silu, "silu"), (torch.relu, "relu"))
+_ACTIVATION_MODULES = {nn.ReLU: "relu", nn.GELU: "gelu", nn.SiLU: "silu"}
+
+
+def why_not_plain(module: Any, kinds: tuple[type, ...]) -> str:
+    """Why using this module's weights could differ from calling it, or "". Its children are not looked at."""
+    if type(module) not in kinds:  # also subclasses, parametrizations, LoRA, quantised layers and FSDP
+        return f"is a {type(module).__module__}.{type(module).__name__}"
+    if module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks:
+        return "has hooks"
+    if "forward" in module.__dict__:  # offloading does this
+        return "has its own forward"
+    for weight in module._parameters.values():
+        if type(weight) not in _PLAIN_WEIGHTS:
+            return f"holds a {type(weight).__name__}"
+    return ""
+
+
+def is_plain(module: Any, kinds: tuple[type, ...]) -> bool:
+    """Whether `module` is exactly one of `kinds`, as PyTorch made it. Ask `has_global_hooks` too, once a forward."""
+    return not why_not_plain(module, kinds)
+
+
+def has_global_hooks() -> bool:
+    """Whether a hook waits for every module call. The FLOP counter's do not count: it should see the usual path."""
+    for hooks in (
+        torch_module._global_forward_hooks,
+        torch_module._global_forward_pre_hooks,
+        torch_module._global_backward_hooks,
+        torch_module._global_backward_pre_hooks,
+    ):
+        if hooks and any(type(getattr(hook, "__self__", None)) is not ModuleTracker for hook in hooks.values()):
+            return True
+    return False
+
+
+def weight_of(module: nn.Module, name: str) -> Any:
+    """`getattr`, without the microsecond that `nn.Module` spends on finding a parameter."""
+    parameters = module._parameters
+    return parameters[name] if name in parameters else getattr(module, name, None)
+
+
+def dropout_rate(module: Any) -> float:
+    return float(module.p) if module.training and type(module) is not nn.Identity else 0.0
+
+
+def activation_name(activation: Any) -> str | None:
+    """The kernels' name for an activation function or module, or None if it has to be called."""
+    for function, name in _ACTIVATION_FUNCTIONS:
+        if activation is function:
+            return name
+    if type(activation) is functools.partial:
+        is_tanh = activation.func is F.gelu and not activation.args and activation.keywords == {"approximate": "tanh"}
+        return "gelu_tanh" if is_tanh else None
+    if not is_plain(activation, tuple(_ACTIVATION_MODULES)):
+        return None
+    if type(activation) is nn.GELU and activation.approximate == "tanh":
+        return "gelu_tanh"
+    return _ACTIVATION_MODULES[type(activation)]
+
+
+class Dense(NamedTuple):
+    weight: Tensor  # [out, in]
+    bias: Tensor | None = None
+
+    @staticmethod
+    def of(module: Any) -> "Dense":
+        return Dense(weight_of(module, "weight"), weight_of(module, "bias"))
+
+
+class Norm(NamedTuple):
+    weight: Tensor | None
+    bias: Tensor | None
+    eps: float
+    kind: Any = "layer"  # or "rms"
+
+    @staticmethod
+    def of(module: Any) -> "Norm":
+        """Read one of `NORMS` that spans the last axis only and has an explicit `eps`."""
+        if type(module) is nn.RMSNorm:
+            return Norm(weight_of(module, "weight"), None, module.eps, "rms")
+        return Norm(weight_of(module, "weight"), weight_of(module, "bias"), module.eps, "layer")
+
+
+class Attention(NamedTuple):
+    """Multi-head attention whose query, key and value weights are stacked in that order."""
+
+    qkv: Dense
+    out: Dense
+    heads: int
+    dropout_p: float = 0.0
+
+
+class FeedForward(NamedTuple):
+    up: Dense
+    out: Dense
+    activation: Any
+    dropout_p: float = 0.0  # between the activation and `out`
+    gate: Dense | None = None
+
+
+def split_heads(x: Tensor, batch_first: bool, *shape: int) -> Tensor:
+    """View [tokens, width], [batch, length, width] or [length, batch, width] as [batch, length, *shape]."""
+    if x.dim() == 2:
+        return x.view(1, x.shape[0], *shape)
+    x = x.view(x.shape[0], x.shape[1], *shape)
+    return x if batch_first else x.transpose(0, 1)
+
+
+def merge_heads(out: Tensor, like: Tensor, batch_first: bool) -> Tensor:
+    """Undo `split_heads` on [batch, length, heads, dim]. Attention lays its result out so that this is a view."""
+    if like.dim() == 2:
+        return out.reshape(out.shape[1], out.shape[2] * out.shape[3])
+    return (out if batch_first else out.transpose(0, 1)).flatten(2)
+
+
+def attend(
+    x: Tensor, weights: Attention, mask: MaskPlan | None, memory: Tensor | None = None, batch_first: bool = True
+) -> Tensor:
+    """Attention of `x` to itself or to `memory`, up to but not including the output projection."""
+    (weight, bias), _, heads, dropout_p = weights
+    width = weight.shape[0] // 3
+    if memory is None:
+        qkv = split_heads(linear(x, weight, bias), batch_first, 3, heads, width // heads)
+        return merge_heads(self_attention(qkv, mask, dropout_p=dropout_p), x, batch_first)
+    w_q, w_kv = weight.split_with_sizes((width, 2 * width))
+    b_q, b_kv = (None, None) if bias is None else bias.split_with_sizes((width, 2 * width))
+    q = split_heads(linear(x, w_q, b_q), batch_first, heads, width // heads)
+    k, v = split_heads(linear(memory, w_kv, b_kv), batch_first, 2, heads, width // heads).unbind(2)
+    out = attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), mask, dropout_p=dropout_p)
+    return merge_heads(out.transpose(1, 2), x, batch_first)
+
+
+def transform(x: Tensor, weights: FeedForward, with_bias: bool = True) -> Tensor:
+    """The feed-forward block. Leave its last bias out to hand that to `Stream.add`."""
+    up, out, activation, dropout_p, gate = weights
+    w_gate, b_gate = (None, None) if gate is None else gate
+    return feed_forward(
+        x,
+        up.weight,
+        out.weight,
+        b_in=up.bias,
+        b_out=out.bias if with_bias else None,
+        w_gate=w_gate,
+        b_gate=b_gate,
+        activation=activation,
+        dropout_p=dropout_p,
+    )
+
+
+class Stream:
+    """The residual stream. Each addition waits for the next norm, in whichever layer, to share its kernel.
+
+    pre-norm:   stream.add(branch(stream.read(norm)))
+    post-norm:  stream.add(branch(stream.read())); stream.normalize(norm)
+    at the end: stream.result(final_norm)
+    """
+
+    def __init__(self, x: Tensor) -> None:
+        self._x = x
+        self._matmul_dtype = autocast_dtype(x) if x.dtype != torch.float64 else None
+        self._update: Tensor | None = None  # not yet added to `_x`, with its bias and dropout rate
+        self._bias: Tensor | None = None
+        self._dropout_p = 0.0
+        self._norm: Norm | None = None  # not yet applied to the sum
+
+    def add(self, update: Tensor, bias: Tensor | None = None, dropout_p: float = 0.0) -> None:
+        """x += dropout(update + bias). Given here, a projection's bias gets its gradient from the norm's kernel."""
+        if self._update is not None or self._norm is not None:
+            self._settle()
+        self._update, self._bias, self._dropout_p = update, bias, dropout_p
+
+    def normalize(self, norm: Norm) -> None:
+        """x = norm(x)."""
+        if self._norm is not None:
+            self._settle()
+        self._norm = norm
+
+    def read(self, norm: Norm | None = None) -> Tensor:
+        """A branch's input: x or norm(x), already in the dtype that autocast would cast it to."""
+        dtype = self._matmul_dtype
+        if norm is None:
+            if self._norm is not None and dtype is not None:
+                self._x, cast = self._add_norm(self._norm, also_as=dtype)
+                return cast
+            return autocast(self._settle(), dtype)
+        if self._norm is not None:
+            self._settle()
+        if self._update is None:
+            return self._add_norm(norm, out_dtype=dtype)
+        normed, self._x = self._add_norm(norm, return_sum=True, out_dtype=dtype)
+        return normed
+
+    def result(self, norm: Norm | None = None) -> Tensor:
+        """x or norm(x), in the dtype that PyTorch's operators give."""
+        if norm is not None:
+            self.normalize(norm)
+        return self._settle()
+
+    def _settle(self) -> Tensor:
+        if self._norm is not None:
+            self._x = self._add_norm(self._norm)
+        elif self._update is not None:
+            update = self._update if self._bias is None else self._update + self._bias.to(self._update.dtype)
+            self._x = self._x + (F.dropout(update, self._dropout_p) if self._dropout_p else update)
+            self._update = None
+        return self._x
+
+    def _add_norm(self, norm: Norm, **outputs: Any) -> Any:
+        update, self._update, self._norm = self._update, None, None
+        weight, bias, eps, kind = norm
+        if update is None:
+            return add_norm(self._x, None, weight, bias, eps=eps, norm=kind, **outputs)
+        return add_norm(
+            update, self._x, weight, bias, x_bias=self._bias, eps=eps, dropout_p=self._dropout_p, norm=kind, **outputs
+        )
