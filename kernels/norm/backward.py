@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fusedformer.kernels.arguments import ceil_div
 from fusedformer.kernels.device import kernel_target
-from fusedformer.kernels.dropout import Dropout, keep_rows, open_stream
+from fusedformer.kernels.dropout import keep_rows, open_stream
 from fusedformer.kernels.launch import launch
 from fusedformer.kernels.norm.configs import backward_tile
 from fusedformer.kernels.norm.rows import (
@@ -25,6 +25,7 @@ from fusedformer.kernels.norm.rows import (
     store_rows,
 )
 from fusedformer.kernels.opaque import opaque
+from fusedformer.kernels.seed import Dropout
 
 # The second launch's tile: many narrow programs, each with all of its loads in flight at once.
 SHARES, STRIP = tl.constexpr(512), tl.constexpr(16)

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from fusedformer.kernels.arguments import ceil_div
 from fusedformer.kernels.device import kernel_target
-from fusedformer.kernels.dropout import Dropout, keep_rows, open_stream
+from fusedformer.kernels.dropout import keep_rows, open_stream
 from fusedformer.kernels.launch import launch
 from fusedformer.kernels.norm.configs import forward_tile
 from fusedformer.kernels.norm.rows import (
@@ -20,6 +20,7 @@ from fusedformer.kernels.norm.rows import (
     store_rows,
 )
 from fusedformer.kernels.opaque import opaque
+from fusedformer.kernels.seed import Dropout
 
 
 @triton.jit(do_not_specialize=["count"])

@@ -7,9 +7,9 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from fusedformer.kernels.arguments import needs_grad
-from fusedformer.kernels.dropout import Dropout, new_dropout
 from fusedformer.kernels.norm.backward import add_norm_backward
 from fusedformer.kernels.norm.forward import add_norm_forward
+from fusedformer.kernels.seed import Dropout, new_dropout
 
 
 def _rows_like(x: Tensor, dtype: torch.dtype | None) -> Any:
@@ -62,7 +62,7 @@ class _AddNorm(torch.autograd.Function):
         sum_dtype: torch.dtype | None,
     ) -> tuple[Tensor, Tensor | None, Tensor | None]:
         y, second, total = _rows_like(x, out_dtype), _rows_like(x, second_dtype), _rows_like(x, sum_dtype)
-        stats = x.new_empty((*x.shape[:-1], 2), dtype=torch.float32)
+        stats = torch.empty((*x.shape[:-1], 2), dtype=torch.float32, device=x.device)
         dropout = new_dropout(dropout_p, x.device)
         add_norm_forward(x, residual, weight, bias, x_bias, y, second, total, stats, dropout, eps, centered)
         ctx.save_for_backward(x if total is None else total, stats, weight, dropout.seed)
@@ -85,7 +85,8 @@ class _AddNorm(torch.autograd.Function):
         ]
         shared = seed is None and x_dtype == residual_dtype  # one tensor is the gradient of both
         dx, d_residual = _rows_like(total, x_dtype), _rows_like(total, None if shared else residual_dtype)
-        d_parameters = [d if d is None else total.new_empty(total.shape[-1], dtype=d) for d in parameter_dtypes]
+        width, device = total.shape[-1], total.device
+        d_parameters = [d if d is None else torch.empty(width, dtype=d, device=device) for d in parameter_dtypes]
         if any(grad is not None for grad in (dx, d_residual, *d_parameters)):
             dropout = Dropout(seed, ctx.threshold, ctx.gain)
             add_norm_backward(

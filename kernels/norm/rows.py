@@ -7,9 +7,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusedformer.kernels.dropout import Dropout
 from fusedformer.kernels.launch import constants
 from fusedformer.kernels.norm.configs import Tile, padded
+from fusedformer.kernels.seed import Dropout
 
 
 class Settings(NamedTuple):
