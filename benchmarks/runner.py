@@ -101,7 +101,9 @@ def run(
         console.print(f"Out of time, with {len(cases) - finished} cases left. --resume goes on from here.")
 
 
-def fail_on_faults(results: Results) -> None:
+def sign_off(results: Results) -> None:
+    """Say what the figures are. The exit status is 1 if one of our providers was wrong or raised."""
+    console.print(tables.about(results), style=None if results.kernel_timings else "yellow")
     for entry in results.faults():
         console.print(f"FAILED {entry['provider']} on {entry['workload']}: {entry['case']}: {tables.excuse(entry)}")
     if results.faults():
@@ -109,7 +111,5 @@ def fail_on_faults(results: Results) -> None:
 
 
 def conclude(results: Results) -> None:
-    """Print the ratios. The exit status is 1 if one of our providers was wrong or raised."""
     console.print("", tables.cases_table(results), "", tables.rows_table(results), "", sep="\n")
-    console.print(tables.about(results), style=None if results.kernel_timings else "yellow")
-    fail_on_faults(results)
+    sign_off(results)

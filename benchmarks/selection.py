@@ -12,7 +12,7 @@ from fusedformer.benchmarks.workloads.rows import ROWS
 from fusedformer.benchmarks.workloads.work import OURS, Provider, Work
 
 
-def _matching(patterns: list[str], known: Iterable[str], kind: str) -> list[str]:
+def matching(patterns: list[str], known: Iterable[str], kind: str) -> list[str]:
     names = list(dict.fromkeys(known))
     for pattern in patterns:
         if not any(fnmatch(name, pattern) for name in names):
@@ -35,7 +35,7 @@ def check_settings(works: list[Work], own: dict[str, Any]) -> None:
 def choose_works(patterns: list[str], own: dict[str, Any], words: list[str], size: str) -> list[tuple[str, Work]]:
     """`size` is "quick" for each row's first and last case, "half", or empty for all."""
     chosen = []
-    for name in _matching(patterns, ROWS, "workload"):
+    for name in matching(patterns, ROWS, "workload"):
         try:
             works = [customise(work, own) for work in (ROWS[name].half if size == "half" else ROWS[name].cases)]
         except ValueError as error:
@@ -50,7 +50,7 @@ def choose_works(patterns: list[str], own: dict[str, Any], words: list[str], siz
 
 def choose_providers(works: list[tuple[str, Work]], only: list[str], skip: list[str], quick: bool) -> list[Case]:
     """Unless they are named, compiled peers run only in a full run on a GPU."""
-    named = _matching(only, (name for _, work in works for name in work.providers(ON_GPU)), "provider")
+    named = matching(only, (name for _, work in works for name in work.providers(ON_GPU)), "provider")
     if OURS in named and not ON_GPU:
         named.append(f"{OURS}-torch")
 

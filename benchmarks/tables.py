@@ -1,5 +1,6 @@
 """Results as tables of text, for the terminal and for Markdown."""
 
+import re
 from collections import Counter
 from typing import NamedTuple
 
@@ -14,23 +15,30 @@ NOT_KERNEL_TIMINGS = (
     "No GPU: these are NOT kernel timings. They time PyTorch's CPU operators at small sizes; "
     "the Triton kernels are only checked, in the interpreter."
 )
-WORDY = {"row", "case", "provider", "best peer", "note", "kernel", "series", "cases where it is faster"}
 
 
 class Table(NamedTuple):
     header: list[str]
     lines: list[list[str]]
 
+    @property
+    def numeric(self) -> list[bool]:
+        """Which columns hold figures, and so align right."""
+        return [
+            all(re.fullmatch(r"[-\d.,/ %xk]+( of \d+)?", line[i]) for line in self.lines)
+            for i in range(len(self.header))
+        ]
+
     def __rich__(self) -> rich.table.Table:
         table = rich.table.Table(box=box.SIMPLE_HEAD, show_edge=False, collapse_padding=True)
-        for name in self.header:
-            table.add_column(name, justify="left" if name in WORDY else "right", overflow="fold")
+        for name, numeric in zip(self.header, self.numeric, strict=True):
+            table.add_column(name, justify="right" if numeric else "left", overflow="fold")
         for line in self.lines:
             table.add_row(*map(Text, line))
         return table
 
     def markdown(self) -> str:
-        rule = ["---" if name in WORDY else "--:" for name in self.header]
+        rule = ["--:" if numeric else "---" for numeric in self.numeric]
         lines = [self.header, rule, *self.lines]
         return "\n".join(f"| {' | '.join(cell.replace('|', '/') for cell in line)} |" for line in lines)
 
@@ -60,6 +68,8 @@ def _peer(entry: Entry | None) -> str:
 
 def about(results: Results) -> str:
     text = f"{results.device}, PyTorch {results.torch}, Triton {results.triton}, commit {results.commit or 'unknown'}."
+    if not results.device:
+        return "Nothing was measured."
     if not results.kernel_timings:
         return f"{text} {NOT_KERNEL_TIMINGS}"
     matmul, copy = results.ceilings["matmul_flops_per_s"] / 1e12, results.ceilings["copy_bytes_per_s"] / 1e12
@@ -86,14 +96,14 @@ def excuse(entry: Entry) -> str:
     return f"{entry['status']}: {entry['reason']}" if entry["status"] in ("wrong", "error") else entry["reason"]
 
 
-def _in_order(standings: dict[str, list[Standing]]) -> list[tuple[str, list[Standing]]]:
+def in_order(standings: dict[str, list[Standing]]) -> list[tuple[str, list[Standing]]]:
     places = {name: place for place, name in enumerate(ROWS)}
     return sorted(standings.items(), key=lambda item: places.get(item[0], len(places)))
 
 
 def cases_table(results: Results, ours: str = "") -> Table:
     lines = []
-    for row, standings in _in_order(results.standings(ours)):
+    for row, standings in in_order(results.standings(ours)):
         for standing in standings:
             mine = standing.ours
             speed = [figure(mine["median_ms"]), f"{mine['tokens_per_s']:,.0f}", _percent(mine.get("ceiling_share"))]
@@ -106,7 +116,7 @@ def cases_table(results: Results, ours: str = "") -> Table:
 def rows_table(results: Results) -> Table:
     """Each row's two ratios beside its targets, and on how many of its cases a peer is faster."""
     lines = []
-    for row, standings in _in_order(results.standings()):
+    for row, standings in in_order(results.standings()):
         best = Counter(_peer(standing.best) for standing in standings).most_common(2)
         lost = sum((standing.ratios[1] or 1) < 1 for standing in standings)
         targets = (

@@ -46,6 +46,7 @@ class Case:
     work: Work
     cells: list[Cell]
     cost: Cost = field(default_factory=lambda: Cost(0))
+    tags: dict[str, Any] = field(default_factory=dict)  # further keys for its entries in the results file
 
     @classmethod
     def of(cls, workload: str, work: Work, wanted: Callable[[str, Provider], bool]) -> "Case":
@@ -201,6 +202,7 @@ def records(case: Case, ceilings: dict[str, float]) -> Iterator[dict[str, Any]]:
     cost = case.cost
     for cell in case.cells:
         entry: dict[str, Any] = {"workload": case.workload, "case": case.work.label, "provider": cell.name}
+        entry |= case.tags
         if cell.check and math.isfinite(cell.check.error):
             entry["error"] = cell.check.error
         if cell.check and cell.check.fault:

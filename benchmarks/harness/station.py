@@ -4,7 +4,8 @@ import functools
 import gc
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from statistics import fmean
 from typing import Any, NamedTuple
@@ -60,7 +61,7 @@ def _step(work: Work, provider: Provider) -> Step:
 
 class Station:
     def __init__(self) -> None:
-        self.sets: dict[tuple[Work, int], list[Inputs]] = {}
+        self.sets: dict[Work, list[Inputs]] = {}
         self.references: dict[Work, list[Tensor]] = {}
         self.opened: dict[str, tuple[Work, Provider, Callable[[], object]]] = {}
 
@@ -68,9 +69,9 @@ class Station:
         return clock.machine()
 
     def inputs(self, work: Work, count: int) -> list[Inputs]:
-        if (work, count) not in self.sets:
-            self.sets[work, count] = work.input_sets(clock.DEVICE, count)
-        return self.sets[work, count]
+        if len(self.sets.get(work, [])) < count:
+            self.sets[work] = work.input_sets(clock.DEVICE, count)
+        return self.sets[work][:count]
 
     def check(self, work: Work, name: str) -> Check:
         """Run the provider for the first time, which compiles it, and hold its results to the reference."""
@@ -118,9 +119,15 @@ class Station:
         self.opened[name] = work, provider, lambda: step(next(rotation))
         return peak, seconds
 
-    def sample(self, name: str, calls: int) -> float:
+    @contextmanager
+    def calling(self, name: str) -> Iterator[Callable[[], object]]:
+        """An opened provider's call, which takes the input sets in turn."""
         work, provider, call = self.opened[name]
         with work.running(provider):
+            yield call
+
+    def sample(self, name: str, calls: int) -> float:
+        with self.calling(name) as call:
             if calls > 3:
                 call()  # another process had the GPU until now
             return clock.seconds_per_call(call, calls)

@@ -25,7 +25,7 @@ SDPA_BACKENDS = {
 
 
 def _flex(q: Tensor, k: Tensor, v: Tensor, blocks: BlockMask | None, bias: Tensor | None) -> Any:
-    add_bias = None if bias is None else lambda score, b, h, i, j: score + bias[h, i, j]
+    add_bias = None if bias is None else lambda score, b, h, i, j: score + bias[0, h, i, j]
     return flex_attention(q, k, v, add_bias, blocks, enable_gqa=q.size(1) != k.size(1))
 
 
@@ -85,9 +85,9 @@ class Attention(Work):
         leaves = [x.requires_grad_(self.train) for x in (q, k, v, weights) if x is not None]
         upstream = projected(queries, heads) if self.train else None
         pattern = masks.draw(self.mask, batch, queries, self.length, self.window, device)
-        if self.mask in masks.SCOREBOARD_MASKS and pattern and not self.described:
-            _ = pattern.tensor  # the caller's, so it is in nobody's peak memory
-        return Inputs(q=q, k=k, v=v, bias=weights, pattern=pattern, leaves=leaves, upstream=upstream)
+        described = self.mask == "causal" or (self.described and self.mask in ("padding", "window"))
+        keep = pattern.dense() if pattern and not described else None  # the caller's: in nobody's peak memory
+        return Inputs(q=q, k=k, v=v, bias=weights, pattern=pattern, keep=keep, leaves=leaves, upstream=upstream)
 
     def cost(self, x: Inputs) -> Cost:
         batch, heads, queries = self.sizes
@@ -97,29 +97,29 @@ class Attention(Work):
         flops, moved = (14, 3 * moved) if self.train else (4, moved)  # the backward needs five matmuls for two
         return Cost(batch if queries == 1 else batch * queries * real, flops * scores * self.head_dim, moved)
 
+    def hidden_tiles(self, x: Inputs) -> float:
+        return x.pattern.hidden_tiles() if x.pattern else 0.0
+
     def prepared(self, prepare: Callable[[Inputs], Any]) -> Callable[[Inputs], Any]:
         return prepare if self.fresh else functools.cache(prepare)
 
     def fusedformer(self) -> Callable[[Inputs], Tensor]:
         @self.prepared
         def mask(x: Inputs) -> Any:
-            if self.mask in ("none", "causal"):
-                return ff.Mask(causal=True) if x.pattern else None
-            if self.described and self.mask == "padding":
+            if x.keep is not None:
+                return ff.Mask(keep=x.keep) if self.fresh else ff.Mask(keep=x.keep).plan(self.sizes[2], self.length)
+            if self.mask == "padding":
                 return ff.Mask(key_lengths=x.pattern.lengths)
-            if self.described and self.mask == "window":
-                return ff.Mask(causal=True, window=(self.window - 1, 0))
-            tensor = ff.Mask(keep=x.pattern.tensor)
-            return tensor if self.fresh else tensor.plan(self.sizes[2], self.length)
+            return x.pattern and ff.Mask(causal=True, window=(self.window - 1, 0) if self.mask == "window" else None)
 
         return lambda x: ff.attention(x.q, x.k, x.v, mask(x), bias=x.bias, dropout_p=self.dropout)
 
     def peers(self) -> dict[str, Provider]:
         bulky = self.mask not in ("none", "causal", "padding") and self.length > 16384
-        peers = {"default": Provider(self.sdpa(lambda x: x.pattern.tensor), bulky=bulky)}
-        peers["plain"] = Provider(self.plain, bulky=True)
+        peers = {"default": Provider(self.sdpa(self.dense()), bulky=bulky)}
+        peers["plain"] = Provider(self.plain(), bulky=True)
         for name, backend in SDPA_BACKENDS.items():
-            sdpa = self.sdpa(self.additive() if not self.fresh and not self.bias else lambda x: x.pattern.tensor)
+            sdpa = self.sdpa(self.additive() if not self.fresh and not self.bias else self.dense())
             peers[name] = Provider(sdpa, functools.partial(sdpa_kernel, backend), bulky=bulky)
         peers["flex"] = Provider(self.flex(), compiled=not self.dropout)
         if self.mask not in ("none", "causal"):
@@ -128,12 +128,18 @@ class Attention(Work):
             peers["flash-attn"] = Provider(self.flash_attn)
         return peers
 
-    def plain(self, x: Inputs) -> Tensor:
-        return textbook_attention(x.q, x.k, x.v, x.pattern and x.pattern.tensor, x.bias, self.dropout)
+    def dense(self) -> Callable[[Inputs], Tensor]:
+        """The mask as a bool tensor. A peer that needs one where the caller has none makes it once."""
+        return functools.cache(lambda x: x.keep if x.keep is not None else x.pattern and x.pattern.dense())
+
+    def plain(self) -> Callable[[Inputs], Tensor]:
+        keep = self.dense()
+        return lambda x: textbook_attention(x.q, x.k, x.v, keep(x), x.bias, self.dropout)
 
     def additive(self) -> Callable[[Inputs], Tensor]:
         """The form that SDPA would otherwise make of a bool mask on every call."""
-        return functools.cache(lambda x: torch.where(x.pattern.tensor, x.q.new_zeros(()), -torch.inf))
+        keep = self.dense()
+        return functools.cache(lambda x: torch.where(keep(x), x.q.new_zeros(()), -torch.inf))
 
     def sdpa(self, tensor_of: Callable[[Inputs], Tensor]) -> Callable[[Inputs], Tensor]:
         causal = self.mask == "causal" and not self.bias
@@ -153,10 +159,9 @@ class Attention(Work):
         def forward(x: Inputs) -> Tensor:
             if self.dropout:
                 raise Unsupported("has no dropout")
-            bias = x.bias.squeeze(0) if self.bias else None
             if self.fresh and x.pattern:
-                return compiled(_flex_fresh)(x.q, x.k, x.v, x.pattern.rule, x.pattern.batch, bias)
-            return compiled(_flex)(x.q, x.k, x.v, blocks(x), bias)
+                return compiled(_flex_fresh)(x.q, x.k, x.v, x.pattern.rule, x.pattern.batch, x.bias)
+            return compiled(_flex)(x.q, x.k, x.v, blocks(x), x.bias)
 
         return forward
 

@@ -40,8 +40,7 @@ class Pattern:
         b = index(self.batch or 1)[sequences if self.batch else slice(None), None, None, None]
         return self.rule(b, b, index(first, last)[:, None], index(self.keys)[None, :])
 
-    @functools.cached_property
-    def tensor(self) -> Tensor:
+    def dense(self) -> Tensor:
         return self.rows(0, self.queries)
 
     @functools.cached_property
@@ -58,6 +57,9 @@ class Pattern:
 
     def visible_share(self) -> float:
         return self.tile_counts.sum().item() / ((self.batch or 1) * self.queries * self.keys)
+
+    def hidden_tiles(self) -> float:
+        return (self.tile_counts == 0).float().mean().item()
 
     def block_mask(self) -> BlockMask:
         """What `create_block_mask` returns, without its compilation or its quadratic memory."""

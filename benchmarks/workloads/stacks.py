@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -69,6 +70,9 @@ class Model(Work):
 
         return cast if self.weight_dtype != self.torch_dtype else forward
 
+    def hidden_tiles(self, x: Inputs) -> float:
+        return 1 - (x.lengths[0] / masks.TILE).ceil().square().mean().item() / math.ceil(self.length / masks.TILE) ** 2
+
     def stack_flops(self, queries: Tensor, scores: float, memory: Tensor | None = None) -> float:
         """A stack's matrix work, given its sequences' lengths and the visible scores of its self-attention."""
         products = queries.sum().item() * self.width * (4 * self.width + 2 * self.hidden)
@@ -117,13 +121,15 @@ class Encoder(Model):
             )
             paddings.append((torch.arange(self.length) >= lengths[-1][:, None]).to(device))
         band = masks.draw("band", 1, self.length, self.length, self.window, device) if self.mask == "window" else None
+        near = band and band.dense()
         return Inputs(
             model=weights,
             sequences=sequences,
             lengths=[length.double() for length in lengths],
             paddings=paddings,
             band=band,
-            blocked=band and ~band.tensor,
+            near=near,
+            blocked=None if near is None else ~near,
             leaves=[*sequences, *weights.parameters()],
             upstream=torch.randn_like(sequences[-1]).masked_fill_(paddings[-1][..., None], 0),
         )
@@ -133,6 +139,9 @@ class Encoder(Model):
         scores = lengths.square().sum().item() * (x.band.visible_share() if x.band else 1)
         weights = sum(parameter.nbytes for parameter in x.model.parameters())
         return Cost(lengths.sum().item(), self.stack_flops(lengths, scores), weights)
+
+    def hidden_tiles(self, x: Inputs) -> float:
+        return x.band.hidden_tiles() if x.band else super().hidden_tiles(x)
 
     def stock(self, model: nn.Module, x: Inputs) -> Tensor:
         return model(x.sequences[0], x.blocked, x.paddings[0] if self.mask == "padding" else None)
@@ -144,7 +153,7 @@ class Encoder(Model):
         return self.autocast(lambda x: self.stock(fused(x.model), x))
 
     def keep(self, x: Inputs) -> Tensor | None:
-        return ~x.paddings[0][:, None, None] if self.mask == "padding" else x.band and x.band.tensor
+        return ~x.paddings[0][:, None, None] if self.mask == "padding" else x.near
 
     def padded(self, attend: layers.Attend, compile: bool, mask: Callable[[Inputs], Any]) -> Provider:
         forward = self.autocast(lambda x: layers.run_padded(x.model, attend, compile, x.sequences, mask(x)))

@@ -102,6 +102,10 @@ class Work(ABC):
         """The part of a call's output and gradients that is checked."""
         return results
 
+    def hidden_tiles(self, inputs: Inputs) -> float | None:
+        """The share of 128 x 128 score tiles that the mask hides whole, or None where there is no attention."""
+        return None
+
     @property
     def label(self) -> str:
         dropout = f" p{self.dropout:g}" if self.dropout else ""

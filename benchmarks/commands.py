@@ -1,4 +1,4 @@
-"""`fusedformer bench` and `fusedformer report`. The heavy modules load only when a command runs."""
+"""The benchmark commands and their arguments. The heavy modules load only when a command runs."""
 
 import math
 from pathlib import Path
@@ -12,6 +12,8 @@ Seconds = Annotated[float, Option(min=1, show_default=False, help="Stop cleanly 
 Workers = Annotated[int | None, Option(min=1, help="Processes that compile. Default: one a core on a GPU, else one.")]
 Commit = Annotated[str, Option(help="The commit to record, where git cannot tell.")]
 Providers = Annotated[list[str] | None, Option("--provider", "-p", help="Run only these providers (globs; repeat).")]
+Out = Annotated[Path, Option(file_okay=False, help="The folder for the JSON and the plots.")]
+Resume = Annotated[bool, Option("--resume", help="Keep the results already written and run what they lack.")]
 _OWN = "Your own shapes (each replaces that setting in the chosen rows)"
 Size = Annotated[int | None, Option(min=1, rich_help_panel=_OWN)]
 Dtype = Annotated[str | None, Option(help="bf16, fp16 or fp32.", rich_help_panel=_OWN)]
@@ -32,7 +34,7 @@ def bench(
     provider: Providers = None,
     skip: Annotated[list[str] | None, Option(help="Leave out PROVIDER or ROW/PROVIDER (globs; repeat).")] = None,
     seconds: Seconds = math.inf,
-    resume: Annotated[bool, Option("--resume", help="Keep the file's results and run what it lacks.")] = False,
+    resume: Resume = False,
     update: Annotated[bool, Option("--update", help="Keep the file's results and replace those run now.")] = False,
     box: Annotated[float, Option(min=0.001, help="Seconds of timing for one provider on one case.")] = 0.1,
     workers: Workers = None,
@@ -73,6 +75,75 @@ def bench(
         runner.check_destination(results, json)
     runner.run(cases, results, json, workers, seconds, box / 4 if quick else box, commit, details=True)
     runner.conclude(results)
+
+
+def scale(
+    series: Annotated[list[str] | None, Argument(help="causal, window or encoder. Default: all.")] = None,
+    quick: Quick = False,
+    out: Out = Path("scale"),
+    longest: Annotated[int | None, Option(min=256, help="The last length. Default: 131072 on a GPU.")] = None,
+    provider: Providers = None,
+    seconds: Seconds = math.inf,
+    resume: Resume = False,
+    workers: Workers = None,
+    commit: Commit = "",
+    batch: Size = None,
+    heads: Size = None,
+    head_dim: Size = None,
+    layers: Size = None,
+    dtype: Dtype = None,
+    train: Train = None,
+) -> None:
+    """Plot speed and memory against sequence length, for attention and for a whole model."""
+    from fusedformer.benchmarks import plots, runner, scaling, selection
+    from fusedformer.benchmarks.results_file import Results
+
+    own = {"batch": batch, "heads": heads, "head_dim": head_dim, "layers": layers, "dtype": dtype, "train": train}
+    path = out / "scale.json"
+    with runner.usage_errors():
+        cases = scaling.choose_cases(series or ["*"], own, longest, provider or [], quick)
+        results = Results.read(path) if resume and path.exists() else Results()
+        runner.check_destination(results, path)
+    runner.run(selection.unfinished(cases, results), results, path, workers, seconds, 0.03, commit, details=False)
+    curves = scaling.curves(results)
+    results.write(path, curves=[curve.summary() for curve in curves])
+    written = [path, *plots.scaling_plots(results, curves, out)]
+    runner.console.print(scaling.table(curves), f"\nWrote {', '.join(map(str, written))}.")
+    runner.sign_off(results)
+
+
+def profile(
+    workload: Annotated[str, Argument(help="A row of the scoreboard.")] = "encoder-padded",
+    quick: Annotated[bool, Option("--quick", help="Fewer calls.")] = False,
+    out: Annotated[Path, Option(file_okay=False, help="The folder for the JSON, plot and traces.")] = Path("profile"),
+    case: Annotated[str, Option(help="Words from the case's name. Default: the row's first case.")] = "",
+    against: Annotated[str, Option(help="The peer to show beside us.")] = "default",
+    batch: Size = None,
+    length: Size = None,
+    layers: Size = None,
+    dtype: Dtype = None,
+    mask: Mask = None,
+    train: Train = None,
+) -> None:
+    """Show where a call's time goes, by kernel, fused beside stock, and write traces for Perfetto."""
+    from fusedformer.benchmarks import profiling, runner, selection
+
+    own = {"batch": batch, "length": length, "layers": layers, "dtype": dtype, "mask": mask, "train": train}
+    with runner.usage_errors():
+        row, work = selection.choose_works([workload], own, [case], "")[0]
+        peer = selection.matching([against], work.peers(), "peer")[0]
+        out.mkdir(parents=True, exist_ok=True)
+        profiling.run(row, work, peer, 2 if quick else 10, out)
+
+
+def publish(
+    root: Annotated[Path, Argument(help="The checkout.", exists=True, file_okay=False)] = Path(),
+) -> None:
+    """Regenerate the tables and plots in README.md and docs/benchmarks.md from benchmarks/results/."""
+    from fusedformer.benchmarks import publishing, runner
+
+    with runner.usage_errors():
+        typer.echo(f"Wrote {', '.join(map(str, publishing.publish(root)))}.")
 
 
 def report(file: Annotated[Path, Argument(help="A results file written by bench.")]) -> None:

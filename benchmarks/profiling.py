@@ -1,0 +1,125 @@
+"""Where one call's time goes, for our provider and one peer."""
+
+import json
+import re
+import statistics
+import time
+from collections import Counter
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from torch.autograd import DeviceType
+from torch.profiler import ProfilerActivity, profile
+
+from fusedformer.benchmarks import plots
+from fusedformer.benchmarks.harness import clock
+from fusedformer.benchmarks.harness.station import Station
+from fusedformer.benchmarks.runner import console
+from fusedformer.benchmarks.tables import NOT_KERNEL_TIMINGS, Table, figure
+from fusedformer.benchmarks.workloads.work import OURS, Work
+from fusedformer.kernels.device import HAS_TRITON
+
+SHOWN = 12  # kernels in the table and the plot; the JSON has them all
+
+
+def short_name(kernel: str) -> str:
+    """A C++ kernel's name without its namespaces and types, but with the functor that says what it computes."""
+    name, _, types = kernel.removeprefix("void ").replace("(anonymous namespace)::", "").partition("<")
+    if not types:
+        return name
+    functors = re.findall(r"\b(\w*(?:Functor\w*|Impl|_kernel_cuda|_kernel|Ops)|cutlass_\w+)\b", types)
+    functors = [functor for functor in functors if not functor.startswith("gpu_kernel")]
+    return name.split("::")[-1] + (f"<{functors[0]}>" if functors else "")
+
+
+def _host_seconds(call: Callable[[], object]) -> float:
+    """Until the call returns, with the GPU idle at its start."""
+    clock.synchronize()
+    start = time.perf_counter()
+    call()
+    return time.perf_counter() - start
+
+
+def _kernels(call: Callable[[], object], calls: int, trace_path: Path) -> list[dict[str, Any]]:
+    """A call's time by GPU kernel or, without a GPU, by operator; longest first."""
+    with profile(activities=[ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * clock.ON_GPU]) as trace:
+        clock.seconds_per_call(call, calls)
+    trace.export_chrome_trace(str(trace_path))
+    microseconds: Counter[str] = Counter()
+    counts: Counter[str] = Counter()
+    for event in trace.key_averages():
+        if not clock.ON_GPU or (event.device_type == DeviceType.CUDA and not event.is_user_annotation):
+            name = short_name(event.key)
+            microseconds[name] += event.self_device_time_total if clock.ON_GPU else event.self_cpu_time_total
+            counts[name] += event.count
+    return [
+        {"name": name, "ms": us / calls / 1e3, "calls": counts[name] / calls} for name, us in microseconds.most_common()
+    ]
+
+
+def _top(kernels: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    rest = kernels[SHOWN - 1 :]
+    total = {"name": f"{len(rest)} others"} | {key: sum(kernel[key] for kernel in rest) for key in ("ms", "calls")}
+    return kernels if len(kernels) <= SHOWN else [*kernels[: SHOWN - 1], total]
+
+
+def _planned_launches(work: Work) -> dict[str, int]:
+    """The Triton launches that our call would make on an H100."""
+    from fusedformer.benchmarks.offline import launches_of
+
+    return dict(Counter(launch.name for launch in launches_of(work.call("cpu"), 90)))
+
+
+def measure(row: str, work: Work, peer: str, calls: int, folder: Path) -> dict[str, Any]:
+    station, entries = Station(), []
+    for name in (OURS if clock.ON_GPU else f"{OURS}-torch", peer):
+        try:
+            fault = station.check(work, name).fault
+        except Exception as error:
+            raise ValueError(f"{name} cannot run this case: {type(error).__name__}: {error}") from error
+        if fault:
+            raise ValueError(f"{name} is wrong on this case: {fault}")
+        peak, _ = station.open(work, name)
+        with station.calling(name) as call:
+            host = statistics.median(_host_seconds(call) for _ in range(calls))
+        wall = station.sample(name, calls)
+        entries.append({"provider": name, "wall_ms": 1e3 * wall, "host_ms": 1e3 * host, "peak_bytes": peak})
+    for entry in entries:  # last, because the profiler slows launches for the rest of the process
+        with station.calling(entry["provider"]) as call:
+            kernels = _kernels(call, calls, folder / f"trace-{entry['provider']}.json")
+        entry |= {"busy_ms": sum(k["ms"] for k in kernels), "launches": sum(k["calls"] for k in kernels)}
+        entry |= {"kernels": kernels, "top": _top(kernels)}
+    report = {"workload": row, "case": work.label, "device": clock.device_name(), "kernel_timings": clock.ON_GPU}
+    report |= {"tiles_skipped": work.hidden_tiles(station.inputs(work, 1)[0]), "providers": entries}
+    return report | ({"planned_launches": _planned_launches(work)} if HAS_TRITON and not clock.ON_GPU else {})
+
+
+def run(row: str, work: Work, peer: str, calls: int, folder: Path) -> None:
+    with console.status("profiling"):
+        report = measure(row, work, peer, calls, folder)
+    (folder / "profile.json").write_text(json.dumps(report, indent=1) + "\n")
+    plots.profile_plot(report, folder / "profile.png")
+
+    entries, unit = report["providers"], "kernel" if clock.ON_GPU else "operator"
+    console.print(f"{row}: {work.label}, on {report['device']}", style="bold")
+    for entry in entries:
+        lines = [
+            [k["name"][:70], f"{k['calls']:g}", figure(k["ms"]), f"{k['ms'] / entry['busy_ms']:.0%}"]
+            for k in entry["top"]
+        ]
+        console.print(f"\n{entry['provider']}", Table([unit, "calls", "ms", "share"], lines))
+    totals = {"wall_ms": "wall time, ms", "host_ms": "host time, ms", "busy_ms": f"time in {unit}s, ms"}
+    lines = [[label, *(figure(entry[key]) for entry in entries)] for key, label in totals.items()]
+    lines.append(["launches" if clock.ON_GPU else "operator calls", *(f"{entry['launches']:g}" for entry in entries)])
+    lines.append(["peak MiB", *(figure(entry["peak_bytes"] / 2**20) for entry in entries)])
+    console.print("\nOne call", Table(["", *(entry["provider"] for entry in entries)], lines), "")
+    if report["tiles_skipped"] is not None:
+        console.print(
+            f"Tiles skipped: the mask hides {report['tiles_skipped']:.0%} of the 128 x 128 score tiles whole."
+        )
+    if planned := report.get("planned_launches"):
+        console.print(f"Triton launches on an H100: {', '.join(f'{n} {name}' for name, n in planned.items())}.")
+    console.print(f"Wrote profile.json, profile.png and two traces to {folder}. Open a trace at ui.perfetto.dev.")
+    if not clock.ON_GPU:
+        console.print(NOT_KERNEL_TIMINGS.partition(";")[0] + ".", style="yellow")
