@@ -4,7 +4,7 @@ import os
 
 import pytest
 import torch
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
@@ -14,7 +14,9 @@ if not HAS_GPU:
     interpreter.install()
 
 torch.set_num_threads(1)  # pytest-xdist provides the parallelism
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck), phases=[Phase.explicit, Phase.generate]
+)
 settings.load_profile("seeded")
 
 

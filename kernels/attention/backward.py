@@ -8,44 +8,56 @@ from fusedformer.kernels.device import kernel_target
 from fusedformer.kernels.opaque import opaque
 
 from .configs import choose_tile
-from .memory import load_keys, load_rows, load_visited, row_numbers, row_pointers, store_rows
+from .memory import (
+    load_keys,
+    load_row_terms,
+    load_rows,
+    load_softmax,
+    load_visited,
+    row_numbers,
+    row_pointers,
+    store_row_terms,
+    store_rows,
+)
 from .pairs import launch_pairs
 from .problem import Gradients, Problem, Softmax
 from .ranges import assign, band_of, column_at, locate, tile_bounds, unpin, walks
-from .scores import dot, dropout_stream, dropped, load_softmax, probabilities, score_gradient, score_tile
-from .signature import aligned, count_slots, descriptors, launch_sweep, readable, view
+from .scores import dot, dropout_stream, dropped, probabilities, score_gradient, score_tile
+from .signature import aligned, count_slots, launch_sweep, readable, view
 
 
-@opaque("delta", "gradients")
+@opaque("row_terms", "gradients")
 def attention_backward(
     problem: Problem,
     out: Tensor,
     softmax: Softmax,
     d_out: Tensor,
     d_lse: Tensor | None,
-    delta: Tensor,
+    row_terms: Tensor,
     gradients: Gradients,
 ) -> None:
-    """Fill the gradients that are not None, and `delta` [batch, heads, L] = sum(out * d_out) - d_lse."""
+    """Fill the gradients that are not None, and `row_terms` as `memory.store_row_terms` describes."""
     problem, out, d_out = readable(problem), aligned(out), aligned(d_out)
     softmax = Softmax(*(None if x is None else x.contiguous() for x in softmax))
     d_lse = None if d_lse is None else d_lse.contiguous()
     gpu, (batch, heads, queries, _), (_, kv_heads, keys, _) = kernel_target(out), out.shape, problem.k.shape
-    shared = (softmax, view(d_out), delta)
+    shared = (view(d_out), row_terms)
 
     tile = choose_tile("dq", problem, gpu)
     slots = count_slots(problem, queries, tile.m)
-    own = (*descriptors(tile, gpu, problem.k, problem.v), *shared, view(out), d_lse, view(gradients.q))
-    launch_sweep(query_gradients, problem, tile, slots, batch * heads * slots, *own)
+    own = (*shared, softmax, view(out), d_lse, view(gradients.q))
+    launch_sweep(query_gradients, problem, tile, slots, batch * heads * slots, *own, visited=(problem.k, problem.v))
 
     if gradients.k is not None or gradients.v is not None:
         tile = choose_tile("dkv", problem, gpu)
         slots = count_slots(problem, keys, tile.m)
-        own = (*descriptors(tile, gpu, problem.q, d_out), *shared, view(gradients.k), view(gradients.v))
-        launch_sweep(key_gradients, problem, tile, slots, batch * kv_heads * slots, *own, by_key=True)
+        own = (*shared, view(gradients.k), view(gradients.v))
+        launch_sweep(
+            key_gradients, problem, tile, slots, batch * kv_heads * slots, *own, visited=(problem.q, d_out), by_key=True
+        )
 
     if gradients.bias is not None:
-        launch_pairs(problem, *shared, gradients.bias, 1.0)
+        launch_pairs(problem, None, *shared, gradients.bias, 1.0)
 
 
 @triton.jit
@@ -54,9 +66,9 @@ def query_gradients(
     sizes: tl.tuple,
     k_descriptor: tl.tensor,
     v_descriptor: tl.tensor,
-    softmax: tl.tuple,
     d_out: tl.tuple,
-    deltas: tl.tensor,
+    row_terms: tl.tensor,
+    softmax: tl.tuple,
     out: tl.tuple,
     d_lse: tl.tensor,
     d_q: tl.tuple,
@@ -75,28 +87,28 @@ def query_gradients(
     delta = tl.sum(upstream.to(tl.float32) * result.to(tl.float32), axis=1)
     if d_lse is not None:
         delta -= tl.load(d_lse + numbers, mask=queries < sequence.queries, other=0.0)
-    tl.store(deltas + numbers, delta, mask=queries < sequence.queries)
+    top, log_total = load_softmax(softmax, numbers, queries < sequence.queries)
+    store_row_terms(row_terms, numbers, queries < sequence.queries, top, log_total, delta, cfg)
 
     if d_q is not None:
         q = load_rows(row_pointers(inputs.q, batch, head, stored), live, cfg.dim, cfg.dim_block)
-        saved = load_softmax(softmax, numbers[:, None], live)
         band = band_of(sequence, sizes, cfg)
         bounds = tile_bounds(band, row, tl.minimum(row + cfg.m, sequence.queries), cfg)
         both = walks(inputs, sizes, batch, head, row, bounds, cfg)
-        (stream,) = dropout_stream(inputs, sizes, sequence, head)
+        stream = dropout_stream(inputs, sizes, sequence, head)
         sums = tl.zeros((cfg.m, cfg.dim_block), tl.float32)
         for EDGE in tl.static_range(1 if cfg.one_loop else 0, 2):
-            following = column_at(both[EDGE], 0, cfg)
+            following = column_at(inputs, both[EDGE], 0, cfg)
             for step in range(both[EDGE].steps):
-                column, following = following, column_at(both[EDGE], step + 1, cfg)
+                column, following = following, column_at(inputs, both[EDGE], step + 1, cfg)
                 k, v = load_keys(inputs, (k_descriptor, v_descriptor), sequence, head // cfg.group, column, cfg, EDGE)
                 products, dp = dot(q, tl.trans(k), None, cfg), dot(upstream, tl.trans(v), None, cfg)
                 scores, cap_slope = score_tile(
                     products, inputs, sizes, sequence, band, both[EDGE], step, head, rows, column, cfg, EDGE
                 )
-                p = probabilities(scores, saved, inputs)
-                ds = score_gradient(p, dropped(dp, stream, row, column, cfg), delta[:, None], inputs)
-                sums = dot(ds if inputs.softcap is None else ds * cap_slope, k, sums, cfg)
+                p = probabilities(scores, top[:, None], log_total[:, None], inputs, cfg)
+                ds = score_gradient(p, dropped(dp, inputs, stream, row, column, cfg), delta[:, None], inputs)
+                sums = dot(ds * cap_slope, k, sums, cfg)
         store_rows(row_pointers(d_q, batch, head, stored), live, sums * inputs.scale, cfg.dim)
 
 
@@ -113,8 +125,8 @@ def _load_queries(
 ) -> tuple:
     q_from, d_from = (None, None) if EDGE and inputs.cu_queries is not None else descriptors
     start, remaining = sequence.q_start + column, sequence.queries - column if EDGE else None
-    q = load_visited(inputs.q, q_from, sequence.batch, head, start, remaining, cfg.n, cfg.dim, cfg.dim_block)
-    return q, load_visited(d_out, d_from, sequence.batch, head, start, remaining, cfg.n, cfg.v_dim, cfg.v_block)
+    q = load_visited(inputs.q, q_from, sequence.batch, head, start, remaining, cfg, 0)
+    return q, load_visited(d_out, d_from, sequence.batch, head, start, remaining, cfg, 1)
 
 
 @triton.jit
@@ -123,9 +135,8 @@ def key_gradients(
     sizes: tl.tuple,
     q_descriptor: tl.tensor,
     d_out_descriptor: tl.tensor,
-    softmax: tl.tuple,
     d_out: tl.tuple,
-    deltas: tl.tensor,
+    row_terms: tl.tensor,
     d_k: tl.tuple,
     d_v: tl.tuple,
     cfg: tl.constexpr,
@@ -147,30 +158,30 @@ def key_gradients(
     for member in range(cfg.group):
         head = kv_head * cfg.group + member
         both = walks(inputs, sizes, batch, head, row, bounds, cfg)
-        (stream,) = dropout_stream(inputs, sizes, sequence, head)
+        stream = dropout_stream(inputs, sizes, sequence, head)
         for EDGE in tl.static_range(1 if cfg.one_loop else 0, 2):
-            following = column_at(both[EDGE], 0, cfg)
+            following = column_at(inputs, both[EDGE], 0, cfg)
             for step in range(both[EDGE].steps):
-                column, following = following, column_at(both[EDGE], step + 1, cfg)
+                column, following = following, column_at(inputs, both[EDGE], step + 1, cfg)
                 q, upstream = _load_queries(
                     inputs, d_out, (q_descriptor, d_out_descriptor), sequence, head, column, cfg, EDGE
                 )
-                lanes = tl.arange(0, cfg.n)[None, :]
+                lanes = tl.arange(0, cfg.n)
                 numbers = row_numbers(sizes, sequence, head, column) + lanes
-                present = lanes < sequence.queries - column if EDGE else tl.full((1, cfg.n), 1, tl.int1)
-                saved = load_softmax(softmax, numbers, present)
+                present = lanes < sequence.queries - column if EDGE else tl.full((cfg.n,), 1, tl.int1)
+                top, log_total, delta = load_row_terms(row_terms, numbers, present, cfg)
                 products = dot(k, tl.trans(q), None, cfg)
                 if d_k is not None:
-                    dp, delta = dot(v, tl.trans(upstream), None, cfg), tl.load(deltas + numbers, present, 0.0)
+                    dp = dot(v, tl.trans(upstream), None, cfg)
                 scores, cap_slope = score_tile(
                     products, inputs, sizes, sequence, band, both[EDGE], step, head, rows, column, cfg, EDGE
                 )
-                p = probabilities(scores, saved, inputs)
+                p = probabilities(scores, top[None, :], log_total[None, :], inputs, cfg)
                 if d_v is not None:
-                    v_sums = dot(dropped(p, stream, row, column, cfg), upstream, v_sums, cfg)
+                    v_sums = dot(dropped(p, inputs, stream, row, column, cfg), upstream, v_sums, cfg)
                 if d_k is not None:
-                    ds = score_gradient(p, dropped(dp, stream, row, column, cfg), delta, inputs)
-                    k_sums = dot(ds if inputs.softcap is None else ds * cap_slope, q, k_sums, cfg)
+                    ds = score_gradient(p, dropped(dp, inputs, stream, row, column, cfg), delta[None, :], inputs)
+                    k_sums = dot(ds * cap_slope, q, k_sums, cfg)
 
     # Keys past the length were never masked above; each spoils only its own row.
     room = rows < sequence.key_room

@@ -14,7 +14,7 @@ from .memory import load_keys, load_rows, row_numbers, row_pointers, store_rows
 from .problem import Problem, Softmax
 from .ranges import assign, band_of, column_at, locate, tile_bounds, unpin, walks
 from .scores import LOG2_E, dot, dropout_stream, dropped, score_tile
-from .signature import count_slots, descriptors, launch_sweep, readable, view
+from .signature import count_slots, launch_sweep, readable, view
 
 MAX_SPLITS = tl.constexpr(128)
 _DECODE_QUERIES = 32
@@ -35,8 +35,8 @@ def attention_forward(problem: Problem, out: Tensor, softmax: Softmax, lse: Tens
         partials = torch.empty(shape, dtype=torch.float32, device=out.device)
     slots = count_slots(problem, queries * fold, tile.m)
     results = (view(out), softmax, lse, partials, pin(splits))
-    own = (*descriptors(tile, gpu, problem.k, problem.v), *results, pin(chunk))
-    launch_sweep(attend_rows, problem, tile, slots, batch * heads // fold * slots * splits, *own, fold=fold)
+    programs, visited = batch * heads // fold * slots * splits, (problem.k, problem.v)
+    launch_sweep(attend_rows, problem, tile, slots, programs, *results, pin(chunk), visited=visited, fold=fold)
     if splits > 1:
         launch_sweep(merge_splits, problem, Tile(1, 16, 4, 1), queries, batch * heads * queries, *results)
 
@@ -116,7 +116,7 @@ def _finish(
         tl.store(softmax.log_total + numbers, log_total, mask=live)
         tl.store(softmax.top + numbers, top, mask=live)
     elif softmax.top is not None:
-        tl.store(softmax.top + numbers, top + log_total / inputs.to_log2, mask=live)
+        tl.store(softmax.top + numbers, top * inputs.to_log2 + log_total, mask=live)
 
 
 @triton.jit
@@ -153,7 +153,7 @@ def attend_rows(
         first = tl.minimum(first + split * (chunk >> 2), end)
         end = tl.minimum(first + (chunk >> 2), end)
     both = walks(inputs, sizes, batch, head, row, (first, inner, inner_end, end), cfg)
-    (stream,) = dropout_stream(inputs, sizes, sequence, head)
+    stream = dropout_stream(inputs, sizes, sequence, head)
     q_pointers = row_pointers(inputs.q, batch, row_heads, sequence.q_start + rows)
     q = load_rows(q_pointers, rows < sequence.queries, cfg.dim, cfg.dim_block)
 
@@ -161,9 +161,9 @@ def attend_rows(
     top = tl.full((cfg.m,), float("-inf"), tl.float32)
     total, excess = tl.zeros((cfg.m,), tl.float32), tl.zeros((cfg.m,), tl.float32)
     for EDGE in tl.static_range(1 if cfg.one_loop else 0, 2):
-        following = column_at(both[EDGE], 0, cfg)
+        following = column_at(inputs, both[EDGE], 0, cfg)
         for step in range(both[EDGE].steps):
-            column, following = following, column_at(both[EDGE], step + 1, cfg)
+            column, following = following, column_at(inputs, both[EDGE], step + 1, cfg)
             k, v = load_keys(inputs, (k_descriptor, v_descriptor), sequence, head // cfg.group, column, cfg, EDGE)
             products = dot(q, tl.trans(k), None, cfg)
             scores = score_tile(
@@ -171,7 +171,7 @@ def attend_rows(
             )[0]
             p, top, excess, decay = _softmax_step(scores, top, excess, inputs.to_log2, cfg)
             total = total * decay + tl.sum(p, axis=1)
-            sums = dot(dropped(p, stream, start, column, cfg), v, sums * decay[:, None], cfg)
+            sums = dot(dropped(p, inputs, stream, start, column, cfg), v, sums * decay[:, None], cfg)
 
     if partials is None:
         _finish(sums, top, total, excess, inputs, sizes, sequence, heads, queries, (out, softmax, lse), cfg)

@@ -39,11 +39,20 @@ def attend(problem: Problem, qkv: Tensor | None, want_lse: bool, weights: bool |
 
 
 def _empty_like(x: Tensor, dim: int) -> Tensor:
-    """[batch, heads, length, dim], with heads and length stored in `x`'s order so that merging heads is free."""
+    """[batch, heads, length, dim], stored in `x`'s order so that merging the heads of a projection is free."""
     batch, heads, length, _ = x.shape
-    if x.stride(1) < x.stride(2):
-        return x.new_empty_strided((batch, heads, length, dim), (length * heads * dim, dim, heads * dim, 1))
-    return x.new_empty((batch, heads, length, dim))
+    batch_stride, head_stride, row_stride, _ = x.stride()
+    if head_stride >= row_stride:
+        return x.new_empty((batch, heads, length, dim))
+    width = heads * dim
+    strides = (width, dim, batch * width, 1) if 0 < batch_stride < row_stride else (length * width, dim, width, 1)
+    return x.new_empty_strided((batch, heads, length, dim), strides)
+
+
+def _empty_projection(qkv: Tensor) -> Tensor:
+    if 0 < qkv.stride(0) < qkv.stride(1):
+        return qkv.new_empty(qkv.transpose(0, 1).shape).transpose(0, 1)
+    return qkv.new_empty(qkv.shape)
 
 
 def _row_values(q: Tensor, wanted: bool = True) -> Tensor | None:
@@ -92,15 +101,15 @@ class _Attention(torch.autograd.Function):
         problem = Problem(*_split(q, k, v), bias, sinks, slopes, intervals, tiles, *ctx.numbers)  # type: ignore[call-arg,arg-type]
         needed = ctx.needs_input_grad
         if k is None:
-            d_inputs = [q.new_empty(q.shape) if needed[0] else None, None, None]
+            d_inputs = [_empty_projection(q) if needed[0] else None, None, None]
             d_qkv: Any = (None,) * 3 if d_inputs[0] is None else _split(d_inputs[0], None, None)
         else:
             d_qkv = d_inputs = [_empty_like(x, x.shape[3]) if needed[i] else None for i, x in enumerate((q, k, v))]
         d_bias = bias.new_empty(bias.shape) if needed[3] else None
-        delta = torch.empty_like(top, memory_format=torch.contiguous_format)
-        attention_backward(problem, out, Softmax(top, log_total), d_out, d_lse, delta, Gradients(*d_qkv, d_bias))
+        row_terms = top.new_empty((*top.shape, 2 if log_total is None else 4))
+        attention_backward(problem, out, Softmax(top, log_total), d_out, d_lse, row_terms, Gradients(*d_qkv, d_bias))
         d_sinks = None
         if needed[4]:
             share = torch.exp(sinks.float()[:, None] - top) * torch.exp2(-log_total)
-            d_sinks = -(share * delta).sum((0, 2)).to(sinks.dtype)
+            d_sinks = -(share * row_terms[..., 1]).sum((0, 2)).to(sinks.dtype)
         return *d_inputs, d_bias, d_sinks, None

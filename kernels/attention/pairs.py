@@ -3,6 +3,7 @@
 A program owns one tile of the result, and sums in it over whichever axes the result broadcasts along.
 """
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -12,10 +13,10 @@ from fusedformer.kernels.device import kernel_target
 from fusedformer.kernels.opaque import opaque
 
 from .configs import choose_tile
-from .memory import load_keys, load_rows, row_numbers, row_pointers
+from .memory import load_keys, load_row_terms, load_rows, load_softmax, row_numbers, row_pointers
 from .problem import Problem, Softmax
 from .ranges import band_of, column_at, locate, owned_sequence, tile_bounds, unpin, walks
-from .scores import dot, dropout_stream, dropped, load_softmax, probabilities, score_gradient, score_tile
+from .scores import dot, dropout_stream, dropped, probabilities, score_gradient, score_tile
 from .signature import View, count_slots, launch_sweep, readable
 
 
@@ -27,14 +28,19 @@ def attention_weights(problem: Problem, softmax: Softmax, weights: Tensor) -> No
 
 
 def launch_pairs(
-    problem: Problem, softmax: Softmax, d_out: View | None, delta: Tensor | None, result: Tensor, factor: float
+    problem: Problem,
+    softmax: Softmax | None,
+    d_out: View | None,
+    row_terms: Tensor | None,
+    result: Tensor,
+    factor: float,
 ) -> None:
     """Fill the contiguous `result` with the scores' gradient or, without `d_out`, the weights; times `factor`."""
     queries, keys = problem.q.shape[2], problem.k.shape[2]
     batch, heads, rows, columns = result.shape
     if rows < queries and columns == 1:  # a row each first, so that more than one program has work
-        by_row = result.new_empty((batch, heads, queries, 1), dtype=delta.dtype if delta is not None else None)
-        launch_pairs(problem, softmax, d_out, delta, by_row, factor)
+        by_row = result.new_empty((batch, heads, queries, 1), dtype=torch.float32)
+        launch_pairs(problem, softmax, d_out, row_terms, by_row, factor)
         result.copy_(by_row.sum(2, keepdim=True))
         return
     if problem.intervals.cu_queries is not None:
@@ -44,7 +50,7 @@ def launch_pairs(
     slots = count_slots(problem, keys, tile.n) if sum_queries else count_slots(problem, queries, tile.m)
     key_tiles = 1 if sum_queries or sum_keys else ceil_div(keys, tile.n)
     shape = (pin(batch), pin(heads), pin(rows), columns, pin(key_tiles))
-    own = (softmax, d_out, delta, result, shape, factor, sum_queries, sum_keys)
+    own = (softmax, d_out, row_terms, result, shape, factor, sum_queries, sum_keys)
     launch_sweep(sum_pairs, problem, tile, slots, batch * heads * slots * key_tiles, *own)
 
 
@@ -54,7 +60,7 @@ def sum_pairs(
     sizes: tl.tuple,
     softmax: tl.tuple,
     d_out: tl.tuple,
-    deltas: tl.tensor,
+    row_terms: tl.tensor,
     result: tl.tensor,
     shape: tl.tuple,
     factor: tl.tensor,
@@ -87,24 +93,26 @@ def sum_pairs(
                 first = tl.minimum(first, end)
             walk = walks(inputs, sizes, batch, head, row, (first, first, first, end), cfg)[1]
             for step in range(walk.steps):
-                column, rows = column_at(walk, step, cfg), row + tl.arange(0, cfg.m)[:, None]
+                column, queries = column_at(inputs, walk, step, cfg), row + tl.arange(0, cfg.m)
+                rows = queries[:, None]
                 live, stored = rows < sequence.queries, sequence.q_start + rows
-                numbers = row_numbers(sizes, sequence, head, rows)
+                numbers = row_numbers(sizes, sequence, head, queries)
                 q = load_rows(row_pointers(inputs.q, batch, head, stored), live, cfg.dim, cfg.dim_block)
                 k, v = load_keys(inputs, (None, None), sequence, head // cfg.group, column, cfg, True)
                 if d_out is not None:
                     upstream = load_rows(row_pointers(d_out, batch, head, stored), live, cfg.v_dim, cfg.v_block)
-                    delta = tl.load(deltas + numbers, mask=live, other=0.0)
-                saved = load_softmax(softmax, numbers, live)
-                (stream,) = dropout_stream(inputs, sizes, sequence, head)
+                    top, log_total, delta = load_row_terms(row_terms, numbers, queries < sequence.queries, cfg)
+                else:
+                    top, log_total = load_softmax(softmax, numbers, queries < sequence.queries)
+                stream = dropout_stream(inputs, sizes, sequence, head)
                 products = dot(q, tl.trans(k), None, cfg)
                 scores = score_tile(products, inputs, sizes, sequence, band, walk, step, head, rows, column, cfg, True)
-                p = probabilities(scores[0], saved, inputs)
+                p = probabilities(scores[0], top[:, None], log_total[:, None], inputs, cfg)
                 if d_out is None:
-                    values = dropped(p, stream, row, column, cfg)
+                    values = dropped(p, inputs, stream, row, column, cfg)
                 else:
-                    dp = dropped(dot(upstream, tl.trans(v), None, cfg), stream, row, column, cfg)
-                    values = score_gradient(p, dp, delta, inputs)
+                    dp = dropped(dot(upstream, tl.trans(v), None, cfg), inputs, stream, row, column, cfg)
+                    values = score_gradient(p, dp, delta[:, None], inputs)
                 sums += tl.where(live, values, 0.0)
 
     result += matrix.to(tl.int64) * (shape[2] >> 2) * shape[3]

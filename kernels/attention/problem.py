@@ -62,7 +62,7 @@ class Problem(NamedTuple):
 class Softmax(NamedTuple):
     """What the forward keeps of each row, float32 [batch, heads, L]: p = 2 ** ((score - top) * c - log_total).
 
-    Where scores are small enough to add the two without loss, `top` holds both and `log_total` is None.
+    Where scores are small enough to add the two without loss, `top` holds top * c + log_total and `log_total` is None.
     """
 
     top: Tensor | None

@@ -26,7 +26,7 @@ class Sequence(NamedTuple):
 
 
 class Band(NamedTuple):
-    """Row r sees column c when low <= c - r <= high and c < columns. None is no bound."""
+    """Row r sees column c when low <= c - r <= high and c < columns. `cfg.has_low` and `has_high` say which hold."""
 
     low: tl.tensor
     high: tl.tensor
@@ -45,8 +45,8 @@ class Walk(NamedTuple):
     jump: tl.tensor
     partial_step: tl.tensor  # where the plan's partial tiles begin
     partial_jump: tl.tensor
-    strip: tl.tensor
-    bits: tl.tensor  # the strip's first tile in `hidden_bits`
+    strip: tl.tensor  # offset into `inputs.strips`
+    bits: tl.tensor  # offset of the strip's first tile in `inputs.hidden_bits`
     bits_stride: tl.tensor
 
 
@@ -71,7 +71,7 @@ def assign(program: tl.tensor, sizes: tl.tuple, heads: tl.tensor, cfg: tl.conste
     members = tl.minimum(cluster, sizes.batch * heads - first)
     within = program - first * sizes.slots
     pair, slot = first + within % members, within // members
-    if cfg.has_right and not cfg.by_key:
+    if cfg.has_high and not cfg.by_key:
         slot = sizes.slots - 1 - slot
     if cfg.batch_first:
         batch, head = pair % sizes.batch, pair // sizes.batch
@@ -135,22 +135,17 @@ def locate(inputs: tl.tuple, sizes: tl.tuple, batch: tl.tensor, slot: tl.tensor,
 
 @triton.jit
 def band_of(sequence: tl.tuple, sizes: tl.tuple, cfg: tl.constexpr) -> Band:
-    if cfg.by_key:
-        low = -(sequence.offset + sizes.right) if cfg.has_right else None
-        high = sizes.left - sequence.offset if cfg.has_left else None
-    else:
-        low = sequence.offset - sizes.left if cfg.has_left else None
-        high = sequence.offset + sizes.right if cfg.has_right else None
-    return Band(low, high, sequence.queries if cfg.by_key else sequence.keys)
+    low, high = sequence.offset - sizes.left, sequence.offset + sizes.right
+    return Band(-high, -low, sequence.queries) if cfg.by_key else Band(low, high, sequence.keys)
 
 
 @triton.jit
 def tile_bounds(band: tl.tuple, row: tl.tensor, row_end: tl.tensor, cfg: tl.constexpr) -> tuple:
     """Tile numbers: some of the rows see [first, end), and all of them see the whole of [inner, inner_end)."""
     outer, inner, inner_end, outer_end = row * 0, row * 0, band.columns, band.columns
-    if band.low is not None:
+    if cfg.has_low:
         outer, inner = tl.maximum(row + band.low, 0), tl.maximum(row_end - 1 + band.low, 0)
-    if band.high is not None:
+    if cfg.has_high:
         inner_end = _clamp(row + band.high + 1, 0, band.columns)
         outer_end = _clamp(row_end + band.high, 0, band.columns)
     live = (outer < outer_end) & (row < row_end)
@@ -180,59 +175,72 @@ def walks(
     inner = _clamp(inner, first, end)
     inner_end = inner if cfg.one_loop else _clamp(inner_end, inner, end)
     if inputs.strips is None:
-        full = Walk(inner_end - inner, inner, None, None, None, None, None, None, None)
-        edge = Walk(end - first - full.steps, first, inner - first, full.steps, None, None, None, None, None)
+        full = Walk(inner_end - inner, inner, 0, 0, 0, 0, 0, 0, 0)
+        edge = Walk(end - first - full.steps, first, inner - first, full.steps, 0, 0, 0, 0, 0)
     else:
         matrix = tl.minimum(batch, sizes.plan_batch - 1) * sizes.plan_heads + tl.minimum(head, sizes.plan_heads - 1)
         strips = sizes.plan_k_tiles if cfg.by_key else sizes.plan_q_tiles
         count = sizes.plan_q_tiles if cfg.by_key else sizes.plan_k_tiles
         number = tl.minimum(row // TILE, strips - 1)
-        strip = inputs.strips + (matrix * strips + number).to(tl.int64) * (4 * count + 2)
-        bits, bits_stride = None, None
-        if inputs.hidden_bits is not None:
-            tile = matrix * strips * count + (number if cfg.by_key else number * count)
-            bits = inputs.hidden_bits + (tile.to(tl.int64) * 2 + (1 if cfg.by_key else 0)) * (TILE * WORDS)
-            bits_stride = tl.cast(strips if cfg.by_key else 1, tl.int64) * (2 * TILE * WORDS)
-        before = strip + 2 * count
+        strip = (matrix * strips + number).to(tl.int64) * (4 * count + 2)
+        tile = matrix * strips * count + (number if cfg.by_key else number * count)
+        bits = (tile.to(tl.int64) * 2 + (1 if cfg.by_key else 0)) * (TILE * WORDS)
+        bits_stride = tl.cast(strips if cfg.by_key else 1, tl.int64) * (2 * TILE * WORDS)
+        before = inputs.strips + strip + 2 * count
         a, b = _rank(before, first, count, cfg), _rank(before, inner, count, cfg)
         c, d = _rank(before, inner_end, count, cfg), _rank(before, end, count, cfg)
         e, f = _rank(before + count + 1, first, count, cfg), _rank(before + count + 1, end, count, cfg)
         cut = b - a + d - c  # full in the plan, but crossed by the band
-        full = Walk(c - b, b, None, None, None, None, strip, None, None)
+        full = Walk(c - b, b, 0, 0, 0, 0, strip, 0, 0)
         edge = Walk(cut + f - e, a, b - a, c - b, cut, count * cfg.span + e - d, strip, bits, bits_stride)
     return full, edge
 
 
 @triton.jit
-def column_at(walk: tl.tuple, step: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
+def column_at(inputs: tl.tuple, walk: tl.tuple, step: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
     """The first column of the tile at `step`. Loops ask one step ahead, which keeps their loads pipelined."""
-    place = walk.start + step
-    if walk.jump is not None:
-        place += tl.where(step >= walk.jump_step, walk.jump, 0)
-    if walk.partial_jump is not None:
+    place = walk.start + step + tl.where(step >= walk.jump_step, walk.jump, 0)
+    if inputs.strips is not None:
         place += tl.where(step >= walk.partial_step, walk.partial_jump, 0)
-    if walk.strip is not None:
-        place = tl.load(walk.strip + place // cfg.span, mask=step < walk.steps, other=0) * cfg.span + place % cfg.span
+        listed = tl.load(inputs.strips + walk.strip + place // cfg.span, mask=step < walk.steps, other=0)
+        place = listed * cfg.span + place % cfg.span
     return place * cfg.n
 
 
 @triton.jit
+def _bits_from(first: tl.tensor) -> tl.tensor:
+    """A word whose bits from `first` on are set."""
+    return tl.where(first < 32, -1 << _clamp(first, 0, 31), 0)
+
+
+@triton.jit
 def visible(
-    band: tl.tuple, walk: tl.tuple, step: tl.tensor, rows: tl.tensor, column: tl.tensor, cfg: tl.constexpr
+    inputs: tl.tuple,
+    band: tl.tuple,
+    walk: tl.tuple,
+    step: tl.tensor,
+    rows: tl.tensor,
+    column: tl.tensor,
+    cfg: tl.constexpr,
 ) -> tl.tensor:
     """Bool, broadcasting to [m, n], for `rows` [m, 1] and the tile that starts at `column`."""
-    lanes = tl.arange(0, cfg.n)[None, :]
-    end = band.columns if band.high is None else tl.minimum(rows + band.high + 1, band.columns)
-    seen = lanes < end - column
-    if band.low is not None:
-        seen &= lanes >= rows + band.low - column
-    if walk.bits is not None:
+    first = rows + band.low - column
+    end = (tl.minimum(rows + band.high + 1, band.columns) if cfg.has_high else band.columns) - column
+    if inputs.hidden_bits is None:
+        lanes = tl.arange(0, cfg.n)[None, :]
+        seen = (lanes >= first) & (lanes < end) if cfg.has_low else lanes < end
+    else:  # the band joins the words, which leaves one test for each score
         LANES: tl.constexpr = min(cfg.n, 32)
-        words = walk.bits + column // cfg.n // cfg.span * walk.bits_stride + column % TILE // 32
-        words += rows % TILE * WORDS + tl.arange(0, cfg.n // LANES)[None, :]
-        hidden = tl.load(words, mask=step >= walk.partial_step, other=0)
+        words = tl.arange(0, cfg.n // LANES)[None, :]
+        tile = inputs.hidden_bits + walk.bits + column // cfg.n // cfg.span * walk.bits_stride
+        word = tl.multiple_of(column % TILE // 32, cfg.n // LANES)
+        hidden = tl.load(tile + word + rows % TILE * WORDS + words, mask=step >= walk.partial_step, other=0)
         if cfg.n < 32:
             hidden >>= column % 32
-        hidden = hidden[:, :, None] & (1 << tl.arange(0, LANES))[None, None, :]
-        seen &= tl.reshape(hidden, (cfg.m, cfg.n)) == 0
+        hidden |= _bits_from(end - 32 * words)
+        if cfg.has_low:
+            hidden |= ~_bits_from(first - 32 * words)
+        # Bits 1 and 2 of a lane choose the thread. Shifting by those first leaves each thread constant masks.
+        lanes = tl.arange(0, LANES)[None, None, :]
+        seen = tl.reshape((hidden[:, :, None] >> (lanes & 6)) & (1 << (lanes & 25)), (cfg.m, cfg.n)) == 0
     return seen

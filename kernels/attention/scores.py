@@ -55,10 +55,10 @@ def score_tile(
     cfg: tl.constexpr,
     EDGE: tl.constexpr,
 ) -> tuple:
-    """Scores from q . k for `rows` [m, 1], -inf where hidden; and the soft cap's slope, or None."""
+    """Scores from q . k for `rows` [m, 1], -inf where hidden; and the soft cap's slope."""
     columns = tl.multiple_of(column, cfg.n) + tl.arange(0, cfg.n)[None, :]
     i, j = (columns, rows) if cfg.by_key else (rows, columns)
-    scores, cap_slope = products, None
+    scores, cap_slope = products, 1.0
     if inputs.softcap is not None:
         squashed = _tanh(scores * (inputs.scale / inputs.softcap))
         scores, cap_slope = squashed * inputs.softcap, 1 - squashed * squashed
@@ -70,40 +70,36 @@ def score_tile(
     if inputs.bias is not None and (EDGE or not cfg.bias_planned):
         scores += _load_bias(inputs, sequence, head, i, j, cfg)
     if EDGE:
-        scores = tl.where(visible(band, walk, step, rows, column, cfg), scores, float("-inf"))
+        scores = tl.where(visible(inputs, band, walk, step, rows, column, cfg), scores, float("-inf"))
     return scores, cap_slope
 
 
 @triton.jit
 def dropout_stream(inputs: tl.tuple, sizes: tl.tuple, sequence: tl.tuple, head: tl.tensor) -> tuple:
-    """(stream,), where the stream is None without dropout."""
-    stream = None
-    if inputs.dropout.seed is not None:
-        stream = open_stream(inputs.dropout, sequence.number * sizes.heads + head)
-    return (stream,)
+    return (0,) if inputs.dropout.seed is None else open_stream(inputs.dropout, sequence.number * sizes.heads + head)
 
 
 @triton.jit
-def dropped(x: tl.tensor, stream: tl.tuple, row: tl.tensor, column: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
+def dropped(
+    x: tl.tensor, inputs: tl.tuple, stream: tl.tuple, row: tl.tensor, column: tl.tensor, cfg: tl.constexpr
+) -> tl.tensor:
     """`x` with the dropped elements zeroed. Callers apply the gain once, after their sums."""
-    if stream is not None:
-        x = tl.where(keep_tile(stream, row, column, cfg.m, cfg.n, cfg.by_key), x, 0.0)
+    if inputs.dropout.seed is not None:
+        # With a literal zero the compiler selects after narrowing to 16 bits, and has to repack every pair.
+        x = tl.where(keep_tile(stream, row, column, cfg.m, cfg.n, cfg.by_key), x, inputs.dropout.gain * 0.0)
     return x
 
 
 @triton.jit
-def load_softmax(softmax: tl.tuple, numbers: tl.tensor, live: tl.tensor) -> tuple:
-    log_total = None
-    if softmax.log_total is not None:
-        log_total = tl.load(softmax.log_total + numbers, mask=live, other=0.0)
-    return tl.load(softmax.top + numbers, mask=live, other=0.0), log_total
-
-
-@triton.jit
-def probabilities(scores: tl.tensor, saved: tl.tuple, inputs: tl.tuple) -> tl.tensor:
-    # Subtracting first keeps finfo.min from overflowing. A huge score may round above the forward's top.
-    exponent = tl.minimum(scores - saved[0], 0.0, propagate_nan=tl.PropagateNan.ALL) * inputs.to_log2
-    return tl.exp2(exponent if saved[1] is None else exponent - saved[1])
+def probabilities(
+    scores: tl.tensor, top: tl.tensor, log_total: tl.tensor, inputs: tl.tuple, cfg: tl.constexpr
+) -> tl.tensor:
+    if cfg.natural:  # subtracting first keeps finfo.min from overflowing
+        exponent = (scores - top) * inputs.to_log2 - log_total
+    else:
+        exponent = scores * inputs.to_log2 - top
+    # A huge score may round far above the forward's top.
+    return tl.exp2(tl.minimum(exponent, 0.0, propagate_nan=tl.PropagateNan.ALL))
 
 
 @triton.jit

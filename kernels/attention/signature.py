@@ -9,7 +9,7 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from fusedformer.kernels.arguments import ceil_div, pin
-from fusedformer.kernels.device import INTERPRETED, Target
+from fusedformer.kernels.device import INTERPRETED, kernel_target
 from fusedformer.kernels.launch import constants, launch
 from fusedformer.kernels.seed import Dropout
 
@@ -81,8 +81,8 @@ class Settings(NamedTuple):
     v_block: int
     group: int  # query heads for each KV head
     fold: int  # query heads that share a program's rows
-    has_left: bool
-    has_right: bool
+    has_low: bool  # of `ranges.Band`
+    has_high: bool
     has_offset: bool
     natural: bool  # scores are scaled before the softmax, not inside its exponent
     precision: str
@@ -91,6 +91,8 @@ class Settings(NamedTuple):
     bias_planned: bool  # full tiles have a bias of zero
     batch_first: bool  # neighbouring programs share a head, and so a bias
     span: int  # visited tiles for each tile of the plan
+    first_stride: int  # row strides of the two visited tensors, or 0 to read them at run time
+    second_stride: int
     fma: bool
 
 
@@ -128,12 +130,18 @@ def count_slots(problem: Problem, length: int, rows: int) -> int:
     return ceil_div(length, rows) if cu is None else length // rows + cu.shape[0]
 
 
-def descriptors(tile: Tile, gpu: Target, first: Tensor, second: Tensor) -> tuple[Any, Any]:
+def _descriptors(tile: Tile, first: Tensor, second: Tensor) -> tuple[Any, Any]:
     """For the two tensors that a kernel visits; (None, None) to read them through pointers."""
-    if not tile.tma or gpu.arch < 90 or 0 in first.stride() or 0 in second.stride():
+    if not tile.tma or kernel_target(first).arch < 90 or 0 in first.stride() or 0 in second.stride():
         return None, None
     a, b = (TensorDescriptor(x, x.shape, x.stride(), [1, 1, tile.n, block_dim(x.shape[3])]) for x in (first, second))
     return a, b
+
+
+def _fixed_stride(x: Tensor) -> int:
+    """A row stride known at compile time saves a pair of registers a load. Sequence-first, it varies with the batch."""
+    batch, _, row, _ = x.stride()
+    return row if (batch >= row or x.shape[0] == 1) and x.shape[2] > 1 else 0
 
 
 def _dense(x: Tensor | None) -> Tensor | None:
@@ -141,9 +149,17 @@ def _dense(x: Tensor | None) -> Tensor | None:
 
 
 def launch_sweep(
-    kernel: Any, problem: Problem, tile: Tile, slots: int, programs: int, *own: Any, by_key: bool = False, fold: int = 1
+    kernel: Any,
+    problem: Problem,
+    tile: Tile,
+    slots: int,
+    programs: int,
+    *own: Any,
+    visited: tuple[Tensor, Tensor] | None = None,
+    by_key: bool = False,
+    fold: int = 1,
 ) -> None:
-    """Launch `kernel(inputs, sizes, *own, cfg)`."""
+    """Launch `kernel(inputs, sizes, *own, cfg)`, with a descriptor for each `visited` tensor ahead of `own`."""
     q, k, v, bias, sinks, slopes, intervals, tiles, dropout, scale, softcap, tf32 = problem
     (batch, heads, queries, dim), (_, kv_heads, keys, v_dim) = q.shape, v.shape
     left, right, offset, offsets, key_lengths, cu_queries, cu_keys = intervals
@@ -189,8 +205,8 @@ def launch_sweep(
         block_dim(v_dim),
         group,
         fold,
-        left is not None,
-        right is not None,
+        (right if by_key else left) is not None,
+        (left if by_key else right) is not None,
         offset is not None,
         natural,
         precision,
@@ -199,8 +215,11 @@ def launch_sweep(
         tiles.by_query is not None and tiles.hidden_bits is None,
         bias is not None and bias.shape[0] == 1 and bias.shape[1] > 1,
         span,
+        *((0, 0) if visited is None else map(_fixed_stride, visited)),
         tile.fma,
     )
+    if visited is not None:
+        own = (*_descriptors(tile, *visited), *own)
     arguments = (inputs, Sizes(*map(pin, sizes + plan_shape)), *own, constants(settings))
     launch(
         kernel, programs, q.device, *arguments, warps=tile.warps, stages=tile.stages, registers=tile.registers or None

@@ -1,0 +1,49 @@
+"""Attention calls that cover every kernel feature."""
+
+import torch
+
+import fusedformer as ff
+
+
+def meta(*shape, dtype=torch.bfloat16, grad=False):
+    return torch.empty(shape, dtype=dtype, device="meta", requires_grad=grad)
+
+
+def call(dim=64, queries=2001, keys=2001, *, batch=2, kv_heads=4, dtype=torch.bfloat16, train=True, **options):
+    q = meta(batch, 4, queries, dim, dtype=dtype, grad=train)
+    k, v = (meta(batch, kv_heads, keys, dim, dtype=dtype, grad=train) for _ in range(2))
+    results = ff.attention(q, k, v, **options)
+    if train:
+        (results[0] if isinstance(results, tuple) else results).sum().backward()
+
+
+def lengths(count=2):
+    return meta(count, dtype=torch.int32)
+
+
+def keep(*shape):
+    return ff.Mask(keep=meta(*shape, dtype=torch.bool))
+
+
+CASES = {
+    "causal, dim 128": lambda: call(128, mask=ff.Mask(causal=True)),
+    "mask tensor, dropout": lambda: call(mask=keep(2, 1, 2001, 2001), dropout_p=0.1),
+    "documents, dropout": lambda: call(batch=1, mask=ff.Mask(cu_seqlens=lengths(9)), dropout_p=0.1),
+    "trainable bias, padding": lambda: call(128, mask=keep(2, 1, 1, 2001), bias=meta(1, 4, 2001, 2001, grad=True)),
+    "additive mask": lambda: call(bias=meta(2001, 2001, dtype=torch.float32), train=False),
+    "float32": lambda: call(dtype=torch.float32, mask=ff.Mask(causal=True), train=False),
+    "decoding": lambda: call(128, 1, 9000, kv_heads=1, mask=ff.Mask(key_lengths=lengths()), train=False),
+    "score features, weights": lambda: call(
+        40,
+        mask=ff.Mask(window=(100, 3), q_offset=lengths()),
+        softcap=30.0,
+        sinks=meta(4),
+        alibi_slopes=meta(4),
+        return_lse=True,
+        return_weights="mean",
+        train=False,
+    ),
+    "size 1 everywhere": lambda: call(16, 1, 1, batch=1, kv_heads=1, dtype=torch.float16, bias=meta(1, grad=True)),
+    "dim 256": lambda: call(256, mask=keep(2001, 2001)),
+}
+PORTABLE = ["dim 256"]
