@@ -27,6 +27,7 @@ from fusedformer.kernels.norm.rows import (
 from fusedformer.kernels.opaque import opaque
 from fusedformer.kernels.seed import Dropout
 
+HELD_COLUMNS = tl.constexpr(4096)  # a wider weight is read for each tile, since the registers are full
 # The second launch's tile: many narrow programs, each with all of its loads in flight at once.
 SHARES, STRIP = tl.constexpr(512), tl.constexpr(16)
 
@@ -49,7 +50,7 @@ def norm_backward(
 ) -> None:
     program, programs = tl.program_id(0), tl.num_programs(0)
     in_width = column_indices(cfg) < cfg.width
-    if weight is not None:
+    if weight is not None and cfg.columns <= HELD_COLUMNS:
         gain = load_parameter(weight, cfg)
     if dropout.seed is not None:
         stream = open_stream(dropout, 0)
@@ -76,7 +77,7 @@ def norm_backward(
             d_weight += tl.sum(g * normed, 0)
             d_bias += tl.sum(g, 0)
             if weight is not None:
-                g *= gain
+                g *= gain if cfg.columns <= HELD_COLUMNS else load_parameter(weight, cfg)
             if cfg.centered:
                 along, shift = row_means(g * normed, g, cfg)
                 g -= shift[:, None]

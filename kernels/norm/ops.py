@@ -31,11 +31,13 @@ def add_norm(
     second_dtype: torch.dtype | None,
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     """`y`, the sum (meaningful only with `return_sum`), and `y` in the second dtype."""
-    inputs = (x, residual, *[p if p is None else p.contiguous() for p in (weight, bias, x_bias)])
+    inputs: Any = (x, residual, *[p if p is None else p.contiguous() for p in (weight, bias, x_bias)])
     training = needs_grad(*inputs)
     x_is_sum = residual is None and x_bias is None and not dropout_p
     dtypes = (out_dtype, second_dtype, sum_dtype if (return_sum or training) and not x_is_sum else None)
     if training:
+        if torch.compiler.is_compiling():  # dynamo loses a gradient of a tensor that is passed twice
+            inputs = tuple(t if t is None else t.view_as(t) for t in inputs)
         y, second, total = _AddNorm.apply(*inputs, eps, dropout_p, centered, *dtypes)
     else:
         y, second, total = (_rows_like(x, dtype) for dtype in dtypes)

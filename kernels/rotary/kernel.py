@@ -11,7 +11,7 @@ from fusedformer.kernels.arguments import ceil_div, next_power_of_2
 from fusedformer.kernels.launch import constants, launch
 from fusedformer.kernels.opaque import opaque
 
-TURN = tl.constexpr(2 * math.pi)
+PI = tl.constexpr(math.pi)
 PROGRAM_ELEMENTS = 4096  # of the tensor with the most heads: 32 a thread, enough to hide the sines
 
 
@@ -69,12 +69,19 @@ def _rotate(source: tl.tuple, targets: tl.tuple, cos: tl.tensor, sin: tl.tensor,
 
 @triton.jit
 def _cos_sin(position: tl.tensor, inv_freq: tl.tensor, cfg: tl.constexpr) -> tuple:
-    # A float32 product is off by up to 0.004 radians at position 128k, so whole turns are removed in float64.
-    pairs = tl.arange(0, cfg.pair_tile)
+    # A float32 product is off by up to 0.004 radians at position 128k, so half turns are removed in float64.
+    pairs = tl.arange(0, cfg.pair_tile)[None, :]
     frequency = tl.load(inv_freq + pairs, pairs < cfg.pairs, other=0.0).to(tl.float64)
-    turns = position.to(tl.float64) * frequency * (1 / TURN)
-    angle = (turns - tl.floor(turns + 0.5)).to(tl.float32) * (-TURN if cfg.inverse else TURN)
-    return tl.cos(angle)[None, :], tl.sin(angle)[None, :]
+    half_turns = position.to(tl.float64) * frequency * (1 / PI)
+    whole = tl.floor(half_turns + 0.5)
+    sign = 1.0 - 2.0 * (whole.to(tl.int64) & 1).to(tl.float32)
+    angle = (half_turns - whole).to(tl.float32) * (-PI if cfg.inverse else PI)
+    # Within a quarter turn of zero, seven terms of Taylor's series reach float32. `tl.sin` is far longer, and spills.
+    cos, sin, square = 1.0, 1.0, angle * angle
+    for n in tl.static_range(12, 0, -2):
+        cos = 1.0 - cos * square * (1 / (n * (n - 1)))
+        sin = 1.0 - sin * square * (1 / (n * (n + 1)))
+    return sign * cos, sign * angle * sin
 
 
 @triton.jit(do_not_specialize=["length", "position_stride", "sequence_stride", "cache_rows", "capacity"])
@@ -118,9 +125,10 @@ def rotary_kernel(
             row = batch
             if sequences is not None:
                 row = tl.load(sequences + batch * sequence_stride + index).to(tl.int64)
-            fits = ((row >= 0) & (row < cache_rows) & (position >= 0) & (position < capacity),)
-            targets = targets + (_heads(k_cache, row, position, heads) + fits,)
-            v_targets = (_heads(v_cache, row, position, heads) + fits,)
+            row, slot = row + tl.zeros_like(heads), position + tl.zeros_like(heads)
+            fits = ((row >= 0) & (row < cache_rows) & (slot >= 0) & (slot < capacity),)
+            targets = targets + (_heads(k_cache, row, slot, heads) + fits,)
+            v_targets = (_heads(v_cache, row, slot, heads) + fits,)
             _copy(_heads(v, batch, index, heads) + live, v_targets, 0, cfg.v_dim, cfg.v_tile)
         _rotate(_heads(k, batch, index, heads) + live, targets, cos, sin, cfg)
 

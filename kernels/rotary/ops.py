@@ -19,7 +19,8 @@ def _rotated(q: Tensor | None, k: Tensor | None, positions: Tensor, inv_freq: Te
 
 def rotary(q: Tensor, k: Tensor, positions: Tensor, inv_freq: Tensor) -> tuple[Tensor, Tensor]:
     if needs_grad(q, k):
-        return _Rotary.apply(q, k, positions, inv_freq)
+        # Dynamo loses a gradient of a tensor that is passed twice.
+        return _Rotary.apply(q, k.view_as(k) if k is q else k, positions, inv_freq)
     return _rotated(q, k, positions, inv_freq, False)
 
 

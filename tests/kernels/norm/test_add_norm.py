@@ -233,6 +233,11 @@ def test_torch_compile_with_dynamic_shapes(options):
         check(partial(seeded, compiled), partial(textbook, keep=keep, **options), **tensors(rows, 24))
 
 
+def test_torch_compile_with_one_tensor_passed_twice():
+    compiled = torch.compile(lambda x, p: ff.add_norm(x, x, p, p), fullgraph=True, backend="aot_eager")
+    check(compiled, lambda x, p: textbook(x, x, p, p), x=randn(3, 24, grad=True), p=randn(24, grad=True))
+
+
 def test_the_operators_pass_opcheck():
     x, weight, no_dropout = randn(4, 16), randn(16), (None, 2, 1.0)
     y, total, stats = torch.zeros_like(x), torch.zeros_like(x), x.new_zeros(4, 2)

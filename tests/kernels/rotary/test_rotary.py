@@ -150,6 +150,8 @@ def test_torch_compile_with_dynamic_shapes():
             _, new_k = into_cache(q, k, v, positions, k_cache, v_cache, inv_freq=inv_freq)
         assert torch.equal(k_cache[:, :, :length], new_k) and torch.equal(v_cache[:, :, :length], v)
         check(rotary, textbook, q=q.requires_grad_(), k=k.requires_grad_(), positions=positions, inv_freq=inv_freq)
+    twice = compile(lambda x: ff.rotary(x, x, positions, inv_freq=inv_freq))
+    check(twice, lambda x: textbook(x, x, positions, inv_freq), x=q)
 
 
 def test_the_operator_passes_opcheck():
