@@ -1,0 +1,233 @@
+"""On a GPU these replay real graphs. Without one, only the recorder is replaced."""
+
+import copy
+import gc
+import pickle
+import threading
+import weakref
+
+import pytest
+import torch
+from torch import nn
+
+import fusedformer as ff
+from fusedformer import graphs
+from support.judge import DEVICE, on_kernels, randn
+from support.modules import WIDTH, as_float, encoder, fused_copy, future, ordinary_path, pattern, right_padding
+
+
+class Rerunner:
+    """Like a graph, repeats what it recorded on the same buffers and writes the same output."""
+
+    def __init__(self, device):
+        self.follow_last_replay = lambda: None
+
+    def record(self, call):
+        dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None
+
+        def rerun():  # on PyTorch's operators, to save the interpreter's time: the warm-up ran the kernels
+            with ff.backend("torch"), torch.autocast("cpu", dtype, dtype is not None, cache_enabled=False):
+                return call()
+
+        output = rerun().fill_(torch.nan)
+        return lambda: output.copy_(rerun()), output
+
+
+@pytest.fixture(autouse=True)
+def captures(monkeypatch):
+    """A list that grows by one with each capture."""
+    if DEVICE == "cpu":
+        monkeypatch.setattr(graphs, "can_capture", lambda x: True)
+        monkeypatch.setattr(graphs, "Recorder", Rerunner)
+    made, record = [], graphs.Recorder.record
+    monkeypatch.setattr(graphs.Recorder, "record", lambda *args: made.append(None) or record(*args))
+    with torch.no_grad():
+        yield made
+
+
+def graphed(layers=1, drop_padding=False, **options):
+    return ff.fuse(encoder(layers, **options).eval(), cuda_graphs=True, drop_padding=drop_padding)
+
+
+def assert_right(model, src, mask=None, padding=None, dropped=True, tolerance=2e-5, **hint):
+    out = model(src, mask, padding, **hint)
+    with ordinary_path():
+        expected = ff.unfuse(copy.deepcopy(model))(src, mask, padding, **hint)
+    if padding is not None and dropped:
+        hidden = padding.bool() if model.layers[0].self_attn.batch_first else padding.bool().T
+        expected[hidden] = 0 if model.norm is None else model.norm.bias
+    torch.testing.assert_close(out, expected, rtol=tolerance, atol=tolerance)
+    return out
+
+
+def test_ragged_batches_share_a_graph_and_outputs_stay_valid(captures):
+    model, outputs = graphed(2, norm=True), []
+    with on_kernels():
+        for lengths in (9, 3, 0), (2,), (1, 1, 7, 5, 9), (9, 9):
+            out = assert_right(model, randn(len(lengths), 9, WIDTH), padding=right_padding(9, *lengths))
+            outputs.append((out, out.clone()))
+        assert_right(model, randn(1, 11, WIDTH))
+    assert len(captures) == 1 and all(torch.equal(*pair) for pair in outputs)
+
+
+def test_a_batch_that_fills_its_graph_is_not_packed(captures):
+    model = graphed()
+    first, second = (assert_right(model, randn(2, 32, WIDTH)) for _ in range(2))
+    assert len(captures) == 1 and not torch.equal(first, second)
+
+
+def test_one_bad_input_does_not_spoil_the_next():
+    model = graphed()
+    model(torch.full((1, 20, WIDTH), torch.nan, device=DEVICE))
+    assert_right(model, randn(1, 5, WIDTH))
+
+
+@pytest.mark.parametrize("drop", [False, True])
+def test_other_masks_are_inputs_of_the_graph(captures, drop):
+    model = graphed(norm_first=True, batch_first=False, drop_padding=drop)
+    for rows, mask in (("xx.x.", "xxxxx"), randn(5, 5)), (("..xxx", "x...."), randn(5, 5)):
+        assert_right(model, randn(5, 2, WIDTH), mask, as_float(pattern(*rows)), dropped=drop)
+    assert len(captures) == 1
+
+
+def test_causal_and_full_attention_get_different_graphs(captures):
+    model, src = graphed(drop_padding=True, batch_first=False), randn(5, 2, WIDTH)
+    assert_right(model, src)
+    assert_right(model, src, future(5), is_causal=True)
+    assert_right(model, src, future(5), pattern("x.xx.", "xxxxx"))
+    assert len(captures) == 2
+
+
+def _replace_data(layer):
+    layer.linear1.weight.data = torch.randn_like(layer.linear1.weight) / 8
+
+
+CHANGES = {
+    "moved": _replace_data,
+    "replaced": lambda layer: setattr(layer.norm1, "bias", nn.Parameter(randn(WIDTH))),
+    "new child": lambda layer: setattr(layer, "norm2", nn.LayerNorm(WIDTH, device=DEVICE)),
+    "eps": lambda layer: setattr(layer.norm2, "eps", 1.0),
+    "activation": lambda layer: setattr(layer, "activation", nn.SiLU()),
+    "dropout": lambda layer: setattr(layer.dropout1.train(), "p", 1.0),
+    "hooked": lambda layer: layer.linear2.register_forward_hook(lambda module, args, out: out * 2),
+    "own forward": lambda layer: setattr(layer.dropout2, "forward", torch.neg),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_change_to_the_model_shows_in_the_next_call(captures, change):
+    model, src = graphed(), randn(1, 5, WIDTH)
+    before = model(src)
+    CHANGES[change](model.layers[0])
+    assert not torch.allclose(assert_right(model, src), before)
+    assert len(model.graphs) == len(captures) - 1 == (change not in ("hooked", "own forward"))
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_weights_updated_in_place_need_no_new_graph(captures, autocast):
+    model, src = graphed(), randn(1, 5, WIDTH)
+    for _ in range(2):
+        with torch.autocast(DEVICE, torch.bfloat16, autocast), torch.inference_mode():
+            assert_right(model, src, tolerance=0.1 if autocast else 2e-5)
+        model.load_state_dict(encoder(1).state_dict())
+    with torch.autocast(DEVICE, torch.bfloat16, autocast):
+        model(src)  # a graph made in inference mode works outside it
+    assert len(captures) == 1
+
+
+def test_copies_start_without_graphs_and_the_model_is_freed():
+    model, src = graphed(), randn(1, 5, WIDTH)
+    expected = model(src)
+    for twin in copy.deepcopy(model), pickle.loads(pickle.dumps(model)):
+        assert len(twin.graphs) == 0
+        torch.testing.assert_close(twin(src), expected)
+    assert len(model.graphs) == 1 and len(model.to(DEVICE).graphs) == 0
+    model(src)
+    reference = weakref.ref(model.graphs)
+    del model
+    gc.collect()
+    assert reference() is None
+
+
+def test_what_is_not_small_inference_runs_eagerly(captures, monkeypatch):
+    model = graphed()
+    with torch.enable_grad():
+        assert model(randn(1, 5, WIDTH)).requires_grad
+    with ff.backend("torch"):
+        model(randn(1, 5, WIDTH))
+    monkeypatch.setattr(ff.nn.transformer, "MAX_TOKENS", 4)
+    assert_right(model, randn(1, 5, WIDTH))
+    assert not captures
+
+
+def test_the_number_of_graphs_is_bounded(captures, monkeypatch):
+    monkeypatch.setattr(graphs, "MAX_GRAPHS", 1)
+    model = graphed()
+    for length in 3, 4, 3:
+        assert_right(model, randn(1, length, WIDTH), randn(length, length))
+    assert len(captures) == 1
+
+
+def test_token_counts_round_up_to_few_sizes():
+    counts = {tokens: graphs.round_up(tokens, 1)[0] for tokens in range(graphs.MAX_TOKENS + 1)}
+    assert all(tokens <= size <= max(128, 1.5 * tokens) for tokens, size in counts.items())
+    assert len(set(counts.values())) <= 16
+
+
+@pytest.mark.gpu
+def test_a_replay_launches_nothing_from_python():
+    from fusedformer.kernels.launch import record_launches
+
+    model, src = graphed(), randn(1, 64, WIDTH)
+    model(src)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        with record_launches() as launches:
+            model(src)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert not launches
+
+
+@pytest.mark.gpu
+def test_threads_on_their_own_streams_share_a_model():
+    model, inputs, outputs = graphed(2), [randn(1, 5 + 20 * i, WIDTH) for i in range(4)], {}
+    expected = [assert_right(model, src) for src in inputs]
+    torch.cuda.synchronize()
+
+    def serve(index):
+        with torch.no_grad(), torch.cuda.stream(torch.cuda.Stream()):
+            outputs[index] = [model(inputs[index]) for _ in range(50)]
+
+    threads = [threading.Thread(target=serve, args=(index,)) for index in range(4)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    torch.cuda.synchronize()
+    assert all(torch.equal(out, expected[index]) for index in range(4) for out in outputs[index])
+
+
+@pytest.mark.gpu
+def test_graphs_survive_an_emptied_cache_and_each_other():
+    first, second = (graphed().bfloat16() for _ in range(2))
+    src = randn(1, 64, WIDTH, dtype=torch.bfloat16)
+    expected = first(src)
+    second(src)
+    del second
+    gc.collect()
+    torch.cuda.empty_cache()
+    assert torch.equal(first(src), expected)
+
+
+@pytest.mark.gpu
+def test_a_caller_can_capture_a_padded_call_itself():
+    model, src, padding = fused_copy(encoder(1).eval(), drop_padding=True), randn(2, 9, WIDTH), right_padding(9, 9, 4)
+    expected, graph = model(src, None, padding), torch.cuda.CUDAGraph()
+    model.drop_padding = model.use_nested_tensor = False
+    model(src, None, padding)  # compiles the unpacked kernels
+    model.drop_padding = True
+    with torch.cuda.graph(graph):
+        out = model(src, None, padding)
+    graph.replay()
+    torch.testing.assert_close(out, expected, rtol=2e-5, atol=2e-5)
