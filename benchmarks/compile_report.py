@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from fusedformer.benchmarks.selection import matching
 from fusedformer.benchmarks.tuning.worker import Failure
 from fusedformer.benchmarks.workloads.rows import ROWS
 from fusedformer.benchmarks.workloads.work import Work
@@ -41,12 +42,10 @@ class SkipLargeOperators(TorchDispatchMode):
         except RuntimeError:  # the result depends on values
             return func(*args, **kwargs)
         outputs = [leaf for leaf in tree_leaves(shapes) if isinstance(leaf, Tensor)]
-        if all(tensor.numel() <= LARGE for tensor in inputs + outputs):
+        if all(tensor.numel() <= LARGE for tensor in inputs + outputs) and "empty" not in func.__name__:
             return func(*args, **kwargs)
-        written = {
-            id(meta): real
-            for meta, real in zip(tree_leaves((meta_args, meta_kwargs)), tree_leaves((args, kwargs)), strict=True)
-        }
+        stand_ins = [leaf for leaf in tree_leaves((meta_args, meta_kwargs)) if isinstance(leaf, Tensor)]
+        written = dict(zip(map(id, stand_ins), inputs, strict=True))  # an in-place operator returns its argument
         return tree_map_only(Tensor, lambda meta: written[id(meta)] if id(meta) in written else _blank(meta), shapes)
 
 
@@ -56,7 +55,7 @@ def _like(tensor: Tensor, device: str) -> Tensor:
 
 def _blank(meta: Tensor) -> Tensor:
     tensor = _like(meta, "cpu")
-    return tensor.zero_() if tensor.numel() <= LARGE else tensor  # a small result may be read, as an index say
+    return tensor.zero_() if tensor.numel() <= LARGE else tensor  # a small one may be used as an index
 
 
 class Case(NamedTuple):
@@ -102,7 +101,7 @@ def compile_workloads(names: list[str], arch: int) -> tuple[list[dict[str, Any]]
 
 
 def compile(
-    workloads: Annotated[list[str] | None, typer.Argument(help="Scoreboard rows; all by default.")] = None,
+    workloads: Annotated[list[str] | None, typer.Argument(help="Scoreboard rows or globs; all by default.")] = None,
     arch: Annotated[str, typer.Option(help="The GPU architecture.")] = "sm_90",
     json_file: Annotated[Path | None, typer.Option("--json", dir_okay=False, help="Also write the list here.")] = None,
 ) -> None:
@@ -113,9 +112,11 @@ def compile(
     known = {f"sm_{number}": number for number in SHARED_KIB}
     if arch not in known:
         raise typer.BadParameter(f"expected one of {', '.join(known)}, got {arch}", param_hint="--arch")
-    if unknown := [name for name in workloads or [] if name not in ROWS]:
-        raise typer.BadParameter(f"unknown workload {', '.join(unknown)}. Known: {', '.join(ROWS)}")
-    entries, errors = compile_workloads(workloads or list(ROWS), known[arch])
+    try:
+        names = matching(workloads or ["*"], ROWS, "workload")
+    except ValueError as error:
+        raise typer.BadParameter(str(error)) from None
+    entries, errors = compile_workloads(names, known[arch])
     if json_file:
         json_file.parent.mkdir(parents=True, exist_ok=True)
         json_file.write_text(json.dumps(entries, indent=1) + "\n")

@@ -75,14 +75,13 @@ def _build(source: Source, index: int, launcher: bool) -> Built:
 class Compiler:
     """A context manager. Work starts in the order asked for, and a future that fails raises `Failure`."""
 
-    def __init__(self, processes: int | None = None) -> None:
-        processes = processes or os.cpu_count() or 1
+    def __init__(self) -> None:
         self._launchers = torch.cuda.is_available()
         # Workers fork from one warm process that has neither the interpreter nor a GPU, so replacing one is quick.
         with mock.patch.dict(os.environ, TRITON_INTERPRET="0", CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1"):
             multiprocessing.forkserver.set_forkserver_preload(["fusedformer.benchmarks.tuning.warm"])
             multiprocessing.forkserver.ensure_running()
-        self._threads = ThreadPoolExecutor(processes)
+        self._threads = ThreadPoolExecutor(len(os.sched_getaffinity(0)))
         self._idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
         self._workers: list[Worker] = []
         self._starting = threading.Lock()

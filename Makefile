@@ -1,0 +1,50 @@
+# Every target sets up .venv by itself. If $(PYTHON) already has a recent PyTorch, .venv borrows that Python's
+# packages, and only what is missing gets downloaded.
+PYTHON ?= python3
+VENV ?= .venv
+# Further requirements, such as torch==2.13.0.
+PINS ?=
+# Passed to the target's command, such as: make bench ARGS="--quick encoder-*"
+ARGS ?=
+
+BIN := $(VENV)/bin
+# Prints a .pth line that adds the packages of the Python that runs it.
+BORROW := import sys; print("import site", *(f"site.addsitedir({p!r})" for p in sys.path if p.endswith("-packages")), sep="; ")
+
+.PHONY: bench test sweep lint clean
+
+bench: $(VENV)/huggingface.installed
+	set -f; $(BIN)/fusedformer bench $(ARGS)
+
+test: $(VENV)/test.installed
+	$(BIN)/pytest -n auto --maxprocesses 16 $(ARGS)
+
+# Compile every kernel feature for every supported architecture. Needs no GPU.
+sweep: $(VENV)/test.installed
+	FUSEDFORMER_SWEEP=1 $(BIN)/pytest tests/compile/test_compile.py $(ARGS)
+
+# mypy cannot follow the mapping in setup.py, so it reads the source through links laid out like the package.
+lint: $(VENV)/lint.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	rm -rf $(VENV)/linked && mkdir -p $(VENV)/linked/fusedformer
+	ln -s "$(CURDIR)"/transformer/* "$(CURDIR)/kernels" "$(CURDIR)/benchmarks" $(VENV)/linked/fusedformer
+	MYPYPATH=$(VENV)/linked $(BIN)/mypy -p fusedformer
+
+clean:
+	rm -rf $(VENV) build *.egg-info
+
+$(VENV)/created:
+	if $(PYTHON) -c 'import pip, torch; assert torch.__version__ >= "2.11"' 2>/dev/null; then \
+		$(PYTHON) -m venv --without-pip $(VENV) && \
+		$(PYTHON) -c '$(BORROW)' > "$$($(BIN)/python -c 'import site; print(site.getsitepackages()[0])')/borrowed.pth"; \
+	else \
+		$(PYTHON) -m venv $(VENV); \
+	fi
+	touch $@
+
+# The stem names an extra in pyproject.toml. The first attempt uses no network.
+$(VENV)/%.installed: pyproject.toml setup.py $(VENV)/created
+	$(BIN)/python -m pip install --quiet --no-index --no-build-isolation --editable ".[$*]" $(PINS) >/dev/null 2>&1 || \
+		$(BIN)/python -m pip install --editable ".[$*]" $(PINS)
+	touch $@
