@@ -5,7 +5,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fusedformer.kernels import arguments
+from fusedformer.kernels.backend import obstacle, use_kernels
+from fusedformer.kernels.device import HAS_TRITON
 from fusedformer.kernels.feedforward import pytorch
+
+if HAS_TRITON:
+    from fusedformer.kernels.feedforward import ops
+
+# Splitting float32 operands costs two more launches and a pass over the weight. Estimated, not measured.
+_SPLIT_MIN_TOKENS = 256
+_SPLIT_MIN_MULTIPLIES = 2**31
 
 
 def feed_forward(
@@ -37,12 +46,24 @@ def feed_forward(
     b_in = None if b_in is None else _parameter("b_in", b_in, (hidden,), x, cast)
     b_gate = None if b_gate is None else _parameter("b_gate", b_gate, (hidden,), x, cast)
     b_out = None if b_out is None else _parameter("b_out", b_out, (width,), x, cast)
-    return pytorch.feed_forward(x, w_in, b_in, w_gate, b_gate, w_out, b_out, activation, dropout_p)
+    parameters = (w_in, b_in, w_gate, b_gate, w_out, b_out)
+    if not _on_kernels("feed_forward", x, parameters, _too_small_to_split(x, w_in)):
+        return pytorch.feed_forward(x, *parameters, activation, dropout_p)
+    return _like_rows_of(x, ops.feed_forward(_rows(x), *parameters, activation, dropout_p))
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear`, with float32 products on tensor cores at float32 accuracy. Half precision goes to cuBLAS."""
-    return F.linear(x, weight, bias)
+    if x.dtype != torch.float32 or arguments.autocast_dtype(x) is not None or arguments.tf32_allowed():
+        return F.linear(x, weight, bias)
+    _input(x)
+    width = _sizes("weight", weight, 2)[0]
+    _parameter("weight", weight, (width, x.shape[-1]), x, None)
+    if bias is not None:
+        _parameter("bias", bias, (width,), x, None)
+    if not _on_kernels("linear", x, (weight, bias), _too_small_to_split(x, weight)):
+        return F.linear(x, weight, bias)
+    return _like_rows_of(x, ops.linear(_rows(x), weight, bias))
 
 
 def experts(
@@ -74,11 +95,29 @@ def experts(
     arguments.check_shape("weights", weights, indices.shape)
     arguments.check_device("indices", indices, x.device)
     arguments.check_device("weights", weights, x.device)
-    return pytorch.experts(_rows(x), _rows(indices), _rows(weights), w_in, w_gate, w_out, activation).view(x.shape)
+    path = ops if _on_kernels("experts", x, (indices, weights, w_in, w_gate, w_out), "") else pytorch
+    return _like_rows_of(x, path.experts(_rows(x), _rows(indices), _rows(weights), w_in, w_gate, w_out, activation))
+
+
+def _on_kernels(op: str, x: Tensor, others: tuple[Tensor | None, ...], torch_faster: str) -> bool:
+    if any(tensor is not None and tensor.numel() == 0 for tensor in (x, *others)):
+        return False  # nothing to launch on either path
+    return use_kernels(op, obstacle(x, *others), torch_faster)
+
+
+def _too_small_to_split(x: Tensor, weight: Tensor) -> str:
+    if x.dtype != torch.float32 or arguments.tf32_allowed():
+        return ""
+    small = x.numel() < _SPLIT_MIN_TOKENS * x.shape[-1] or x.numel() * weight.shape[0] < _SPLIT_MIN_MULTIPLIES
+    return "cuBLAS is faster on a float32 product this small" if small else ""
 
 
 def _rows(x: Tensor) -> Tensor:
     return x.flatten(0, -2) if x.dim() > 1 else x[None]
+
+
+def _like_rows_of(x: Tensor, out: Tensor) -> Tensor:
+    return out if x.dim() == 2 else out.view(*x.shape[:-1], out.shape[1])
 
 
 def _check_activation(activation: str) -> None:

@@ -1,0 +1,139 @@
+"""Tuning jobs for the feed-forward kernels. Keys that are not listed keep their defaults."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import fusedformer as ff
+from fusedformer.benchmarks.tuning.job import Call, Job
+from fusedformer.kernels.feedforward.tiles import Tile
+
+Tiles = list[dict[str, Any]]
+
+
+def _call(function: Callable[..., Tensor], inputs: dict[str, Tensor], train: bool) -> Call:
+    leaves = [tensor.requires_grad_(train) for tensor in inputs.values()]
+    upstream = torch.randn_like(inputs["x"])
+
+    def call() -> list[Tensor]:
+        out = function(**inputs)
+        return [out, *(torch.autograd.grad(out, leaves, upstream) if train else ())]
+
+    return call
+
+
+def _random(shapes: dict[str, tuple[int, ...]], dtype: torch.dtype, device: torch.device) -> dict[str, Tensor]:
+    inputs = {name: torch.randn(shape, dtype=dtype, device=device) for name, shape in shapes.items()}
+    return {name: tensor if name == "x" else tensor * tensor.shape[-1] ** -0.5 for name, tensor in inputs.items()}
+
+
+def _dense(
+    device: torch.device,
+    tokens: int,
+    gated: bool = False,
+    train: bool = False,
+    dropout_p: float = 0.0,
+    dtype: torch.dtype = torch.bfloat16,
+) -> Call:
+    width, hidden = (2048, 5632) if gated else (768, 3072)
+    shapes: dict[str, tuple[int, ...]] = {"x": (tokens, width), "w_in": (hidden, width), "w_out": (width, hidden)}
+    shapes |= {"w_gate": (hidden, width)} if gated else {"b_in": (hidden,), "b_out": (width,)}
+    function = partial(ff.feed_forward, activation="silu" if gated else "gelu", dropout_p=dropout_p)
+    return _call(function, _random(shapes, dtype, device), train)
+
+
+def _experts(device: torch.device, tokens: int, train: bool = False) -> Call:
+    count, choices, width, hidden = 64, 8, 2048, 768
+    shapes: dict[str, tuple[int, ...]] = {"x": (tokens, width), "weights": (tokens, choices)}
+    shapes |= {"w_in": (count, hidden, width), "w_gate": (count, hidden, width), "w_out": (count, width, hidden)}
+    indices = torch.rand(tokens, count, device=device).topk(choices).indices
+    return _call(partial(ff.experts, indices=indices), _random(shapes, torch.bfloat16, device), train)
+
+
+def _tiles(base: Tile, *changes: dict[str, Any]) -> Tiles:
+    """Whole tiles, so that a table does not depend on the defaults."""
+    return [base._replace(**change)._asdict() for change in changes]
+
+
+# One block a processor, looping over wide tiles; or two blocks, so that each hides the other's epilogue.
+WIDE = Tile(128, 256, 64, warps=8, resident=1, flatten=True, parts=2, tma_load=True, tma_store=True)
+PAIRED = Tile(128, 128, 64, parts=2, tma_load=True, tma_store=True)
+EIGHT_WARPS = {"warps": 8, "registers": 128}
+
+PLAIN = [
+    *_tiles(WIDE, {}, {"stages": 4}, {"stages": 4, "parts": 4}, {"stages": 4, "resident": 0, "flatten": False}),
+    *_tiles(PAIRED, {}, EIGHT_WARPS, {"resident": 2, "flatten": True}),
+]
+MORE_PLAIN = [
+    *_tiles(WIDE, {"stages": 4, "band": 1}, {"stages": 4, "band": 16}, {"stages": 4, "m": 256, "n": 128}),
+    *_tiles(PAIRED, {"band": 1}, {"resident": 2, "flatten": True, **EIGHT_WARPS}, {"k": 32, "stages": 6}),
+]
+GATED = [
+    *_tiles(PAIRED._replace(warps=8, stages=4), {}, {"resident": 1}, {"band": 16}, {"resident": 1, "band": 16}),
+    *_tiles(PAIRED, {"n": 64}, {"m": 64, "k": 32, "stages": 5}),
+]
+BACKWARD = [
+    *_tiles(PAIRED, {"parts": 4}, {"parts": 4, "ahead": 1}, {"parts": 8, "ahead": 2}, {"m": 64, "ahead": 2}),
+    *_tiles(PAIRED._replace(**EIGHT_WARPS), {"parts": 4, "ahead": 1}),
+    *_tiles(PAIRED._replace(warps=8, stages=4), {"ahead": 2}, {"n": 256, "parts": 8, "ahead": 2}),
+    *_tiles(WIDE, {"parts": 4, "stages": 4}),
+]
+MEDIUM = _tiles(PAIRED, {}, {"warps": 8, "stages": 4}, {"m": 64, "stages": 4}, {"tma_load": False, "tma_store": False})
+SMALL = _tiles(Tile(64, 64, 64, stages=4), {"k": 128}, {"n": 32, "k": 128}, {"m": 32, "k": 128}, {"stages": 8})
+TINY = _tiles(Tile(16, 32, 128, stages=4), {"k": 256}, {"stages": 6}, {"n": 16, "k": 256, "warps": 2}, {"n": 64})
+GRADIENT = _tiles(PAIRED, {}, EIGHT_WARPS, {"n": 256, "warps": 8, "stages": 4, "resident": 1})
+SPLIT = _tiles(
+    Tile(128, 128, 64, warps=8, parts=4, tma_load=True),
+    {"tma_store": True},
+    {"k": 32, "stages": 6, "tma_store": True},
+    {"m": 64, "k": 32, "warps": 4, "stages": 4, "tma_store": True},
+    {"resident": 1, "tma_store": True},
+)
+
+JOBS = [
+    Job("gelu, 11.6k tokens", partial(_dense, tokens=11611), {"feedforward.forward.half.large": PLAIN + MORE_PLAIN}),
+    Job("gelu, 16k tokens", partial(_dense, tokens=16384), {"feedforward.forward.half.large": PLAIN}),
+    Job(
+        "gelu, training",
+        partial(_dense, tokens=16384, train=True),
+        {"feedforward.saving.half.large": PLAIN, "feedforward.backward.half.large": BACKWARD},
+    ),
+    Job(
+        "gelu, training with dropout",
+        partial(_dense, tokens=11611, train=True, dropout_p=0.1),
+        {"feedforward.saving.half.dropout.large": PLAIN, "feedforward.backward.half.dropout.large": BACKWARD},
+    ),
+    Job("swiglu", partial(_dense, tokens=16384, gated=True), {"feedforward.forward.half.gated.large": GATED}),
+    Job(
+        "swiglu, training",
+        partial(_dense, tokens=16384, gated=True, train=True),
+        {"feedforward.saving.half.gated.large": GATED[:4], "feedforward.backward.half.gated.large": BACKWARD},
+    ),
+    Job("gelu, 512 tokens", partial(_dense, tokens=512), {"feedforward.forward.half.medium": MEDIUM}),
+    Job("gelu, 128 tokens", partial(_dense, tokens=128), {"feedforward.forward.half.small": SMALL}),
+    Job("swiglu, 1 token", partial(_dense, tokens=1, gated=True), {"feedforward.forward.half.gated.tiny": TINY}),
+    Job("swiglu, 32 tokens", partial(_dense, tokens=32, gated=True), {"feedforward.forward.half.gated.tiny": TINY}),
+    Job(
+        "gelu in float32",
+        partial(_dense, tokens=11611, dtype=torch.float32),
+        {"feedforward.forward.split.large": SPLIT, "feedforward.product.split.large": SPLIT},
+    ),
+    Job("experts", partial(_experts, tokens=8192), {"experts.forward.half.gated.large": GATED[:4]}),
+    Job(
+        "experts, training",
+        partial(_experts, tokens=8192, train=True),
+        {
+            "experts.product.half.large": PLAIN,
+            "experts.backward.half.gated.large": BACKWARD[2:],
+            "experts.gradient.half.large": GRADIENT,
+        },
+    ),
+    Job(
+        "experts, 1 token",
+        partial(_experts, tokens=1),
+        {"experts.forward.half.gated.tiny": TINY, "experts.product.half.tiny": TINY},
+    ),
+]

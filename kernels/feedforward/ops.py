@@ -1,0 +1,207 @@
+"""Allocation and autograd for the feed-forward kernels. Inputs are checked, not empty, and [tokens, width]."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from fusedformer.kernels.arguments import needs_grad
+from fusedformer.kernels.feedforward.gemm import UNGROUPED, Groups
+from fusedformer.kernels.feedforward.hidden import NEITHER, Pair, feed_forward_hidden, feed_forward_hidden_backward
+from fusedformer.kernels.feedforward.product import feed_forward_product, feed_forward_weight_gradient
+from fusedformer.kernels.feedforward.routing import Routes, experts_combine, experts_gather, plan_routes
+from fusedformer.kernels.seed import Dropout, new_dropout
+
+Gradients = tuple[Tensor | None, ...]
+
+
+def _like(tensor: Tensor | None, wanted: bool) -> Tensor | None:
+    return torch.empty_like(tensor) if wanted and tensor is not None else None
+
+
+def _dense(bias: Tensor | None) -> Tensor | None:
+    return None if bias is None else bias.contiguous()
+
+
+def _product(a: Tensor, b: Tensor, bias: Tensor | None = None, groups: Groups = UNGROUPED) -> Tensor:
+    out = a.new_empty((a.shape[0], b.shape[-2]))
+    feed_forward_product(a, b, bias, groups, False, out)
+    return out
+
+
+def _weight_gradient(d_y: Any, x: Any, weight: Any, wanted: bool, groups: Groups = UNGROUPED) -> Tensor | None:
+    out = _like(weight, wanted)  # laid out like the weight, or autograd would copy it
+    if out is not None:
+        feed_forward_weight_gradient(d_y, x, groups, out)
+    return out
+
+
+def _hidden(
+    x: Tensor, weights: Pair, biases: Pair, activation: str, dropout: Dropout, groups: Groups, save: bool
+) -> tuple[Tensor, Pair]:
+    hidden = x.new_empty((x.shape[0], weights.main.shape[-2]))
+    pre = Pair(_like(hidden, save), _like(hidden, save and weights.gate is not None))
+    feed_forward_hidden(x, weights, biases, activation, dropout, groups, hidden, pre)
+    return hidden, pre
+
+
+class Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
+        return _product(x, weight, bias)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, d_out: Tensor) -> Gradients:
+        x, weight = ctx.saved_tensors
+        want_x, want_weight, want_bias = ctx.needs_input_grad
+        return (
+            _product(d_out, weight.T) if want_x else None,
+            _weight_gradient(d_out, x, weight, want_weight),
+            d_out.sum(0) if want_bias else None,
+        )
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return (Linear.apply if needs_grad(x, weight, bias) else _product)(x, weight, _dense(bias))
+
+
+class FeedForward(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        w_in: Tensor,
+        b_in: Tensor | None,
+        w_gate: Tensor | None,
+        b_gate: Tensor | None,
+        w_out: Tensor,
+        b_out: Tensor | None,
+        activation: str,
+        dropout_p: float,
+    ) -> Tensor:
+        dropout = new_dropout(dropout_p, x.device)
+        hidden, pre = _hidden(x, Pair(w_in, w_gate), Pair(b_in, b_gate), activation, dropout, UNGROUPED, save=True)
+        want_weights = ctx.needs_input_grad[1] or ctx.needs_input_grad[3]
+        ctx.save_for_backward(x if want_weights else None, w_in, w_gate, w_out, *pre, dropout.seed)
+        ctx.activation, ctx.threshold, ctx.gain = activation, dropout.threshold, dropout.gain
+        return _product(hidden, w_out, b_out)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, d_out: Tensor) -> Gradients:
+        x, w_in, w_gate, w_out, pre, pre_gate, seed = ctx.saved_tensors
+        want_x, want_w_in, want_b_in, want_w_gate, want_b_gate, want_w_out, want_b_out, _, _ = ctx.needs_input_grad
+        d_out, dropout = d_out.contiguous(), Dropout(seed, ctx.threshold, ctx.gain)
+        hidden = _like(pre, want_w_out)
+        d_pre = Pair(_like(pre, want_x or want_w_in), _like(pre_gate, want_x or want_w_gate))
+        d_biases = Pair(*[pre.new_empty(pre.shape[1]) if want else None for want in (want_b_in, want_b_gate)])
+        feed_forward_hidden_backward(
+            d_out, w_out, Pair(pre, pre_gate), None, ctx.activation, dropout, UNGROUPED, hidden, d_pre, d_biases, None
+        )
+        d_w_out = _weight_gradient(d_out, hidden, w_out, want_w_out)
+        del hidden
+        d_x = None
+        if want_x:
+            d_x = _product(d_pre.main, w_in.T)
+            if w_gate is not None:
+                feed_forward_product(d_pre.gate, w_gate.T, None, UNGROUPED, True, d_x)
+        d_w_in = _weight_gradient(d_pre.main, x, w_in, want_w_in)
+        d_w_gate = _weight_gradient(d_pre.gate, x, w_gate, want_w_gate)
+        d_b_out = d_out.sum(0) if want_b_out else None
+        return d_x, d_w_in, d_biases.main, d_w_gate, d_biases.gate, d_w_out, d_b_out, None, None
+
+
+def feed_forward(
+    x: Tensor,
+    w_in: Tensor,
+    b_in: Tensor | None,
+    w_gate: Tensor | None,
+    b_gate: Tensor | None,
+    w_out: Tensor,
+    b_out: Tensor | None,
+    activation: str,
+    dropout_p: float,
+) -> Tensor:
+    b_in, b_gate = _dense(b_in), _dense(b_gate)
+    if needs_grad(x, w_in, b_in, w_gate, b_gate):
+        return FeedForward.apply(x, w_in, b_in, w_gate, b_gate, w_out, _dense(b_out), activation, dropout_p)
+    dropout = new_dropout(dropout_p, x.device)
+    hidden, _ = _hidden(x, Pair(w_in, w_gate), Pair(b_in, b_gate), activation, dropout, UNGROUPED, save=False)
+    return linear(hidden, w_out, b_out)
+
+
+def _sorted(x: Tensor, routes: Routes) -> Tensor:
+    out = x.new_empty((routes.slots.shape[0], x.shape[1]))
+    experts_gather(x, routes, out)
+    return out
+
+
+def _combined(y: Tensor, second: Tensor | None, rows: Tensor, row_weights: Tensor | None) -> Tensor:
+    out = y.new_empty((rows.shape[0], y.shape[1]))
+    experts_combine(y, second, rows, row_weights, out)
+    return out
+
+
+def _mixture(
+    x: Tensor, routes: Routes, weights: Pair, w_out: Tensor, activation: str, save: bool
+) -> tuple[Tensor, Pair]:
+    dropout = new_dropout(0.0, x.device)
+    hidden, pre = _hidden(_sorted(x, routes), weights, NEITHER, activation, dropout, routes.groups, save)
+    return _combined(_product(hidden, w_out, None, routes.groups), None, routes.rows, routes.row_weights), pre
+
+
+class Experts(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        indices: Tensor,
+        weights: Tensor,
+        w_in: Tensor,
+        w_gate: Tensor | None,
+        w_out: Tensor,
+        activation: str,
+    ) -> Tensor:
+        routes = plan_routes(indices, weights, w_in.shape[0])
+        out, pre = _mixture(x, routes, Pair(w_in, w_gate), w_out, activation, save=True)
+        ctx.save_for_backward(x, w_in, w_gate, w_out, *pre, *routes.groups[:2], *routes[1:])
+        ctx.activation, ctx.size, ctx.weights_dtype = activation, routes.groups.size, weights.dtype
+        return out
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, d_out: Tensor) -> Gradients:
+        x, w_in, w_gate, w_out, pre, pre_gate, starts, owners, slots, row_weights, rows = ctx.saved_tensors
+        want_x, _, want_weights, want_w_in, want_w_gate, want_w_out, _ = ctx.needs_input_grad
+        groups = Groups(starts, owners, ctx.size)
+        routes = Routes(groups, slots, row_weights, rows)
+        d_y, hidden, d_rows = _sorted(d_out, routes), _like(pre, want_w_out), _like(row_weights, want_weights)
+        d_pre = Pair(_like(pre, want_x or want_w_in), _like(pre_gate, want_x or want_w_gate))
+        saved, dropout = Pair(pre, pre_gate), new_dropout(0.0, x.device)
+        feed_forward_hidden_backward(
+            d_y, w_out, saved, row_weights, ctx.activation, dropout, groups, hidden, d_pre, NEITHER, d_rows
+        )
+        d_w_out = _weight_gradient(d_y, hidden, w_out, want_w_out, groups)
+        del d_y, hidden
+        d_x = None
+        if want_x:
+            through_gate = None if w_gate is None else _product(d_pre.gate, w_gate.mT, None, groups)
+            d_x = _combined(_product(d_pre.main, w_in.mT, None, groups), through_gate, rows, None)
+            del through_gate
+        x = _sorted(x, routes) if want_w_in or want_w_gate else None
+        d_w_in = _weight_gradient(d_pre.main, x, w_in, want_w_in, groups)
+        d_w_gate = _weight_gradient(d_pre.gate, x, w_gate, want_w_gate, groups)
+        d_weights = None if d_rows is None else torch.where(rows >= 0, d_rows[rows], 0.0).to(ctx.weights_dtype)
+        return d_x, None, d_weights, d_w_in, d_w_gate, d_w_out, None
+
+
+def experts(
+    x: Tensor, indices: Tensor, weights: Tensor, w_in: Tensor, w_gate: Tensor | None, w_out: Tensor, activation: str
+) -> Tensor:
+    if needs_grad(x, weights, w_in, w_gate, w_out):
+        return Experts.apply(x, indices, weights, w_in, w_gate, w_out, activation)
+    routes = plan_routes(indices, weights, w_in.shape[0])
+    return _mixture(x, routes, Pair(w_in, w_gate), w_out, activation, save=False)[0]

@@ -1,0 +1,91 @@
+"""How each product is cut into tiles, and the defaults for where no table has been measured."""
+
+import functools
+from typing import NamedTuple
+
+from fusedformer.kernels.device import Target
+from fusedformer.kernels.tuned import tuned
+
+
+class Tile(NamedTuple):
+    m: int
+    n: int  # of each accumulator; a gated forward has two
+    k: int
+    warps: int = 4
+    stages: int = 3
+    registers: int = 0  # a cap for each thread, to fit more blocks on a processor; 0 for none
+    resident: int = 0  # blocks for each processor that loop over the tiles; 0 for one block a tile
+    flatten: bool = False  # a resident block loads its next tile during the epilogue
+    parts: int = 1  # the epilogue takes the columns in this many pieces
+    ahead: int = 0  # pieces of the pre-activation that the backward loads before it needs them; at most `parts`
+    band: int = 8  # rows of tiles that are walked together, to share operands in L2
+    tma_load: bool = False
+    tma_store: bool = False
+    fused: bool = True  # False leaves the product to cuBLAS and runs the epilogue alone
+
+
+class Work(NamedTuple):
+    """What a tile is chosen by."""
+
+    step: str  # "forward", "saving" (a forward that keeps the pre-activation), "backward", "product" or "gradient"
+    operands: str  # "half", "split" (float32 as two float16 planes), "float32", or "unaligned" half precision
+    size: str  # see `size_class`
+    gated: bool = False
+    dropout: bool = False
+    experts: bool = False
+
+    @property
+    def key(self) -> str:
+        flags = [name for name in ("gated", "dropout") if getattr(self, name)]
+        return ".".join(["experts" if self.experts else "feedforward", self.step, self.operands, *flags, self.size])
+
+
+EPILOGUE_ONLY = Tile(16, 128, 16, stages=1, band=1, fused=False)
+# Each expert's rows are padded to a multiple of this, which no tile of its size class may exceed.
+EXPERT_ROWS = {"tiny": 16, "small": 64, "large": 128}
+
+
+def size_class(tokens: int) -> str:
+    return "tiny" if tokens <= 32 else "small" if tokens <= 256 else "medium" if tokens <= 2048 else "large"
+
+
+def choose(gpu: Target, work: Work) -> Tile:
+    return tuned(gpu, *_key_and_default(gpu, work))
+
+
+@functools.cache
+def _key_and_default(gpu: Target, work: Work) -> tuple[str, Tile]:
+    tile = _default(gpu, work)
+    if work.experts:
+        axis = "k" if work.step == "gradient" else "m"
+        tile = tile._replace(**{axis: min(getattr(tile, axis), EXPERT_ROWS[work.size])})
+    return work.key, tile
+
+
+def _default(gpu: Target, work: Work) -> Tile:
+    hopper = gpu.arch == 90
+    accumulators = 2 if work.gated and work.step != "backward" else 1
+    if work.operands in ("float32", "unaligned"):
+        return Tile(64, 32 if work.gated else 64, 32, stages=2) if work.experts else EPILOGUE_ONLY
+    if work.operands == "split":  # three accumulators for each product
+        if not hopper:
+            return Tile(64, 64 // accumulators, 32)
+        if work.step == "backward" or work.gated:
+            return Tile(128, 64, 64, warps=8, parts=2, tma_load=True)
+        return Tile(128, 128, 64, warps=8, parts=4, tma_load=True)
+    if work.size == "tiny" and work.step != "gradient":  # bound by reading the weights: many blocks, deep pipelines
+        return Tile(16, 32, 128, stages=4)
+    if work.size == "small" and work.step != "gradient":
+        return Tile(64, 64 // accumulators, 64, stages=4)
+    if not hopper:
+        return Tile(128, 64 if work.gated else 128, 32, warps=8, stages=4, parts=2)
+    tma = Tile(128, 128, 64, warps=8, tma_load=True, tma_store=True)
+    if work.step == "backward":  # two blocks a processor: one's memory traffic runs under the other's product
+        return tma._replace(warps=4, parts=8 if work.gated or work.dropout or work.experts else 4, ahead=1)
+    if work.step == "gradient":
+        return tma._replace(n=256, stages=4)
+    if work.size == "medium" or (work.dropout and not work.gated):
+        return tma._replace(n=128 // accumulators, warps=4, parts=2)
+    if accumulators == 2:  # the assembler serializes a flattened loop with two accumulators
+        return tma._replace(stages=4)
+    return tma._replace(n=256, resident=1, flatten=True, parts=2)
