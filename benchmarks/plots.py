@@ -92,6 +92,7 @@ def scaling_plots(results: Results, curves: list[Curve], folder: Path) -> list[P
             axes.yaxis.set(major_formatter=EngFormatter(unit), minor_formatter=NullFormatter())
         panels[1].set_ylim(bottom=0)
         figure.legend(handles=handles, loc="outside lower center", ncols=min(len(handles), 7), fontsize=9)
+        panels[1].set_xlabel("sequence length L (exponents below are for one sequence)")
         paths.append(folder / f"scale-{series}.png")
         figure.savefig(paths[-1])
     return paths

@@ -43,7 +43,7 @@ def _host_seconds(call: Callable[[], object]) -> float:
 
 def _kernels(call: Callable[[], object], calls: int, trace_path: Path) -> list[dict[str, Any]]:
     """A call's time by GPU kernel or, without a GPU, by operator; longest first."""
-    with profile(activities=[ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * clock.ON_GPU]) as trace:
+    with profile(activities=[ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * clock.ON_GPU], acc_events=True) as trace:
         clock.seconds_per_call(call, calls)
     trace.export_chrome_trace(str(trace_path))
     microseconds: Counter[str] = Counter()

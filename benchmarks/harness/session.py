@@ -24,6 +24,7 @@ from fusedformer.benchmarks.workloads.work import OURS, Cost, Provider, Work
 
 ROUNDS = 5
 COMPILE_SHARE = 0.55  # of a time budget; no compilation starts later
+PATIENCE = 240  # seconds that one request may take, compilation included
 GRACE = 15  # seconds that a request may run past the end of its stage
 
 
@@ -73,14 +74,14 @@ def default_workers() -> int:
 
 def schedule(estimate: float, box: float) -> tuple[int, int]:
     """Samples, and calls in each, that fill about `box` seconds. Slow calls get two samples, very slow ones one."""
-    samples = max(2 if estimate < 1 else 1, min(ROUNDS, int(2 * box / estimate)))
+    samples = max(2 if estimate < 5 * box else 1, min(ROUNDS, int(2 * box / estimate)))
     return samples, max(1, round(box / ROUNDS / estimate))
 
 
 class Session:
-    def __init__(self, cases: list[Case], workers: int, seconds: float, box: float, patience: float = 240) -> None:
-        """`seconds` bounds the run, `box` is the timing of one cell, and `patience` bounds one request."""
-        self.cases, self.box, self.patience = cases, box, patience
+    def __init__(self, cases: list[Case], workers: int, seconds: float, box: float) -> None:
+        """`seconds` bounds the run, and `box` the timing of one cell."""
+        self.cases, self.box = cases, box
         self.start, self.seconds = time.monotonic(), seconds
         self.deadline = self.start + COMPILE_SHARE * seconds
         self.workers = [Worker() for _ in range(min(workers, sum(len(case.units()) for case in cases)))]
@@ -94,11 +95,12 @@ class Session:
 
     def ask(self, worker: Worker | None, method: str, *args: Any) -> Any:
         assert worker is not None
-        return worker.ask(method, *args, timeout=min(self.patience, max(self.deadline - time.monotonic(), 0) + GRACE))
+        return worker.ask(method, *args, timeout=min(PATIENCE, max(self.deadline - time.monotonic(), 0) + GRACE))
 
     def release(self, worker: Worker) -> None:
-        with suppress(Failure):  # a replaced worker holds nothing either
-            self.ask(worker, "release")
+        if worker.answers:  # one that is starting again holds nothing
+            with suppress(Failure):
+                self.ask(worker, "release")
 
     def prepare(self, done: Callable[[Case, list[Cell], float], None]) -> None:
         """Stage one. Reports each finished unit, with the seconds that it took."""
@@ -121,8 +123,10 @@ class Session:
                     began = time.monotonic()
                     for cell in unit:
                         cell.worker = worker
-                        if not cell.traits.bulky and time.monotonic() < self.deadline + GRACE:
+                        if not cell.traits.bulky:
                             self._check_beside_others(case, cell)
+                        if cell.failure and cell.failure.status == "out of time":
+                            break
                     self.release(worker)
                     done(case, unit, time.monotonic() - began)
 

@@ -13,8 +13,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+import fusedformer as ff
 from fusedformer.benchmarks.harness import clock
-from fusedformer.benchmarks.workloads.work import Cost, Inputs, Provider, Work
+from fusedformer.benchmarks.workloads.work import OURS, Cost, Inputs, Provider, Unsupported, Work
 
 # Relative error, in the 2-norm, of each output and gradient. TF32 fails the float32 bound.
 TOLERANCE = {"bf16": 2e-2, "fp16": 3e-3, "fp32": 5e-5}
@@ -55,8 +56,10 @@ def _graphed(step: Step) -> Step:
 
 
 def _step(work: Work, provider: Provider) -> Step:
+    if provider.graphed and not clock.ON_GPU:
+        raise Unsupported("needs a GPU")
     step = functools.partial(work.step, provider)
-    return _graphed(step) if provider.graphed and clock.ON_GPU else step
+    return _graphed(step) if provider.graphed else step
 
 
 class Station:
@@ -89,7 +92,8 @@ class Station:
         if provider.proof:
             with work.running(provider):
                 provider.proof(lambda: work.step(provider, own))
-        error = as_timed = error_of(work, provider, _step(work, provider), own)
+        with ff.record_paths() as paths:
+            error = as_timed = error_of(work, provider, _step(work, provider), own)
         if work.dropout:
             provider = steady.providers(clock.ON_GPU)[name]
             with torch.compiler.set_stance("force_eager"):  # a second compilation would check other code anyway
@@ -98,6 +102,8 @@ class Station:
                 return Check(error, "not finite with dropout on")
             if work.dropout >= 0.01 and as_timed < 1.5 * error < 0.1:
                 return Check(error, "dropout changes nothing")
+        if name == OURS and not any(path.backend == "triton" for path in paths):
+            return Check(error, "none of our kernels ran")
         bound = TOLERANCE[work.dtype] * work.slack * provider.slack
         return Check(error, "" if error <= bound else f"relative error {error:.2g}, over {bound:.2g}")
 
@@ -112,9 +118,12 @@ class Station:
         with work.running(provider):
             peak = clock.peak_bytes(lambda: step(sets[0]))
             seconds = clock.seconds_per_call(lambda: step(sets[0]))
-            sets = sets if seconds < ROTATE_BELOW else sets[:1]
-            for inputs in sets[1:]:
-                step(inputs)
+            if seconds < ROTATE_BELOW:
+                for inputs in sets[1:]:
+                    step(inputs)
+                seconds = min(seconds, clock.seconds_per_call(lambda: step(sets[0])))
+            else:
+                sets = sets[:1]
         rotation = itertools.cycle(sets)
         self.opened[name] = work, provider, lambda: step(next(rotation))
         return peak, seconds

@@ -62,7 +62,10 @@ def _serve(pipe: Connection) -> None:
         repair()
     station = Station()
     while True:
-        method, args = pipe.recv()
+        try:
+            method, args = pipe.recv()
+        except EOFError:
+            return
         with warnings.catch_warnings(record=True) as notes:
             warnings.simplefilter("always" if method == "check" else "ignore")
             try:
@@ -70,7 +73,7 @@ def _serve(pipe: Connection) -> None:
             except Exception as error:
                 status, reason = explain(error, notes)
                 if status == "error":
-                    print(f"{method}{args}:\n{traceback.format_exc(-12)[-3000:]}", file=sys.stderr, flush=True)
+                    print(f"{method}{args}:\n{traceback.format_exc(-5)[-2000:]}", file=sys.stderr, flush=True)
                 traceback.clear_frames(error.__traceback__)  # they hold the tensors that filled the memory
                 if status == "out of memory":
                     torch.cuda.empty_cache()
@@ -80,8 +83,9 @@ def _serve(pipe: Connection) -> None:
 
 class Worker:
     def __init__(self) -> None:
-        # Both are read at import. The pool is the parallelism, so Inductor starts none of its own.
+        # Workers read these as they start. The pool is the parallelism, so Inductor starts none of its own.
         os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
+        os.environ.setdefault("PYTHONWARNINGS", "ignore:resource_tracker")  # it tidies up after killed workers
         if not clock.ON_GPU:
             os.environ["TRITON_INTERPRET"] = "1"
         self.closed = False
@@ -103,8 +107,8 @@ class Worker:
             reply = self.pipe.recv() if in_time else Failure("out of time", f"no answer in {timeout:.0f} s", True)
         except (EOFError, OSError):
             reply = Failure("error", "its process died", True)
+        self.answers += 1
         if not isinstance(reply, Failure):
-            self.answers += 1
             return reply
         if reply.fatal and not self.closed:
             self.process.kill()

@@ -29,9 +29,11 @@ def _flex(q: Tensor, k: Tensor, v: Tensor, blocks: BlockMask | None, bias: Tenso
     return flex_attention(q, k, v, add_bias, blocks, enable_gqa=q.size(1) != k.size(1))
 
 
-def _flex_fresh(q: Tensor, k: Tensor, v: Tensor, rule: masks.Rule, batch: int | None, bias: Tensor | None) -> Any:
+def _flex_fresh(q: Tensor, k: Tensor, v: Tensor, pattern: masks.Pattern, bias: Tensor | None) -> Any:
     """One graph builds the block mask and attends, so that the dense mask never exists."""
-    return _flex(q, k, v, create_block_mask(rule, batch, None, q.size(2), k.size(2), q.device), bias)
+    if pattern.tiles is not None:
+        return _flex(q, k, v, pattern.block_mask(), bias)
+    return _flex(q, k, v, create_block_mask(pattern.rule, pattern.batch, None, q.size(2), k.size(2), q.device), bias)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -160,7 +162,7 @@ class Attention(Work):
             if self.dropout:
                 raise Unsupported("has no dropout")
             if self.fresh and x.pattern:
-                return compiled(_flex_fresh)(x.q, x.k, x.v, x.pattern.rule, x.pattern.batch, x.bias)
+                return compiled(_flex_fresh)(x.q, x.k, x.v, x.pattern, x.bias)
             return compiled(_flex)(x.q, x.k, x.v, blocks(x), x.bias)
 
         return forward

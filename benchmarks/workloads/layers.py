@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn.attention.flex_attention import flex_attention
 
 from fusedformer.benchmarks.workloads.operators import textbook_attention, varlen_attention
-from fusedformer.benchmarks.workloads.work import compiled
+from fusedformer.benchmarks.workloads.work import Unsupported, compiled
 
 
 class View(NamedTuple):
@@ -49,6 +49,9 @@ def varlen(q: Tensor, k: Tensor, v: Tensor, view: View, p: float) -> Tensor:
 
 
 def jagged(q: Tensor, k: Tensor, v: Tensor, view: View, p: float) -> Tensor:
+    if q.is_cpu:
+        raise Unsupported("needs a GPU")
+
     def nested(x: Tensor, starts: Tensor) -> Tensor:  # with the bounds given, SDPA does not wait to read them
         return torch.nested.nested_tensor_from_jagged(x, starts, min_seqlen=1, max_seqlen=view.longest)
 

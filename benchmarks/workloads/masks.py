@@ -4,6 +4,7 @@ import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -22,6 +23,14 @@ def ragged_lengths(batch: int, longest: int) -> Tensor:
     return (0.3 * longest * (0.6 * normal).exp()).round().clamp(min(8, longest), longest).int()
 
 
+def block_mask(partial: Tensor, full: Tensor, rule: Rule | None, lengths: tuple[int, int]) -> BlockMask:
+    """FlexAttention's lists, from bool [batch, 1, query tiles, key tiles]."""
+    lists: list[Any] = []
+    for tiles in (partial, full):
+        lists += [tiles.sum(-1).int(), tiles.int().argsort(dim=-1, descending=True, stable=True).int()]
+    return BlockMask.from_kv_blocks(lists[0], lists[1], lists[2], lists[3], TILE, rule, lengths)
+
+
 @dataclass(eq=False)
 class Pattern:
     """A mask over [batch, queries, keys]. A `batch` of None means that all sequences share it."""
@@ -33,6 +42,7 @@ class Pattern:
     device: torch.device
     lengths: Tensor | None = None  # padding: int32 [batch]
     starts: Tensor | None = None  # documents: their int32 offsets in the flattened batch, then its size
+    tiles: Tensor | None = None  # blocks: bool [batch, 1, query tiles, key tiles]
 
     def rows(self, first: int, last: int, sequences: slice = slice(None)) -> Tensor:
         """Bool, for queries `first` to `last`, in the smallest shape that broadcasts to the scores."""
@@ -63,11 +73,10 @@ class Pattern:
 
     def block_mask(self) -> BlockMask:
         """What `create_block_mask` returns, without its compilation or its quadratic memory."""
+        if self.tiles is not None:
+            return block_mask(torch.zeros_like(self.tiles), self.tiles, None, (self.queries, self.keys))
         full = self.tile_counts == TILE * TILE
-        lists = []
-        for tiles in ((self.tile_counts > 0) & ~full, full):
-            lists += [tiles.sum(-1).int(), tiles.int().argsort(dim=-1, descending=True, stable=True).int()]
-        return BlockMask.from_kv_blocks(*lists, mask_mod=self.rule, seq_lengths=(self.queries, self.keys))
+        return block_mask((self.tile_counts > 0) & ~full, full, self.rule, (self.queries, self.keys))
 
 
 def draw(name: str, batch: int, queries: int, keys: int, window: int, device: torch.device) -> Pattern | None:
@@ -98,5 +107,5 @@ def draw(name: str, batch: int, queries: int, keys: int, window: int, device: to
         case "blocks":
             count = math.ceil(keys / TILE)
             chosen = ((torch.rand(batch, count, count) < 0.15) | torch.eye(count, dtype=torch.bool)).to(device)
-            return pattern(lambda b, h, i, j: chosen[b, i // TILE, j // TILE])
+            return pattern(lambda b, h, i, j: chosen[b, i // TILE, j // TILE], tiles=chosen[:, None])
     raise ValueError(f"mask must be one of {', '.join(MASKS)}, got {name!r}")

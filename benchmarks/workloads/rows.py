@@ -7,6 +7,7 @@ from typing import Any
 
 from fusedformer.benchmarks.workloads.attention import Attention, Decode
 from fusedformer.benchmarks.workloads.blocks import AddNorm, Experts, FeedForward
+from fusedformer.benchmarks.workloads.huggingface import T5, Bert
 from fusedformer.benchmarks.workloads.masks import SCOREBOARD_MASKS
 from fusedformer.benchmarks.workloads.stacks import Encoder, Seq2Seq
 from fusedformer.benchmarks.workloads.work import Work
@@ -15,9 +16,9 @@ from fusedformer.benchmarks.workloads.work import Work
 class Row:
     """Every one of `works` under every combination of the `axes`, which are fields of the work."""
 
-    def __init__(self, about: str, targets: tuple[float, float], *works: Work, **axes: Sequence[Any]) -> None:
+    def __init__(self, about: str, targets: tuple[float, ...], *works: Work, **axes: Sequence[Any]) -> None:
         self.about = about
-        self.targets = targets  # times the default, times the best peer
+        self.targets = targets  # times the default and, if given, times the best peer
         self.cases: list[Work] = []
         checkerboard = []
         for work, *picks in itertools.product(works, *(enumerate(values) for values in axes.values())):
@@ -90,6 +91,15 @@ ROWS = {
     "add-norm": Row(
         "Residual, dropout 0.1 and LayerNorm, 32k tokens", (2, 1.1),
         AddNorm(tokens=32768, dropout=0.1), width=(768, 4096), train=BOTH,
+    ),
+    "hf-bert": Row("Hugging Face BERT inference, 64 ragged to 512", (2,), Bert(batch=64, length=512)),
+    "hf-bert-train": Row(
+        "Hugging Face BERT training, 64 ragged to 512, autocast, dropout 0.1", (2,),
+        Bert(batch=64, length=512, train=True, dropout=0.1),
+    ),
+    "hf-t5-train": Row(
+        "Hugging Face T5-base training, 32 ragged to 512 and 128, autocast, dropout 0.1", (2,),
+        T5(batch=32, length=512, train=True, dropout=0.1),
     ),
 }
 # fmt: on

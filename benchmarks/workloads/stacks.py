@@ -1,8 +1,6 @@
 """Whole `torch.nn` models: `TransformerEncoder` and `Transformer`."""
 
-import copy
 import functools
-import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -14,7 +12,8 @@ from torch.profiler import ProfilerActivity, profile
 
 import fusedformer as ff
 from fusedformer.benchmarks.workloads import layers, masks
-from fusedformer.benchmarks.workloads.work import Cost, Inputs, Provider, Unsupported, Work, twin
+from fusedformer.benchmarks.workloads.model import Model
+from fusedformer.benchmarks.workloads.work import Inputs, Provider, Unsupported, twin
 
 # On a GPU the fast path computes GELU's tanh approximation, which shows in float32.
 FAST_PATH_SLACK = 10
@@ -31,73 +30,16 @@ def fast_path_off() -> Iterator[None]:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Model(Work):
-    """What whole models share. They train as most do: float32 weights under autocast."""
-
-    batch: int
-    length: int
-    layers: int = 12
-    width: int = 768
-    heads: int = 12
-    hidden: int = 3072
-
-    slack: ClassVar[float] = 3
-    slow_to_compile: ClassVar[bool] = True
-    checked: ClassVar[slice] = slice(-4, None)  # the sequences that are held to the reference
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.width % self.heads:
-            raise ValueError(f"heads must divide the width {self.width}, got {self.heads}")
-
-    @property
-    def shape(self) -> str:
-        return f"b{self.batch} L{self.length} {self.layers}x{self.width}/{self.hidden} h{self.heads}"
-
-    def small(self) -> Self:
-        length = 48 if self.length <= 512 else 192
-        return replace(self, batch=min(self.batch, 3), length=length, layers=2, width=64, heads=2, hidden=128)
-
-    @property
-    def weight_dtype(self) -> torch.dtype:
-        return torch.float32 if self.train else self.torch_dtype
-
-    def autocast(self, forward: Callable[[Inputs], Tensor]) -> Callable[[Inputs], Tensor]:
-        def cast(x: Inputs) -> Tensor:
-            kind = x.upstream.device.type
-            with torch.autocast(kind if kind != "meta" else "cpu", self.torch_dtype):
-                return forward(x)
-
-        return cast if self.weight_dtype != self.torch_dtype else forward
-
-    def hidden_tiles(self, x: Inputs) -> float:
-        return 1 - (x.lengths[0] / masks.TILE).ceil().square().mean().item() / math.ceil(self.length / masks.TILE) ** 2
-
-    def stack_flops(self, queries: Tensor, scores: float, memory: Tensor | None = None) -> float:
-        """A stack's matrix work, given its sequences' lengths and the visible scores of its self-attention."""
-        products = queries.sum().item() * self.width * (4 * self.width + 2 * self.hidden)
-        if memory is not None:
-            products += 2 * (queries + memory).sum().item() * self.width**2
-            scores += (queries * memory).sum().item()
-        return self.layers * (
-            6 * products + 14 * scores * self.width if self.train else 2 * products + 4 * scores * self.width
-        )
-
-
-@dataclass(frozen=True, kw_only=True)
 class Encoder(Model):
     mask: str = "none"  # "padding", or "window" for `window` keys on either side, given as a tensor
     window: int = 128
     cuda_graphs: bool = False
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.mask not in ("none", "padding", "window"):
-            raise ValueError(f"a model's mask must be none, padding or window, got {self.mask!r}")
+    known_masks: ClassVar[tuple[str, ...]] = ("none", "padding", "window")
 
     @property
     def shape(self) -> str:
-        return self.mask + f" w{self.window}" * (self.mask == "window") + f" {super().shape}"
+        return super().shape + f" w{self.window}" * (self.mask == "window")
 
     def small(self) -> Self:
         return replace(super().small(), window=16)
@@ -111,37 +53,13 @@ class Encoder(Model):
         return nn.TransformerEncoder(layer, self.layers).train(self.train)
 
     def inputs(self, device: torch.device, weights: nn.Module) -> Inputs:
-        sequences, lengths, paddings = [], [], []
-        for _ in range(2 if isinstance(weights, nn.Transformer) else 1):
-            values = torch.randn(self.batch, self.length, self.width, device=device, dtype=self.weight_dtype)
-            sequences.append(values.requires_grad_(self.train))
-            ragged = self.mask == "padding"
-            lengths.append(
-                masks.ragged_lengths(self.batch, self.length) if ragged else torch.full([self.batch], self.length)
-            )
-            paddings.append((torch.arange(self.length) >= lengths[-1][:, None]).to(device))
-        band = masks.draw("band", 1, self.length, self.length, self.window, device) if self.mask == "window" else None
-        near = band and band.dense()
-        return Inputs(
-            model=weights,
-            sequences=sequences,
-            lengths=[length.double() for length in lengths],
-            paddings=paddings,
-            band=band,
-            near=near,
-            blocked=None if near is None else ~near,
-            leaves=[*sequences, *weights.parameters()],
-            upstream=torch.randn_like(sequences[-1]).masked_fill_(paddings[-1][..., None], 0),
-        )
-
-    def cost(self, x: Inputs) -> Cost:
-        (lengths,) = x.lengths
-        scores = lengths.square().sum().item() * (x.band.visible_share() if x.band else 1)
-        weights = sum(parameter.nbytes for parameter in x.model.parameters())
-        return Cost(lengths.sum().item(), self.stack_flops(lengths, scores), weights)
-
-    def hidden_tiles(self, x: Inputs) -> float:
-        return x.band.hidden_tiles() if x.band else super().hidden_tiles(x)
+        x = super().inputs(device, weights)
+        x.near = x.blocked = None
+        if self.mask == "window":
+            x.band = masks.draw("band", 1, self.length, self.length, self.window, device)
+            x.near = x.band.dense()
+            x.blocked = ~x.near
+        return x
 
     def stock(self, model: nn.Module, x: Inputs) -> Tensor:
         return model(x.sequences[0], x.blocked, x.paddings[0] if self.mask == "padding" else None)
@@ -189,31 +107,21 @@ class Encoder(Model):
         if missing := wanted - {event.name() for event in trace.profiler.kineto_results.events()}:
             raise Unsupported(f"the fast path did not run: the profiler saw no {' or '.join(sorted(missing))}")
 
-    def excerpt(self, x: Inputs, results: list[Tensor]) -> list[Tensor]:
-        """The output and the inputs' gradients, at the real positions of a few sequences."""
-        return [t[self.checked][~pad[self.checked]] for t, pad in zip(results, [x.paddings[-1], *x.paddings])]  # noqa: B905
-
-    def reference(self, x: Inputs) -> list[Tensor]:
-        model = copy.deepcopy(x.model).to(self.exact_dtype).eval().requires_grad_(False)
-        sequences = [t[self.checked].detach().to(self.exact_dtype).requires_grad_(self.train) for t in x.sequences]
-        keep = self.keep(x)
-        keep = keep[self.checked] if keep is not None and self.mask == "padding" else keep
+    def exact(self, model: Any, sequences: list[Tensor], x: Inputs) -> Tensor:
+        keep = ~x.paddings[0][self.checked, None, None] if self.mask == "padding" else x.near
         attend = layers.plain if self.length <= 2048 else layers.sdpa  # past that, the scores take gigabytes
-        out = layers.run_padded(model, attend, False, sequences, keep)
-        grads = torch.autograd.grad(out, sequences, x.upstream[self.checked].to(out.dtype)) if self.train else ()
-        return self.excerpt(x, [out.detach(), *grads])
+        return layers.run_padded(model, attend, False, sequences, keep)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Seq2Seq(Encoder):
-    """`layers` encoder layers and as many decoder layers. Source and target tokens both count."""
-
     mask: str = "padding"
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.mask != "padding" or not self.train:
-            raise ValueError("the encoder-decoder takes only the padding mask, and only trains")
+    known_masks: ClassVar[tuple[str, ...]] = ("padding",)
+
+    @property
+    def longest(self) -> list[int]:
+        return [self.length, self.length]
 
     def weights(self, device: torch.device) -> nn.Module:
         depth = {"num_encoder_layers": self.layers, "num_decoder_layers": self.layers}
@@ -223,12 +131,6 @@ class Seq2Seq(Encoder):
         x = super().inputs(device, weights)
         x.future = torch.ones(self.length, self.length, dtype=torch.bool, device=device).triu(1)
         return x
-
-    def cost(self, x: Inputs) -> Cost:
-        source, target = x.lengths
-        encoder = self.stack_flops(source, source.square().sum().item())
-        decoder = self.stack_flops(target, (target * (target + 1) / 2).sum().item(), source)
-        return Cost((source + target).sum().item(), encoder + decoder)
 
     def stock(self, model: nn.Module, x: Inputs) -> Tensor:
         source, target = x.paddings

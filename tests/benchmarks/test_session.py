@@ -1,0 +1,49 @@
+"""A run survives its peers and its time budget."""
+
+import time
+from contextlib import closing
+
+import pytest
+
+from fusedformer.benchmarks.harness.session import Case, Session, records, schedule
+from fusedformer.benchmarks.harness.worker import Failure
+from support.unruly import Unruly
+
+
+def case_with(*names):
+    return Case.of("unruly", Unruly(tokens=8), lambda name, _: name in names)
+
+
+def test_failures_become_cells_and_the_others_are_still_timed():
+    case = case_with("default", "slow", "wrong", "raises", "fills-memory", "dies", "compiles")
+    with closing(Session([case], workers=1, seconds=600, box=0.02)) as session:
+        session.deadline = 0  # no time is left for compiling
+        session.prepare(lambda *_: None)
+        (finished,) = session.measure()
+        cells = {entry["provider"]: entry for entry in records(finished, {})}
+
+        assert {name: (cell["status"], cell["reason"]) for name, cell in cells.items() if "status" in cell} == {
+            "wrong": ("wrong", "relative error 2, over 0.02"),
+            "raises": ("error", "ZeroDivisionError: division by zero"),
+            "fills-memory": ("out of memory", "out of memory"),
+            "dies": ("error", "its process died"),
+            "compiles": ("out of time", "not compiled within the time budget"),
+        }
+        assert "median_ms" not in cells["wrong"]
+        assert cells["slow"]["min_ms"] > 4 > cells["default"]["min_ms"]  # the host's time counts
+        assert cells["slow"]["tokens_per_s"] == pytest.approx(8e3 / cells["slow"]["median_ms"])
+
+        worker, stuck = session.workers[0], session.workers[0].process
+        with pytest.raises(Failure, match="no answer"):
+            worker.ask("check", case.work, "hangs", timeout=0.2)
+        assert not stuck.is_alive() and worker.process.is_alive()
+
+        session.deadline = time.monotonic()
+        assert not list(session.measure())
+
+
+@pytest.mark.parametrize(
+    ("seconds", "plan"), [(1e-4, (5, 200)), (0.01, (5, 2)), (0.06, (3, 1)), (0.3, (2, 1)), (2, (1, 1))]
+)
+def test_timing_fits_its_box(seconds, plan):
+    assert schedule(seconds, box=0.1) == plan

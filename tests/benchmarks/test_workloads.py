@@ -1,0 +1,196 @@
+"""Every row's providers compute the same thing, and the checks notice one that does not."""
+
+import math
+from dataclasses import dataclass, replace
+
+import pytest
+import torch
+from torch.nn.attention.flex_attention import create_block_mask
+from torch.utils.flop_counter import FlopCounterMode
+
+from fusedformer.benchmarks.harness.clock import ON_GPU
+from fusedformer.benchmarks.harness.station import Station
+from fusedformer.benchmarks.harness.worker import explain
+from fusedformer.benchmarks.workloads import masks, operators
+from fusedformer.benchmarks.workloads.attention import Attention
+from fusedformer.benchmarks.workloads.blocks import AddNorm, FeedForward
+from fusedformer.benchmarks.workloads.rows import ROWS
+from fusedformer.benchmarks.workloads.stacks import fast_path_off
+from fusedformer.benchmarks.workloads.work import Provider, Redundant, Unsupported
+
+CPU = torch.device("cpu")
+SAMPLE = {
+    f"{name}-{work.label.replace(' ', '-')}": work
+    for name, row in ROWS.items()
+    for work in (case.small() for case in (row.half[::2] if name == "mask-fresh" else row.cases[-1:]))
+}
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+
+@pytest.mark.parametrize("name", SAMPLE)
+def test_every_provider_is_correct_or_says_why_not(name):
+    work, station, correct = SAMPLE[name], Station(), set()
+    for provider, traits in work.providers(ON_GPU).items():
+        if traits.graphed or (provider == "flex" and "blocks" in name):  # uncompiled, Flex ignores its tile lists
+            continue
+        try:
+            with torch.compiler.set_stance("force_eager"):
+                check = station.check(work, provider)
+        except Exception as error:
+            if explain(error, [])[0] not in ("unsupported", "redundant"):
+                raise
+        else:
+            assert not check.fault, provider
+            correct.add(provider)
+    assert {"fusedformer", "default"} <= correct
+
+
+def packed_textbook(q, k, v, query_starts, key_starts, longest_q, longest_k, p, causal, debug, **options):
+    """What flash attention's packed operator computes, a sequence at a time."""
+    outputs = []
+    for index in range(len(query_starts) - 1):
+        rows, keys = slice(*query_starts[index : index + 2]), slice(*key_starts[index : index + 2])
+        assert len(q[rows]) <= longest_q and len(k[keys]) <= longest_k
+        keys = slice(keys.start, keys.start + options["seqused_k"][index]) if "seqused_k" in options else keys
+        keep = torch.ones(len(q[rows]), len(k[keys]), dtype=torch.bool, device=q.device)
+        keep = keep.tril() if causal else keep
+        if "window_size_left" in options:
+            keep = keep.tril(options["window_size_right"]).triu(-options["window_size_left"])
+        heads_first = (x.transpose(0, 1)[None] for x in (q[rows], k[keys], v[keys]))
+        outputs.append(operators.textbook_attention(*heads_first, keep, None, p)[0].transpose(0, 1))
+    return [torch.cat(outputs)]
+
+
+@pytest.mark.interpreter
+@pytest.mark.parametrize(
+    "work",
+    [
+        *(Attention(mask=mask, train=True) for mask in ("padding", "window", "documents")),
+        *(ROWS[row].cases[0] for row in ("decode-attention", "encoder-padded", "seq2seq-train")),
+    ],
+    ids=lambda work: work.label,
+)
+def test_packed_peers_pass_the_right_boundaries(work, monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False)
+    monkeypatch.setattr(torch.ops.aten, "_flash_attention_forward", packed_textbook)
+    assert not Station().check(work.small(), "varlen").fault
+
+
+@pytest.mark.parametrize(("row", "provider"), [("encoder-padded", "compile"), ("mask-fresh", "flex")])
+def test_a_compiled_peer_is_one_graph_that_new_inputs_reuse(row, provider):
+    work, station = ROWS[row].cases[0].small(), Station()
+    with torch.compiler.set_stance(force_backend="eager"):
+        assert not station.check(work, provider).fault
+        station.release()
+        with torch._dynamo.config.patch(error_on_recompile=True):
+            station.open(work, provider)
+    torch.compiler.reset()
+
+
+@dataclass(frozen=True, kw_only=True)
+class WithImpostors(AddNorm):
+    def fusedformer(self):
+        return self.calling(self.textbook())
+
+    def peers(self):
+        honest = self.calling(self.textbook())
+        return {
+            "wrong-output": Provider(lambda x: honest(x) * 1.1),
+            "wrong-gradient": Provider(lambda x: honest(x) + x.tensors["x"] - x.tensors["x"].detach()),
+            "nan": Provider(lambda x: honest(x) * math.nan),
+            "no-dropout": Provider(lambda x: self.textbook()(**x.tensors, p=0.0)),
+        }
+
+
+@pytest.mark.parametrize(
+    ("provider", "dropout", "fault"),
+    [
+        ("wrong-output", 0.0, "relative error"),
+        ("wrong-output", 0.1, "relative error"),
+        ("wrong-gradient", 0.0, "relative error"),
+        ("nan", 0.0, "relative error inf"),
+        ("nan", 0.1, "not finite"),
+        ("no-dropout", 0.1, "dropout changes nothing"),
+        ("fusedformer", 0.0, "none of our kernels ran"),
+    ],
+)
+def test_an_impostor_is_caught(provider, dropout, fault):
+    assert fault in Station().check(WithImpostors(tokens=8, train=True, dropout=dropout), provider).fault
+
+
+def test_a_model_that_ignores_its_padding_is_caught(monkeypatch):
+    work = ROWS["encoder-padded"].cases[0].small()
+    monkeypatch.setattr(type(work), "stock", lambda self, model, x: model(x.sequences[0]))
+    assert Station().check(work, "default").fault
+
+
+def test_bettertransformer_needs_the_profilers_proof():
+    work = ROWS["encoder-padded"].cases[0].small()
+    assert not Station().check(work, "bettertransformer").fault
+    with fast_path_off(), pytest.raises(Unsupported, match="_nested_tensor_from_mask"):
+        Station().check(work, "bettertransformer")
+
+
+def test_auto_is_left_out_where_it_takes_our_path():
+    work = Attention(mask="padding").small()
+    auto, (inputs,) = (
+        work.providers()["fusedformer-auto"],
+        work.input_sets(torch.device("cuda:0" if ON_GPU else "cpu"), 1),
+    )
+    with work.running(auto), pytest.raises(Redundant):
+        auto.proof(lambda: work.step(auto, inputs))
+
+
+def test_ragged_lengths_follow_the_scoreboard():
+    lengths = masks.ragged_lengths(1001, 4096).double()
+    assert lengths.median() == round(0.3 * 4096) and lengths.max() == 4096
+    assert (lengths.quantile(0.8413) / lengths.median()).log().item() == pytest.approx(0.6, abs=0.01)
+    assert masks.ragged_lengths(1001, 32).min() == 8
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "visible"),
+    [
+        ("padding", (8, 1, 1, 2048), 0.35),
+        ("window", (2048, 2048), 0.117),
+        ("documents", (8, 1, 2048, 2048), 0.054),
+        ("prefix", (8, 1, 2048, 2048), 0.51),
+        ("blocks", (8, 1, 2048, 2048), 0.2),
+    ],
+)
+def test_masks_have_the_scoreboards_shapes_and_density(name, shape, visible):
+    pattern = masks.draw(name, 8, 2048, 2048, 256, CPU)
+    dense = pattern.dense()
+    assert dense.shape == shape and dense.any(-1).all()
+    assert pattern.visible_share() == pytest.approx(dense.count_nonzero().item() / dense.numel())
+    assert pattern.visible_share() == pytest.approx(visible, rel=0.2)
+
+
+@pytest.mark.parametrize("name", ["causal", *masks.SCOREBOARD_MASKS])
+def test_flex_gets_the_tiles_that_pytorch_would_list(name):
+    pattern = masks.draw(name, 2, 768, 768, 300, CPU)
+    ours, theirs = pattern.block_mask(), create_block_mask(pattern.rule, pattern.batch, None, 768, 768, "cpu")
+    for field in ("kv_num_blocks", "kv_indices", "full_kv_num_blocks", "full_kv_indices", "full_q_indices"):
+        assert torch.equal(getattr(ours, field), getattr(theirs, field)), field
+
+
+def test_costs_count_real_tokens_and_visible_scores():
+    def cost(work):
+        return work.cost(work.input_sets(CPU, 1)[0])
+
+    full = Attention(batch=2, length=256, heads=2)
+    assert cost(full)[:2] == (512, 4 * 2 * 2 * 256 * 256 * 64)
+    assert cost(replace(full, mask="causal", train=True)).flops == 14 * 2 * 2 * (256 * 257 // 2) * 64
+    assert cost(replace(full, mask="padding")).tokens == masks.ragged_lengths(2, 256).sum()
+    assert cost(FeedForward(tokens=4, width=8, hidden=16, gated=True)).flops == 3 * 2 * 4 * 8 * 16
+    encoder = ROWS["encoder-full"].cases[0].small()
+    with FlopCounterMode(display=False) as counted:
+        encoder.call("cpu", "plain")()
+    assert cost(encoder).flops == counted.get_total_flops()
+
+
+def test_half_of_a_row_keeps_every_mask_at_every_length_and_head_dim():
+    row = ROWS["mask-fresh"]
+    assert (len(row.cases), len(row.half)) == (20, 10)
+    assert len({(work.mask, work.length) for work in row.half}) == len({(w.mask, w.head_dim) for w in row.half}) == 10
+    assert all(len({work.label for work in row.cases}) == len(row.cases) for row in ROWS.values())
