@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from torch import nn
 
+from fusedformer import huggingface
 from fusedformer.graphs import Graphs
 from fusedformer.nn.layers import TransformerDecoderLayer, TransformerEncoderLayer
 from fusedformer.nn.stack import overridden_block, why_children_are_called, why_layers_are_called
@@ -29,6 +30,8 @@ def fuse(model: Model, *, drop_padding: bool = False, cuda_graphs: bool = False)
     """
     _check_model(model)
     _fuse_torch_modules(model, drop_padding, cuda_graphs)
+    if fusing := huggingface.fusing_in_use():
+        fusing.fuse(model, drop_padding, cuda_graphs)
     if not any(note.fused for note in explain(model)):
         warnings.warn(f"fuse left this {type(model).__name__} as it was: {explain(model)}", stacklevel=2)
     return model
@@ -45,6 +48,8 @@ def unfuse(model: Model) -> Model:
         if isinstance(module, tuple(_STOCK)) or type(module) in DROP_INS:
             for option in "drop_padding", "graphs":
                 vars(module).pop(option, None)
+    if fusing := huggingface.fusing_in_use():
+        fusing.unfuse(model)
     return model
 
 
@@ -76,6 +81,8 @@ def explain(model: nn.Module) -> Explanation:
             notes.append(Note(name, type(module).__name__, *_state(module)))
             if isinstance(module, _STACKS + _LAYERS) and not notes[-1].reason:
                 covered.update(module.modules())
+    if fusing := huggingface.fusing_in_use():
+        notes.extend(map(Note._make, fusing.explain(model)))
     return notes
 
 

@@ -25,7 +25,7 @@ def round_up(tokens: int, documents: int) -> tuple[int, int]:
     """The counts that a ragged batch is replayed at: 64, 128, 192, 256, 384, 512, 768... tokens."""
     power = max(next_power_of_2(tokens), 64)
     between = power * 3 // 4
-    return between if power > 128 and tokens <= between else power, max(next_power_of_2(documents), 32)
+    return between if power > 128 and tokens <= between else power, max(next_power_of_2(documents), 8)
 
 
 def can_capture(x: Tensor) -> bool:

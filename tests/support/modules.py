@@ -99,7 +99,9 @@ def assert_like_stock(stock, fused=None, /, *, real=None, autocast=None, kernels
     `kernels` names operations that must have run on the kernels. With None, PyTorch's operators are tested instead.
     """
     fused = fused_copy(stock) if fused is None else fused
-    with ff.backend("torch") if kernels is None else on_kernels(), ff.record_paths() as paths:
+    # On a GPU, the rounding of PyTorch's fused attention is not ours to judge.
+    attention = sdpa_kernel(SDPBackend.MATH) if DEVICE == "cuda" else nullcontext()
+    with ff.backend("torch") if kernels is None else on_kernels(), attention, ff.record_paths() as paths:
         out, results = _results(fused, inputs, real, None, autocast)
     assert {path.op for path in paths} >= set(("attention",) if kernels is None else kernels)
     with ordinary_path():

@@ -76,6 +76,7 @@ def test_a_batch_that_fills_its_graph_is_not_packed(captures):
     assert len(captures) == 1 and not torch.equal(first, second)
 
 
+@pytest.mark.filterwarnings("ignore:All-NaN")
 def test_one_bad_input_does_not_spoil_the_next():
     model = graphed()
     model(torch.full((1, 20, WIDTH), torch.nan, device=DEVICE))
@@ -116,11 +117,11 @@ CHANGES = {
 
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_change_to_the_model_shows_in_the_next_call(captures, change):
-    model, src = graphed(), randn(1, 5, WIDTH)
+    model, src = graphed(2), randn(1, 64, WIDTH)
     before = model(src)
-    CHANGES[change](model.layers[0])
+    CHANGES[change](model.layers[1])
     assert not torch.allclose(assert_right(model, src), before)
-    assert len(model.graphs) == len(captures) - 1 == (change not in ("hooked", "own forward"))
+    assert len(captures) == (1 if change in ("hooked", "own forward") else 2)
 
 
 @pytest.mark.parametrize("autocast", [False, True])
@@ -155,7 +156,7 @@ def test_what_is_not_small_inference_runs_eagerly(captures, monkeypatch):
         assert model(randn(1, 5, WIDTH)).requires_grad
     with ff.backend("torch"):
         model(randn(1, 5, WIDTH))
-    monkeypatch.setattr(ff.nn.transformer, "MAX_TOKENS", 4)
+    monkeypatch.setattr(ff.nn.replay, "MAX_TOKENS", 4)
     assert_right(model, randn(1, 5, WIDTH))
     assert not captures
 

@@ -41,10 +41,11 @@ class MultiheadAttention(nn.MultiheadAttention):
                 query, key, value, key_padding_mask, need_weights, attn_mask, average_attn_weights, is_causal
             )
 
-        check_tokens("query", query, self.embed_dim, batch_first)
+        w_q, w_k, w_v = input_weights(self)
+        check_tokens("query", query, w_q, batch_first)
         if not is_self:
-            check_tokens("key", key, self.kdim, batch_first, query)
-            check_tokens("value", value, self.vdim, batch_first, query)
+            check_tokens("key", key, w_k, batch_first, query)
+            check_tokens("value", value, w_v, batch_first, query)
             if key.shape[:-1] != value.shape[:-1]:
                 raise ValueError(f"value must be as long as key {list(key.shape)}, got {list(value.shape)}")
         masks = Masks(_NAMES, attn_mask, key_padding_mask, is_causal)
@@ -76,10 +77,7 @@ class MultiheadAttention(nn.MultiheadAttention):
 
     def _project(self, qkv: Dense, *inputs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Q, K and V as [batch, heads, length, dim], with the learned and the zero key appended."""
-        if self._qkv_same_embed_dim:
-            weights = qkv.weight.chunk(3)
-        else:
-            weights = (self.q_proj_weight, self.k_proj_weight, self.v_proj_weight)
+        weights = qkv.weight.chunk(3) if self._qkv_same_embed_dim else input_weights(self)
         biases = (None,) * 3 if qkv.bias is None else qkv.bias.chunk(3)
         shape = (self.num_heads, self.head_dim)
         q, k, v = (
@@ -102,6 +100,13 @@ class MultiheadAttention(nn.MultiheadAttention):
 
 def count_extra_keys(module: Any) -> int:
     return (weight_of(module, "bias_k") is not None) + bool(module.add_zero_attn)
+
+
+def input_weights(module: Any) -> tuple[Tensor, ...]:
+    """The tensors that hold the query's, the key's and the value's projection: one and the same, or three."""
+    if module._qkv_same_embed_dim:
+        return (weight_of(module, "in_proj_weight"),) * 3
+    return module.q_proj_weight, module.k_proj_weight, module.v_proj_weight
 
 
 def read_attention(module: Any) -> Attention:

@@ -1,12 +1,12 @@
 """Translates torch.nn's masks, in which True blocks and floats add, into plans and packings."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fusedformer.kernels.arguments import check_device, check_shape
+from fusedformer.kernels.arguments import autocast_dtype, check_device, check_floating, check_shape
 from fusedformer.kernels.attention.mask import Mask, MaskPlan
 from fusedformer.packing import HIDDEN, can_sync, to_host
 
@@ -149,10 +149,14 @@ def extent(x: Tensor, batch_first: bool) -> tuple[int, int]:
     return (shape[0], shape[1]) if batch_first else (shape[1], shape[0])
 
 
-def check_tokens(name: str, x: Tensor | None, width: int, batch_first: bool, like: Tensor | None = None) -> Tensor:
-    """`x` must be a batch of sequences or one sequence, and agree in that with the queries `like`."""
-    if not isinstance(x, Tensor) or not x.is_floating_point():
-        raise TypeError(f"{name} must be a floating-point tensor, got {getattr(x, 'dtype', type(x))}")
+def check_tokens(name: str, x: Any, weight: Tensor, batch_first: bool, like: Tensor | None = None) -> Tensor:
+    """`x` must be sequences that `weight` can project: a batch or a single one, as the queries `like` are."""
+    check_floating(name, x)
+    width = weight.shape[-1]
+    if x.device != weight.device:
+        raise ValueError(f"{name} must be on {weight.device} like the module, got {x.device}")
+    if x.dtype != weight.dtype and autocast_dtype(x) is None:
+        raise TypeError(f"{name} must be {weight.dtype} like the module, got {x.dtype}")
     if x.dim() not in (2, 3) or x.shape[-1] != width:
         axes = "batch, length" if batch_first else "length, batch"
         raise ValueError(f"{name} must be [{axes}, {width}] or [length, {width}], got {list(x.shape)}")

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from fusedformer.kernels.arguments import autocast, autocast_dtype
 from fusedformer.kernels.attention.mask import Mask, MaskPlan
 from fusedformer.kernels.feedforward.api import linear
-from fusedformer.nn.attention import MultiheadAttention, count_extra_keys, read_attention
+from fusedformer.nn.attention import MultiheadAttention, count_extra_keys, input_weights, read_attention
 from fusedformer.nn.masks import Masks, Ragged, check_tokens, extent
 from fusedformer.packing import HIDDEN, Packing
 from fusedformer.sublayers import (
@@ -64,7 +64,7 @@ def why_children_are_called(layer: Any) -> str:
             return f"{attention} {reason}"
         if reason := why_not_plain(children.get(dropout), DROPOUTS):
             return f"{dropout} {reason}"
-        if reason := why_norm_is_called(children.get(norm)):
+        if reason := _why_norm_is_called(children.get(norm)):
             return f"{norm} {reason}"
     if activation_name(layer.activation) is None:
         return "activation is not a plain ReLU, GELU or SiLU"
@@ -81,7 +81,7 @@ def _why_attention_is_called(module: Any, siblings: dict[str, Any]) -> str:
     return "" if _layout(module) == _layout(siblings["self_attn"]) else "differs from self_attn in layout or heads"
 
 
-def why_norm_is_called(module: Any) -> str:
+def _why_norm_is_called(module: Any) -> str:
     if reason := why_not_plain(module, NORMS):
         return reason
     return "" if len(module.normalized_shape) == 1 and module.eps is not None else "spans several axes or has no eps"
@@ -214,6 +214,15 @@ class Stack(NamedTuple):
         return packing.unpack(tokens, None if self.final_norm is None else self.final_norm.bias)
 
 
+def read_stack(module: Any, kind: type, whole: bool = False) -> Stack | None:
+    """None if the layers have to be called. A final norm that has to be is left out, or with `whole` gives None."""
+    layers, norm = list(module.layers), module.norm
+    calls_norm = norm is not None and bool(_why_norm_is_called(norm))
+    if why_layers_are_called(layers, kind) or (whole and calls_norm):
+        return None
+    return Stack.of(layers, None if calls_norm else norm)
+
+
 def packing_for(x: Tensor, ragged: Ragged, batch_first: bool, round_up: Any = None) -> Packing:
     padding = np.zeros(extent(x, batch_first), bool) if ragged.padding is None else ragged.padding
     return Packing.of(padding, x.device, batch_first, round_up)
@@ -223,15 +232,17 @@ def check_inputs(
     layer: Any, x: Tensor, masks: Masks, memory: Tensor | None = None, memory_masks: Masks | None = None
 ) -> None:
     """Check the arguments of a stack that begins with this layer."""
-    width, heads, batch_first = _layout(layer._modules["self_attn"])
+    attention = layer._modules["self_attn"]
+    _, heads, batch_first = _layout(attention)
+    weight = input_weights(attention)[0]
     if memory_masks is None and getattr(x, "is_nested", False):
         if masks.scores is not None or masks.padding is not None or masks.is_causal:
             raise ValueError(f"a nested src takes no {', '.join(masks.names)}")
         return
-    check_tokens("src" if memory_masks is None else "tgt", x, width, batch_first)
+    check_tokens("src" if memory_masks is None else "tgt", x, weight, batch_first)
     masks.check(x, x, heads, batch_first)
     if memory_masks is not None:
-        memory = check_tokens("memory", memory, width, batch_first, x)
+        memory = check_tokens("memory", memory, input_weights(layer.multihead_attn)[1], batch_first, x)
         memory_masks.check(x, memory, heads, batch_first)
 
 

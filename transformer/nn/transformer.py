@@ -5,18 +5,19 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import has_torch_function
 
-from fusedformer.graphs import MAX_TOKENS, Function, Graphs, can_replay, round_up
+from fusedformer.graphs import Graphs, can_replay
 from fusedformer.nn.attention import MultiheadAttention
 from fusedformer.nn.layers import MEMORY, SRC, TGT, TransformerDecoderLayer, TransformerEncoderLayer, decode
-from fusedformer.nn.masks import Masks, Ragged, extent, read_masks
+from fusedformer.nn.masks import Masks, read_masks
+from fusedformer.nn.replay import replay
 from fusedformer.nn.stack import (
     Stack,
     check_inputs,
-    packing_for,
+    read_stack,
+    why_children_are_called,
     why_layer_is_called,
-    why_layers_are_called,
-    why_norm_is_called,
     zero_padding,
 )
 from fusedformer.packing import map_nested
@@ -55,10 +56,10 @@ class TransformerEncoder(nn.TransformerEncoder):
             check_inputs(first, src, masks)
             if self.graphs is not None and can_replay(src):
                 masks, drops = _read(masks, only_on_the_right) if drops else (masks, False)
-                if (out := self._replay(self.graphs, first.self_attn.batch_first, src, masks, drops)) is not None:
+                if (out := replay(self, src, masks, drops, first.self_attn.batch_first)) is not None:
                     return out
             # Before the sync, so that the GPU's earlier work hides it.
-            if stack := _read_stack(self, TransformerEncoderLayer):
+            if stack := read_stack(self, TransformerEncoderLayer):
                 masks, drops = _read(masks, only_on_the_right) if drops else (masks, False)
                 if src.is_nested:
                     out = map_nested(stack.run_documents, src)
@@ -80,50 +81,9 @@ class TransformerEncoder(nn.TransformerEncoder):
             return False
         if torch.compiler.is_compiling() and getattr(self, "mask_check", True):
             return False
-        if (
-            src.dim() != 3
-            or not (src.is_cuda or src.is_cpu or src.is_xpu)
-            or torch.overrides.has_torch_function((src,))
-        ):
+        if src.dim() != 3 or src.device.type not in ("cpu", "cuda", "xpu") or has_torch_function((src,)):
             return False
         return not (torch.is_grad_enabled() and any(x.requires_grad for x in (src, *first.parameters())))
-
-    def _replay(self, graphs: Graphs, batch_first: bool, src: Tensor, masks: Masks, drops: bool) -> Tensor | None:
-        """Batches of plain sequences share a few graphs over packed tokens. Other masks get one for each shape."""
-        batch, length = extent(src, batch_first)
-        ragged = masks.ragged if drops else None
-        if masks.padding is None and (masks.scores is None or masks.is_causal):
-            ragged = Ragged(None, bool(masks.is_causal))
-        if (
-            ragged is not None
-            and ragged.is_full()
-            and (src.dim() == 2 or round_up(batch * length, 0)[0] == batch * length)
-        ):
-            masks, ragged, drops = Masks(masks.names, None, None, ragged.causal), None, False  # nothing to pack
-
-        if ragged is not None:
-            if ragged.count_tokens(batch * length) > MAX_TOKENS:
-                return None
-            packing, causal = packing_for(src, ragged, batch_first, round_up), ragged.causal
-
-            def prepare_packed() -> Function | None:
-                stack = _read_stack(self, TransformerEncoderLayer, whole=True)
-                return stack and functools.partial(stack.run_documents, causal=causal)
-
-            out = graphs.run(self, prepare_packed, ("packed", causal), packing.pack(src), packing.cu_seqlens)
-            return None if out is None else packing.unpack(out, getattr(self.norm, "bias", None))
-
-        given = {name: mask for name in ("scores", "padding") if (mask := getattr(masks, name)) is not None}
-
-        def prepare() -> Function | None:
-            stack = _read_stack(self, TransformerEncoderLayer, whole=True)
-            if stack is None:
-                return None
-            run = stack.run_dropping if drops else stack.run_masked
-            return lambda x, *tensors: run(x, masks._replace(**dict(zip(given, tensors, strict=True))))
-
-        variant = (drops, bool(masks.is_causal), *given)
-        return graphs.run(self, prepare, variant, src, *given.values()) if batch * length <= MAX_TOKENS else None
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
         if self.graphs is not None:  # `to`, `cpu`, `half`: free their memory now
@@ -157,7 +117,7 @@ class TransformerDecoder(nn.TransformerDecoder):
 
     def _decode(self, tgt: Tensor, masks: Masks, memory: Tensor, memory_masks: Masks) -> Tensor:
         layers = self.layers
-        if stack := _read_stack(self, TransformerDecoderLayer):
+        if stack := read_stack(self, TransformerDecoderLayer):
             check_inputs(layers[0], tgt, masks, memory, memory_masks)
             return _finish(self, stack, decode(stack, self.drop_padding, tgt, masks, memory, memory_masks))
         out, own, cross = tgt, _for_layers(layers, masks, tgt), _for_layers(layers, memory_masks, tgt)
@@ -240,9 +200,8 @@ def adopt(root: nn.Module) -> None:
 
 
 def _begins_plainly(first: Any, kind: type) -> bool:
-    """Whether the first layer is known to want PyTorch's shapes of input, so that they may be checked."""
-    attentions = (MultiheadAttention, nn.MultiheadAttention)
-    return not why_layer_is_called(first, kind) and is_plain(first._modules.get("self_attn"), attentions)
+    """Whether the first layer is known to want PyTorch's kind of input, so that it may be checked."""
+    return not (why_layer_is_called(first, kind) or why_children_are_called(first) or has_global_hooks())
 
 
 def _both_drop_padding(encoder: Any, decoder: Any) -> bool:
@@ -250,7 +209,7 @@ def _both_drop_padding(encoder: Any, decoder: Any) -> bool:
         (encoder, TransformerEncoder, TransformerEncoderLayer),
         (decoder, TransformerDecoder, TransformerDecoderLayer),
     )
-    return not has_global_hooks() and all(
+    return all(
         is_plain(stack, (kind,)) and stack.drop_padding and _begins_plainly(stack.layers[0], layer_kind)
         for stack, kind, layer_kind in stacks
     )
@@ -260,15 +219,6 @@ def _read(masks: Masks, only_on_the_right: bool) -> tuple[Masks, bool]:
     """The masks once read, and whether padding is still to be dropped."""
     (masks,) = read_masks(masks)
     return masks, not only_on_the_right or (masks.ragged is not None and masks.ragged.is_right_padded())
-
-
-def _read_stack(module: Any, kind: type, whole: bool = False) -> Stack | None:
-    """None if the layers have to be called. A final norm that has to be is left out, or with `whole` gives None."""
-    layers, norm = list(module.layers), module.norm
-    calls_norm = norm is not None and bool(why_norm_is_called(norm))
-    if why_layers_are_called(layers, kind) or (whole and calls_norm):
-        return None
-    return Stack.of(layers, None if calls_norm else norm)
 
 
 def _finish(module: Any, stack: Stack | None, out: Tensor) -> Tensor:

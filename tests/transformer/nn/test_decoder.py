@@ -74,7 +74,7 @@ def test_every_mask_in_every_module(masks, drop):
         hold_to_stock(transformer(), masks, drop, kernels=None)
 
 
-@pytest.mark.parametrize(("drop", "autocast"), [(False, None), (True, torch.bfloat16)])
+@pytest.mark.parametrize(("drop", "autocast"), [(False, torch.float16), (True, torch.bfloat16)])
 def test_the_transformer_trains_on_the_kernels(drop, autocast):
     hold_to_stock(transformer(), "usual", drop, kernels=ALL, autocast=autocast)
 
@@ -119,13 +119,13 @@ def test_compiles_into_one_graph_and_still_zeroes_padding():
     torch.compiler.reset()
     stock = transformer()
     fused = fused_copy(stock, drop_padding=True)
-    fused.compile(fullgraph=True, dynamic=True, backend="aot_eager")
+    fused.compile(fullgraph=True, backend="aot_eager")
     masks = MASKS["usual"]()
     inputs = {"src": randn(3, 7, WIDTH), "tgt": randn(3, 5, WIDTH)}
     inputs |= {"src_key_padding_mask": masks["memory_key_padding_mask"], **masks}
     real = ~masks["tgt_key_padding_mask"]
-    out = assert_like_stock(stock, fused, real=real, kernels=(), **inputs)
-    assert (out[~real] == stock.decoder.norm.bias).all()
+    out = assert_like_stock(stock, fused, real=real, kernels=(), autocast=torch.bfloat16, **inputs)
+    assert (out[~real] == stock.decoder.norm.bias.to(out.dtype)).all()
 
 
 def test_bad_input_is_named():

@@ -216,6 +216,10 @@ def test_bad_input_is_named():
         model(randn(2, 6, 8))
     with pytest.raises(ValueError, match=r"src_key_padding_mask must have shape \[2, 6\]"):
         model(randn(2, 6, WIDTH), None, pattern(*RIGHT))
+    with pytest.raises(TypeError, match=r"src must be torch\.float32 like the module"):
+        model(randn(2, 6, WIDTH).half())
+    with pytest.raises(ValueError, match=f"src must be on {DEVICE}"):
+        model(randn(2, 6, WIDTH).to("meta"))
     with pytest.raises(RuntimeError, match="is_causal is a hint about mask"):
         model(randn(2, 6, WIDTH), is_causal=True)
 

@@ -131,9 +131,9 @@ def test_training_saves_less_than_half_of_what_stock_saves():
             storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
             return tensor
 
-        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor), record_launches(execute=False):
-            with torch.autocast(DEVICE, torch.bfloat16):
-                out = model(src, None, right_padding(128, 128, 40, 30, 20))
+        hooks = torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor)
+        with hooks, record_launches(execute=False), torch.autocast(DEVICE, torch.bfloat16):
+            out = model(src, None, right_padding(128, 128, 40, 30, 20))
         saved.append(sum(storages.values()))
         del out
     assert saved[1] <= saved[0] / 2
