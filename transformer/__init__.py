@@ -1,6 +1,6 @@
 """Triton kernels for masked attention and feed-forward blocks that drop into a standard Transformer."""
 
-from fusedformer import nn
+from fusedformer import distributed, models, nn
 from fusedformer.fuse import explain, fuse, unfuse
 from fusedformer.kernels.attention.api import attention, self_attention
 from fusedformer.kernels.attention.mask import Mask, MaskPlan
@@ -16,11 +16,13 @@ __all__ = [
     "add_norm",
     "attention",
     "backend",
+    "distributed",
     "experts",
     "explain",
     "feed_forward",
     "fuse",
     "linear",
+    "models",
     "nn",
     "record_paths",
     "rotary",

@@ -1,0 +1,208 @@
+"""The three models. `padding` is always a bool [batch, length], True at padding, wherever in a row that stands.
+
+Padding is dropped on entry: positions count real tokens only, and the results hold zeros in its place.
+"""
+
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fusedformer.kernels.arguments import check_device
+
+from .blocks import Stack, project
+from .cache import SpareWorkspace
+from .config import Config
+from .generate import Generation
+from .layout import Batch, check_padding, check_tokens
+from .prompts import Prompts, Tokens
+
+
+class Model(nn.Module):
+    """The token embedding, and the checks on what goes into it."""
+
+    def __init__(self, config: Config, scaled: bool = False) -> None:
+        super().__init__()
+        self.config = config
+        self.scaled = scaled or config.positions == "sinusoidal"  # waves of height 1 would drown small embeddings
+        self.embedding = nn.Embedding(config.vocab_size, config.d_model)
+        nn.init.normal_(self.embedding.weight, std=config.d_model**-0.5 if self.scaled else 0.02)
+
+    def embed(self, tokens: Tensor) -> Tensor:
+        return self.embedding(tokens) * self.config.d_model**0.5 if self.scaled else self.embedding(tokens)
+
+    def _batch(self, x: Tensor, padding: Tensor | None, name: str = "tokens", padding_name: str = "padding") -> Batch:
+        if name != "embeddings":
+            check_tokens(name, x)
+        check_padding(padding_name, padding, x)
+        self._check_length(name, x.shape[1])
+        if not self.embedding.weight.is_meta:  # offloaded weights are
+            check_device(name, x, self.embedding.weight.device)
+        return Batch(x, padding)
+
+    def _check_length(self, name: str, length: int) -> None:
+        if self.config.positions == "learned" and length > self.config.max_length:
+            raise ValueError(f"{name} may be at most max_length={self.config.max_length} long, got {length}")
+
+
+class Encoder(Model):
+    """Every token sees its whole sequence."""
+
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        self.encoder = Stack(config, config.num_layers, causal=False)
+
+    def forward(self, tokens: Tensor, padding: Tensor | None = None) -> Tensor:
+        """Ids [batch, length], or ready embeddings [batch, length, d_model], to hidden states of the latter shape."""
+        ready = isinstance(tokens, Tensor) and tokens.is_floating_point()
+        if ready and (tokens.dim() != 3 or tokens.shape[2] != self.config.d_model):
+            raise ValueError(f"embeddings must be [batch, length, {self.config.d_model}], got {list(tokens.shape)}")
+        batch = self._batch(tokens, padding, "embeddings" if ready else "tokens")
+        return batch.restore(self.encoder(batch.x if ready else self.embed(batch.x), batch.layout))
+
+
+class LanguageModel(Model):
+    """A causal decoder with a head, and the workspace of its last generation on a GPU."""
+
+    def __init__(self, config: Config, cross: bool) -> None:
+        super().__init__(config, scaled=cross)
+        self.decoder = Stack(config, config.num_layers, causal=True, cross=cross)
+        self.head = nn.Linear(config.d_model, config.vocab_size, bias=False)
+        if config.tie_embeddings:
+            self.head.weight = self.embedding.weight
+        self.workspace = SpareWorkspace()
+
+    def release_cache(self) -> None:
+        """Free the KV cache and CUDA graphs that `generate` keeps for its next call."""
+        self.workspace.release()
+
+    def _apply(self, fn: Any, recurse: bool = True) -> Any:
+        self.release_cache()  # `to`, `cpu` and `half` come through here
+        return super()._apply(fn, recurse)
+
+
+class CausalLM(LanguageModel):
+    """A decoder-only language model, such as GPT-2 or Llama."""
+
+    def __init__(self, config: Config) -> None:
+        super().__init__(config, cross=False)
+
+    def forward(self, tokens: Tensor, padding: Tensor | None = None) -> Tensor:
+        """Ids [batch, length] to the logits of each next token, [batch, length, vocab_size]."""
+        batch = self._batch(tokens, padding)
+        return batch.restore(project(self.head, self.decoder(self.embed(batch.x), batch.layout)))
+
+    def generate(self, tokens: Tokens, max_new_tokens: int = 20, *, padding: Tensor | None = None, **how: Any) -> Any:
+        """The prompts followed by their continuations. Never applies dropout.
+
+        A [batch, length] tensor gives one in which the continuations start at column `length`, and a sequence that
+        stops early repeats its stop token. A list of sequences gives lists of ints that end at their stop token.
+
+        Keywords:
+            temperature: 0, the default, is greedy.
+            top_k, top_p: sample among the k likeliest tokens, then among the fewest of those whose share reaches p.
+            generator: the source of randomness, on any device. By default PyTorch's.
+            stop_tokens: an id or several. By default the config's; `()` never stops early.
+            cuda_graphs: False runs eagerly on a GPU too, and keeps nothing for the next call.
+        """
+        return self._generation(tokens, padding, max_new_tokens, how).result()
+
+    def stream(
+        self, tokens: Tokens, max_new_tokens: int = 20, *, padding: Tensor | None = None, **how: Any
+    ) -> Iterator[list[int]]:
+        """As `generate`, but yields each step's tokens, one for each sequence, as soon as they are chosen."""
+        return self._generation(tokens, padding, max_new_tokens, how).steps()
+
+    def _generation(self, tokens: Tokens, padding: Tensor | None, count: int, how: dict[str, Any]) -> Generation:
+        return Generation(self, Prompts("tokens", tokens, padding, self.config.vocab_size), None, count, **how)
+
+    @staticmethod
+    def from_pretrained(name_or_folder: str | os.PathLike[str], **options: Any) -> "CausalLM":
+        """Load a GPT-2 or Llama checkpoint, in eval mode. `options`, such as `dtype`, go to `transformers`."""
+        from fusedformer.huggingface import checkpoints
+
+        return checkpoints.load(name_or_folder, **options)
+
+    @staticmethod
+    def from_transformers(model: nn.Module) -> "CausalLM":
+        """Copy a `GPT2LMHeadModel` or `LlamaForCausalLM`, keeping its device, dtype and mode."""
+        from fusedformer.huggingface import checkpoints
+
+        return checkpoints.convert(model, copy=True)
+
+
+class Seq2SeqLM(LanguageModel):
+    """An encoder, and a decoder that attends to it. They share one embedding, scaled by sqrt(d_model)."""
+
+    def __init__(self, config: Config) -> None:
+        super().__init__(config, cross=True)
+        self.encoder = Stack(config, config.num_encoder_layers or config.num_layers, causal=False)
+
+    def forward(
+        self, source: Tensor, target: Tensor, source_padding: Tensor | None = None, target_padding: Tensor | None = None
+    ) -> Tensor:
+        """The logits of the token after each of `target`'s, [batch, target length, vocab_size]."""
+        return self._logits(source, target, source_padding, target_padding, None)
+
+    def cross_attention(self, source: Tensor, target: Tensor) -> Tensor:
+        """The weights for a batch without padding, [layers, batch, heads, target length, source length]."""
+        weights: list[Tensor] = []
+        self._logits(source, target, None, None, weights)
+        return torch.stack(weights)
+
+    def _logits(self, source: Tensor, target: Tensor, source_padding: Any, target_padding: Any, weights: Any) -> Tensor:
+        check_tokens("source", source)
+        check_tokens("target", target)
+        _check_pairs(len(source), "target", len(target))
+        if source_padding is None and target_padding is not None:  # cross-attention pairs packed with packed
+            source_padding = torch.zeros_like(source, dtype=torch.bool)
+        if target_padding is None and source_padding is not None:
+            target_padding = torch.zeros_like(target, dtype=torch.bool)
+        sources = self._batch(source, source_padding, "source", "source_padding")
+        targets = self._batch(target, target_padding, "target", "target_padding")
+        memory = self.encoder(self.embed(sources.x), sources.layout)
+        hidden = self.decoder(self.embed(targets.x), targets.layout, memory, sources.layout, None, weights)
+        return targets.restore(project(self.head, hidden))
+
+    def generate(
+        self,
+        source: Tokens,
+        max_new_tokens: int = 20,
+        *,
+        start: int | Tokens = 0,
+        padding: Tensor | None = None,
+        **how: Any,
+    ) -> Any:
+        """`start` followed by the continuations, with the keywords and results of `CausalLM.generate`.
+
+        `start` is the decoder's first token, or a prompt for each source. `padding` is the source's.
+        """
+        return self._generation(source, padding, start, max_new_tokens, how).result()
+
+    def stream(
+        self,
+        source: Tokens,
+        max_new_tokens: int = 20,
+        *,
+        start: int | Tokens = 0,
+        padding: Tensor | None = None,
+        **how: Any,
+    ) -> Iterator[list[int]]:
+        """As `generate`, but yields each step's tokens, one for each sequence, as soon as they are chosen."""
+        return self._generation(source, padding, start, max_new_tokens, how).steps()
+
+    def _generation(self, source: Tokens, padding: Any, start: Any, count: int, how: dict[str, Any]) -> Generation:
+        sources = Prompts("source", source, padding, self.config.vocab_size)
+        self._check_length("source", sources.longest)
+        if isinstance(start, int):
+            start = source.new_full((len(source), 1), start) if isinstance(source, Tensor) else [[start]] * len(source)
+        prompts = Prompts("start", start, None, self.config.vocab_size)
+        _check_pairs(sources.batch, "start", prompts.batch)
+        return Generation(self, prompts, sources, count, **how)
+
+
+def _check_pairs(sources: int, name: str, count: int) -> None:
+    if count != sources:
+        raise ValueError(f"{name} must hold one sequence for each of the {sources} in source, got {count}")

@@ -1,0 +1,81 @@
+"""The sizes and choices that define a model."""
+
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Literal
+
+from fusedformer.kernels.arguments import check_probability
+from fusedformer.kernels.feedforward.pytorch import ACTIVATIONS
+
+_COUNTS = ("vocab_size", "d_model", "num_heads", "num_layers", "d_ff", "experts_per_token", "max_length")
+_OPTIONAL_COUNTS = ("num_kv_heads", "head_dim", "window", "num_experts", "num_encoder_layers")
+_CHOICES = {
+    "norm": ("layer", "rms"),
+    "activation": tuple(ACTIVATIONS),
+    "positions": ("sinusoidal", "learned", "rotary", "alibi"),
+}
+
+
+@dataclass(frozen=True)
+class Config:
+    vocab_size: int
+    d_model: int
+    num_heads: int
+    num_layers: int
+    d_ff: int  # with experts, each expert's width
+    _: KW_ONLY
+    num_encoder_layers: int | None = None  # of a `Seq2SeqLM`, where they differ from its decoder's
+    num_kv_heads: int | None = None
+    head_dim: int | None = None
+    window: int | None = None  # a token sees those fewer than this many positions away
+    norm: Literal["layer", "rms"] = "layer"
+    norm_first: bool = True
+    norm_eps: float = 1e-5
+    activation: Literal["relu", "gelu", "gelu_tanh", "silu"] = "gelu"
+    gated: bool = False
+    num_experts: int | None = None
+    experts_per_token: int = 2
+    bias: bool = True  # of the projections and LayerNorms. Experts and the head have none
+    positions: Literal["sinusoidal", "learned", "rotary", "alibi"] = "sinusoidal"
+    rope_base: float = 10_000.0
+    rope_frequencies: tuple[float, ...] | None = None  # radians a position for each pair, in place of `rope_base`'s
+    max_length: int = 4096  # of learned positions, and of a prompt with its continuation
+    tie_embeddings: bool = True
+    dropout: float = 0.0  # on the embeddings and on each sublayer's output
+    attention_dropout: float = 0.0
+    stop_tokens: tuple[int, ...] = ()  # `generate`'s default
+
+    def __post_init__(self) -> None:
+        for name in _COUNTS + _OPTIONAL_COUNTS:
+            if name in _COUNTS or getattr(self, name) is not None:
+                check_count(name, getattr(self, name))
+        for name, choices in _CHOICES.items():
+            if getattr(self, name) not in choices:
+                raise ValueError(f"{name} must be one of {list(choices)}, got {getattr(self, name)!r}")
+        check_probability("dropout", self.dropout)
+        check_probability("attention_dropout", self.attention_dropout)
+        if self.head_dim is None and self.d_model % self.num_heads:
+            raise ValueError(f"d_model must be a multiple of num_heads, got {self.d_model} and {self.num_heads}")
+        if self.num_heads % self.kv_heads:
+            raise ValueError(f"num_heads must be a multiple of num_kv_heads, got {self.num_heads} and {self.kv_heads}")
+        if self.num_experts is not None and self.experts_per_token > self.num_experts:
+            raise ValueError(f"experts_per_token must be at most {self.num_experts}, got {self.experts_per_token}")
+        if self.positions == "rotary" and self.dim % 2:
+            raise ValueError(f"rotary positions need an even head_dim, got {self.dim}")
+        if not self.rope_base > 0:
+            raise ValueError(f"rope_base must be positive, got {self.rope_base}")
+        if self.rope_frequencies is not None and not 0 < len(self.rope_frequencies) <= self.dim // 2:
+            raise ValueError(f"rope_frequencies must hold 1 to {self.dim // 2} values")
+
+    @property
+    def kv_heads(self) -> int:
+        return self.num_kv_heads or self.num_heads
+
+    @property
+    def dim(self) -> int:
+        """The width of one head."""
+        return self.head_dim or self.d_model // self.num_heads
+
+
+def check_count(name: str, value: Any, least: int = 1) -> None:
+    if not isinstance(value, int) or isinstance(value, bool) or value < least:
+        raise ValueError(f"{name} must be an int from {least} up, got {value!r}")

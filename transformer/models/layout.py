@@ -1,0 +1,69 @@
+"""Where the tokens of one call stand. Activations are always [batch, length, width], in one of three forms:
+
+rows      [batch, length]   a batch without padding
+packed    [1, tokens]       the real tokens of a ragged batch, divided by `cu_seqlens`
+step      [batch, 1]        each sequence's newest token; the earlier ones are in the cache
+"""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fusedformer.kernels.arguments import check_device, check_shape
+from fusedformer.packing import Packing, can_sync, to_host
+
+
+class Layout(NamedTuple):
+    positions: Tensor  # within each token's own sequence; broadcasts to [batch, length]
+    cu_seqlens: Tensor | None = None
+    sequences: Tensor | None = None  # of packed prompts: each token's row of the cache, or -1
+    cached_lengths: Tensor | None = None  # of a step: [batch], its own token included
+
+    @property
+    def generating(self) -> bool:
+        return self.sequences is not None or self.cached_lengths is not None
+
+
+class Batch:
+    """Drops the padding of `x`, [batch, length, ...], and puts zeros in its place in the results."""
+
+    def __init__(self, x: Tensor, padding: Tensor | None) -> None:
+        self._packing: Packing | None = None
+        self._kept_padding: Tensor | None = None
+        if padding is None:
+            self.x, self.layout = x, Layout(torch.arange(x.shape[1], device=x.device))
+            return
+        if can_sync(padding):
+            packing = Packing.of(to_host(padding)[0], x.device)
+        else:  # compiled or captured, shapes cannot follow values: padding only moves past the last sequence
+            order, ends = padding.flatten().argsort(stable=True), (~padding).sum(1).cumsum(0)
+            packing = Packing(order, F.pad(ends, (1, 0)), padding.numel(), (x.shape[0], x.shape[1]))
+            x, self._kept_padding = x.masked_fill(padding if x.dim() == 2 else padding[..., None], 0), padding
+        positions = ((~padding).cumsum(1) - 1).clamp(min=0)
+        self.x, self.layout = packing.pack(x)[None], Layout(packing.pack(positions), packing.cu_seqlens)
+        self._packing = packing
+
+    def restore(self, result: Tensor) -> Tensor:
+        if self._packing is None:
+            return result
+        result = self._packing.unpack(result[0])
+        return result if self._kept_padding is None else result.masked_fill(self._kept_padding[..., None], 0)
+
+
+def check_tokens(name: str, tokens: Tensor) -> None:
+    if not isinstance(tokens, Tensor) or tokens.dtype not in (torch.int32, torch.int64):
+        raise TypeError(f"{name} must be an int32 or int64 tensor, got {getattr(tokens, 'dtype', type(tokens))}")
+    if tokens.dim() != 2:
+        raise ValueError(f"{name} must have shape [batch, length], got {list(tokens.shape)}")
+
+
+def check_padding(name: str, padding: Tensor | None, x: Tensor) -> None:
+    if padding is None:
+        return
+    if getattr(padding, "dtype", None) != torch.bool:
+        kind = getattr(padding, "dtype", type(padding))
+        raise TypeError(f"{name} must be a bool tensor, True at padding (`attention_mask == 0`), got {kind}")
+    check_shape(name, padding, x.shape[:2])
+    check_device(name, padding, x.device)
