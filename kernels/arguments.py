@@ -65,3 +65,8 @@ def pin(n: int) -> int:
     The kernel reads it back as `n >> 2`.
     """
     return 4 * n + 2
+
+
+def distinct(tensor: Tensor) -> Tensor:
+    """For an argument of an autograd.Function that may repeat another: torch.compile loses one's gradient."""
+    return tensor.view_as(tensor) if torch.compiler.is_compiling() else tensor

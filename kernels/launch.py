@@ -11,6 +11,11 @@ from triton import knobs
 
 from fusedformer.kernels.device import INTERPRETED
 
+if INTERPRETED:
+    from fusedformer.kernels.interpreter import repair
+
+    repair()
+
 
 class Launch(NamedTuple):
     kernel: Any

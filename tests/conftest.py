@@ -15,7 +15,11 @@ if not HAS_GPU:
 
 torch.set_num_threads(1)  # pytest-xdist provides the parallelism
 settings.register_profile(
-    "seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck), phases=[Phase.explicit, Phase.generate]
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+    phases=[Phase.explicit, Phase.generate],
 )
 settings.load_profile("seeded")
 
@@ -41,5 +45,11 @@ def seeded_and_poisoned(monkeypatch):
 
         return allocate_poisoned
 
-    for owner, name in [(torch, "empty"), (torch, "empty_like"), (torch, "empty_strided"), (torch.Tensor, "new_empty")]:
+    for owner, name in [
+        (torch, "empty"),
+        (torch, "empty_like"),
+        (torch, "empty_strided"),
+        (torch.Tensor, "new_empty"),
+        (torch.Tensor, "new_empty_strided"),
+    ]:
         monkeypatch.setattr(owner, name, poisoned(getattr(owner, name)))

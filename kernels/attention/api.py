@@ -12,7 +12,7 @@ from fusedformer.kernels import arguments
 from fusedformer.kernels.arguments import autocast, needs_grad
 from fusedformer.kernels.backend import current_backend, note_path, obstacle, use_kernels
 from fusedformer.kernels.device import HAS_TRITON
-from fusedformer.kernels.seed import NO_DROPOUT, new_dropout
+from fusedformer.kernels.seed import new_dropout
 
 from . import fallback
 from .configs import torch_is_faster
@@ -109,7 +109,18 @@ def _attend(
     softcap = None if softcap is None else float(softcap)
     tf32 = q.dtype == torch.float32 and arguments.tf32_allowed()
     problem = Problem(
-        q, k, v, plan.bias, sinks, slopes, plan.intervals, plan.tiles, NO_DROPOUT, float(scale), softcap, tf32
+        q,
+        k,
+        v,
+        plan.bias,
+        sinks,
+        slopes,
+        plan.intervals,
+        plan.tiles,
+        new_dropout(0.0, q.device),
+        float(scale),
+        softcap,
+        tf32,
     )
 
     if q.numel() == 0 or v.numel() == 0:

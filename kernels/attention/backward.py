@@ -9,20 +9,23 @@ from fusedformer.kernels.opaque import opaque
 
 from .configs import choose_tile
 from .memory import (
-    load_keys,
+    load_owned,
     load_row_terms,
     load_rows,
     load_softmax,
     load_visited,
+    present,
     row_numbers,
     row_pointers,
     store_row_terms,
     store_rows,
 )
 from .pairs import launch_pairs
+from .presplit import for_visits
 from .problem import Gradients, Problem, Softmax
+from .products import add_weighted, operand, row_products
 from .ranges import assign, band_of, column_at, locate, tile_bounds, unpin, walks
-from .scores import dot, dropout_stream, dropped, probabilities, score_gradient, score_tile
+from .scores import dropout_stream, dropped, probabilities, score_gradient, score_tile
 from .signature import aligned, count_slots, launch_sweep, readable, view
 
 
@@ -41,23 +44,25 @@ def attention_backward(
     softmax = Softmax(*(None if x is None else x.contiguous() for x in softmax))
     d_lse = None if d_lse is None else d_lse.contiguous()
     gpu, (batch, heads, queries, _), (_, kv_heads, keys, _) = kernel_target(out), out.shape, problem.k.shape
-    shared = (view(d_out), row_terms)
+    by_query, by_key = (problem.q, d_out), (problem.k, problem.v)
+    visited = by_key if gradients.q is None and gradients.bias is None else for_visits(problem, *by_key)
 
     tile = choose_tile("dq", problem, gpu)
     slots = count_slots(problem, queries, tile.m)
-    own = (*shared, softmax, view(out), d_lse, view(gradients.q))
-    launch_sweep(query_gradients, problem, tile, slots, batch * heads * slots, *own, visited=(problem.k, problem.v))
-
-    if gradients.k is not None or gradients.v is not None:
-        tile = choose_tile("dkv", problem, gpu)
-        slots = count_slots(problem, keys, tile.m)
-        own = (*shared, view(gradients.k), view(gradients.v))
-        launch_sweep(
-            key_gradients, problem, tile, slots, batch * kv_heads * slots, *own, visited=(problem.q, d_out), by_key=True
-        )
+    own = (row_terms, softmax, view(out), d_lse, view(gradients.q))
+    launch_sweep(query_gradients, problem, tile, slots, batch * heads * slots, by_query, visited, *own)
 
     if gradients.bias is not None:
-        launch_pairs(problem, None, *shared, gradients.bias, 1.0)
+        launch_pairs(problem, by_query, visited, None, row_terms, gradients.bias, 1.0)
+
+    if gradients.k is not None or gradients.v is not None:
+        tile, visited = choose_tile("dkv", problem, gpu), for_visits(problem, *by_query)
+        slots, d_k, d_v = count_slots(problem, keys, tile.m), view(gradients.k), view(gradients.v)
+        for targets in [(d_k, None), (None, d_v)] if tile.separate and d_k and d_v else [(d_k, d_v)]:
+            programs = batch * kv_heads * slots
+            launch_sweep(
+                key_gradients, problem, tile, slots, programs, by_key, visited, row_terms, *targets, by_key=True
+            )
 
 
 @triton.jit
@@ -66,7 +71,6 @@ def query_gradients(
     sizes: tl.tuple,
     k_descriptor: tl.tensor,
     v_descriptor: tl.tensor,
-    d_out: tl.tuple,
     row_terms: tl.tensor,
     softmax: tl.tuple,
     out: tl.tuple,
@@ -82,16 +86,16 @@ def query_gradients(
     queries = row + tl.arange(0, cfg.m)
     rows, numbers = queries[:, None], row_numbers(sizes, sequence, head, queries)
     live, stored = rows < sequence.queries, sequence.q_start + rows
-    upstream = load_rows(row_pointers(d_out, batch, head, stored), live, cfg.v_dim, cfg.v_block)
+    upstream = load_owned(inputs, batch, head, stored, live, cfg, 1)
     result = load_rows(row_pointers(out, batch, head, stored), live, cfg.v_dim, cfg.v_block)
     delta = tl.sum(upstream.to(tl.float32) * result.to(tl.float32), axis=1)
     if d_lse is not None:
         delta -= tl.load(d_lse + numbers, mask=queries < sequence.queries, other=0.0)
     top, log_total = load_softmax(softmax, numbers, queries < sequence.queries)
-    store_row_terms(row_terms, numbers, queries < sequence.queries, top, log_total, delta, cfg)
+    store_row_terms(row_terms, numbers, queries < sequence.queries, top, log_total, delta)
 
     if d_q is not None:
-        q = load_rows(row_pointers(inputs.q, batch, head, stored), live, cfg.dim, cfg.dim_block)
+        q, d_out = operand(load_owned(inputs, batch, head, stored, live, cfg, 0), cfg), operand(upstream, cfg)
         band = band_of(sequence, sizes, cfg)
         bounds = tile_bounds(band, row, tl.minimum(row + cfg.m, sequence.queries), cfg)
         both = walks(inputs, sizes, batch, head, row, bounds, cfg)
@@ -101,32 +105,16 @@ def query_gradients(
             following = column_at(inputs, both[EDGE], 0, cfg)
             for step in range(both[EDGE].steps):
                 column, following = following, column_at(inputs, both[EDGE], step + 1, cfg)
-                k, v = load_keys(inputs, (k_descriptor, v_descriptor), sequence, head // cfg.group, column, cfg, EDGE)
-                products, dp = dot(q, tl.trans(k), None, cfg), dot(upstream, tl.trans(v), None, cfg)
+                k = load_visited(inputs, k_descriptor, sequence, head // cfg.group, column, cfg, EDGE, 0)
+                v = load_visited(inputs, v_descriptor, sequence, head // cfg.group, column, cfg, EDGE, 1)
+                products, dp = row_products(q, k, cfg), row_products(d_out, v, cfg)
                 scores, cap_slope = score_tile(
                     products, inputs, sizes, sequence, band, both[EDGE], step, head, rows, column, cfg, EDGE
                 )
                 p = probabilities(scores, top[:, None], log_total[:, None], inputs, cfg)
                 ds = score_gradient(p, dropped(dp, inputs, stream, row, column, cfg), delta[:, None], inputs)
-                sums = dot(ds * cap_slope, k, sums, cfg)
+                sums = add_weighted(sums, ds * cap_slope, k, cfg)
         store_rows(row_pointers(d_q, batch, head, stored), live, sums * inputs.scale, cfg.dim)
-
-
-@triton.jit
-def _load_queries(
-    inputs: tl.tuple,
-    d_out: tl.tuple,
-    descriptors: tl.tuple,
-    sequence: tl.tuple,
-    head: tl.tensor,
-    column: tl.tensor,
-    cfg: tl.constexpr,
-    EDGE: tl.constexpr,
-) -> tuple:
-    q_from, d_from = (None, None) if EDGE and inputs.cu_queries is not None else descriptors
-    start, remaining = sequence.q_start + column, sequence.queries - column if EDGE else None
-    q = load_visited(inputs.q, q_from, sequence.batch, head, start, remaining, cfg, 0)
-    return q, load_visited(d_out, d_from, sequence.batch, head, start, remaining, cfg, 1)
 
 
 @triton.jit
@@ -135,7 +123,6 @@ def key_gradients(
     sizes: tl.tuple,
     q_descriptor: tl.tensor,
     d_out_descriptor: tl.tensor,
-    d_out: tl.tuple,
     row_terms: tl.tensor,
     d_k: tl.tuple,
     d_v: tl.tuple,
@@ -149,8 +136,8 @@ def key_gradients(
         return
     rows = tl.multiple_of(row, cfg.m) + tl.arange(0, cfg.m)[:, None]
     live, stored = rows < sequence.keys, sequence.k_start + rows
-    k = load_rows(row_pointers(inputs.k, batch, kv_head, stored), live, cfg.dim, cfg.dim_block)
-    v = load_rows(row_pointers(inputs.v, batch, kv_head, stored), live, cfg.v_dim, cfg.v_block)
+    k = operand(load_owned(inputs, batch, kv_head, stored, live, cfg, 0), cfg)
+    v = operand(load_owned(inputs, batch, kv_head, stored, live, cfg, 1), cfg)
     band = band_of(sequence, sizes, cfg)
     bounds = tile_bounds(band, row, tl.minimum(row + cfg.m, sequence.keys), cfg)
 
@@ -163,25 +150,22 @@ def key_gradients(
             following = column_at(inputs, both[EDGE], 0, cfg)
             for step in range(both[EDGE].steps):
                 column, following = following, column_at(inputs, both[EDGE], step + 1, cfg)
-                q, upstream = _load_queries(
-                    inputs, d_out, (q_descriptor, d_out_descriptor), sequence, head, column, cfg, EDGE
-                )
-                lanes = tl.arange(0, cfg.n)
-                numbers = row_numbers(sizes, sequence, head, column) + lanes
-                present = lanes < sequence.queries - column if EDGE else tl.full((cfg.n,), 1, tl.int1)
-                top, log_total, delta = load_row_terms(row_terms, numbers, present, cfg)
-                products = dot(k, tl.trans(q), None, cfg)
+                q = load_visited(inputs, q_descriptor, sequence, head, column, cfg, EDGE, 0)
+                d_out = load_visited(inputs, d_out_descriptor, sequence, head, column, cfg, EDGE, 1)
+                numbers = row_numbers(sizes, sequence, head, column) + tl.arange(0, cfg.n)
+                top, log_total, delta = load_row_terms(row_terms, numbers, present(sequence, column, cfg, EDGE))
+                products = row_products(k, q, cfg)
                 if d_k is not None:
-                    dp = dot(v, tl.trans(upstream), None, cfg)
+                    dp = row_products(v, d_out, cfg)
                 scores, cap_slope = score_tile(
                     products, inputs, sizes, sequence, band, both[EDGE], step, head, rows, column, cfg, EDGE
                 )
                 p = probabilities(scores, top[None, :], log_total[None, :], inputs, cfg)
                 if d_v is not None:
-                    v_sums = dot(dropped(p, inputs, stream, row, column, cfg), upstream, v_sums, cfg)
+                    v_sums = add_weighted(v_sums, dropped(p, inputs, stream, row, column, cfg), d_out, cfg)
                 if d_k is not None:
                     ds = score_gradient(p, dropped(dp, inputs, stream, row, column, cfg), delta[None, :], inputs)
-                    k_sums = dot(ds * cap_slope, q, k_sums, cfg)
+                    k_sums = add_weighted(k_sums, ds * cap_slope, q, cfg)
 
     # Keys past the length were never masked above; each spoils only its own row.
     room = rows < sequence.key_room

@@ -23,13 +23,18 @@ class Tile(NamedTuple):
     tma: bool = False  # read the visited tiles through tensor descriptors
     one_loop: bool = False  # mask every tile rather than start a second pipeline
     registers: int = 0  # a cap that lets one more program share a processor; 0 for none
-    split: str = "bf16x6"  # how float32 operands reach the tensor cores
+    separate: bool = False  # "dkv": one launch for dK and one for dV, with half the accumulators each
     occupancy: int = 8  # "decode": programs to make for each processor
     fma: bool = True
 
 
 def block_dim(dim: int) -> int:
     return max(next_power_of_2(dim), 16)
+
+
+def is_split(problem: Problem) -> bool:
+    """Whether float32 operands are split beforehand."""
+    return problem.q.dtype == torch.float32 and not problem.tf32
 
 
 def table_key(kernel: Kernel, problem: Problem) -> str:
@@ -40,7 +45,7 @@ def table_key(kernel: Kernel, problem: Problem) -> str:
     elif problem.tiles.by_query is not None or intervals.left is not None:
         shape = "sparse"
     else:
-        shape = "dense" if intervals.right is None else "causal"
+        shape = "dense" if intervals.right is None or q.dtype == torch.float32 else "causal"
     precision = "half" if q.dtype != torch.float32 else "tf32" if problem.tf32 else "float"
     key = f"attention/{kernel}/{precision}/d{_widest(problem)}/{shape}"
     if bias is not None:
@@ -49,7 +54,8 @@ def table_key(kernel: Kernel, problem: Problem) -> str:
         key += "+dropout"
     if problem.softcap is not None or problem.slopes is not None:
         key += "+curved"
-    return key + "/short" if shape in ("dense", "causal") and problem.k.shape[2] <= SHORT else key
+    short = precision == "half" and shape in ("dense", "causal") and problem.k.shape[2] <= SHORT
+    return key + "/short" if short and kernel != "decode" else key
 
 
 def _widest(problem: Problem) -> int:
@@ -64,16 +70,17 @@ def choose_tile(kernel: Kernel, problem: Problem, gpu: Target) -> Tile:
 def _default(kernel: Kernel, row_bytes: int, problem: Problem, gpu: Target) -> Tile:
     """One warp for each 16 rows, and columns few enough to leave registers for any mix of features."""
     roomy = gpu.shared_bytes > 160 * 1024
-    if problem.q.dtype == torch.float32:  # split operands take 2.5 times their own size
+    if problem.q.dtype == torch.float32:
         if row_bytes > (512 if roomy else 256):
             return Tile(16, 16, 4, 1)
-        return Tile(16 if kernel == "decode" else 64, 32 if kernel in ("forward", "decode") else 16, 4, 2)
+        rows, columns = 16 if kernel == "decode" else 64, 32 if row_bytes <= 256 or kernel == "forward" else 16
+        return Tile(rows, columns, 4, 2, separate=row_bytes > 256)
     if kernel == "decode":
         return Tile(64, 64 if row_bytes <= 256 else 32, 4, 3 if roomy else 2)
     if row_bytes > 256:
         if kernel == "forward":
             return Tile(64, 32, 4, 2)
-        return Tile(64, 32, 8, 2) if roomy else Tile(32, 16, 4, 2)
+        return Tile(64, 32, 4, 2, separate=True) if roomy else Tile(32, 16, 4, 2, separate=True)
     busy = problem.bias is not None or problem.softcap is not None or problem.slopes is not None
     if kernel == "pairs":
         return Tile(64, 64, 4, 1)

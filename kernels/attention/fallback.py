@@ -54,7 +54,11 @@ def _blocks(intervals: Intervals, queries: int, keys: int) -> list[tuple[slice, 
         spans = zip(
             itertools.pairwise([*q_bounds, queries]), itertools.pairwise([*k_bounds, k_bounds[-1]]), strict=True
         )
-        return [block(slice(*rows), slice(*columns), intervals.offset) for rows, columns in spans]
+        return [
+            block(slice(*rows), slice(*columns), intervals.offset)
+            for rows, columns in spans
+            if rows[0] < rows[1] or columns[0] < columns[1]
+        ]
     if intervals.left is None or intervals.right is None or intervals.offsets is not None or queries <= _WINDOW_ROWS:
         return []
     offset = keys - queries if intervals.offset is None else intervals.offset
@@ -123,7 +127,7 @@ def _attend_block(problem: Problem, keep: Tensor | None, dropout_p: float, lse: 
     fused = not extras and problem.scale > 0 and k.numel() > 0 and (bias is None or not needs_grad(q, k, v, bias))
 
     def sdpa(mask: Tensor | None, causal: bool) -> Tensor:
-        grouped = bool(q.shape[1] != k.shape[1])
+        grouped = True if q.shape[1] != k.shape[1] else False  # noqa: SIM210 - a symbolic bool would not do
         return F.scaled_dot_product_attention(q, k, v, mask, dropout_p, causal, scale=problem.scale, enable_gqa=grouped)
 
     if fused and bias is None and keep is None and (problem.intervals.is_everything() or is_plain_causal(problem)):

@@ -10,10 +10,12 @@ from fusedformer.kernels.device import Target, kernel_target
 from fusedformer.kernels.opaque import opaque
 
 from .configs import Tile, choose_tile
-from .memory import load_keys, load_rows, row_numbers, row_pointers, store_rows
+from .memory import load_owned, load_rows, load_visited, row_numbers, row_pointers, store_rows
+from .presplit import for_visits
 from .problem import Problem, Softmax
+from .products import add_weighted, operand, row_products
 from .ranges import assign, band_of, column_at, locate, tile_bounds, unpin, walks
-from .scores import LOG2_E, dot, dropout_stream, dropped, score_tile
+from .scores import LOG2_E, dropout_stream, dropped, score_tile
 from .signature import count_slots, launch_sweep, readable, view
 
 MAX_SPLITS = tl.constexpr(128)
@@ -25,20 +27,21 @@ _MIN_SPLIT_KEYS = 256
 def attention_forward(problem: Problem, out: Tensor, softmax: Softmax, lse: Tensor | None) -> None:
     problem = readable(problem)
     gpu, (batch, heads, queries, _) = kernel_target(out), out.shape
-    fold, splits, chunk, partials = 1, 1, 0, None
+    fold, splits, chunk, partials, visited = 1, 1, 0, None, (problem.k, problem.v)
     if queries <= _DECODE_QUERIES and problem.dropout.seed is None and problem.intervals.cu_queries is None:
+        # Each key is read once, so float32 is split inside the dots.
         tile, fold, splits, chunk = _decode_schedule(problem, gpu)
     else:
-        tile = choose_tile("forward", problem, gpu)
+        tile, visited = choose_tile("forward", problem, gpu), for_visits(problem, *visited)
     if splits > 1:  # each row of each split: its sum, then its top and total
         shape = (batch * heads * queries, splits, out.shape[3] + 8)
         partials = torch.empty(shape, dtype=torch.float32, device=out.device)
     slots = count_slots(problem, queries * fold, tile.m)
     results = (view(out), softmax, lse, partials, pin(splits))
-    programs, visited = batch * heads // fold * slots * splits, (problem.k, problem.v)
-    launch_sweep(attend_rows, problem, tile, slots, programs, *results, pin(chunk), visited=visited, fold=fold)
+    programs, tensors = batch * heads // fold * slots * splits, ((problem.q,), visited)
+    launch_sweep(attend_rows, problem, tile, slots, programs, *tensors, *results, pin(chunk), fold=fold)
     if splits > 1:
-        launch_sweep(merge_splits, problem, Tile(1, 16, 4, 1), queries, batch * heads * queries, *results)
+        launch_sweep(merge_splits, problem, Tile(1, 16, 4, 1), queries, batch * heads * queries, *tensors, *results)
 
 
 def _decode_schedule(problem: Problem, gpu: Target) -> tuple[Tile, int, int, int]:
@@ -154,8 +157,7 @@ def attend_rows(
         end = tl.minimum(first + (chunk >> 2), end)
     both = walks(inputs, sizes, batch, head, row, (first, inner, inner_end, end), cfg)
     stream = dropout_stream(inputs, sizes, sequence, head)
-    q_pointers = row_pointers(inputs.q, batch, row_heads, sequence.q_start + rows)
-    q = load_rows(q_pointers, rows < sequence.queries, cfg.dim, cfg.dim_block)
+    q = operand(load_owned(inputs, batch, row_heads, sequence.q_start + rows, rows < sequence.queries, cfg, 0), cfg)
 
     sums = tl.zeros((cfg.m, cfg.v_block), tl.float32)
     top = tl.full((cfg.m,), float("-inf"), tl.float32)
@@ -164,14 +166,15 @@ def attend_rows(
         following = column_at(inputs, both[EDGE], 0, cfg)
         for step in range(both[EDGE].steps):
             column, following = following, column_at(inputs, both[EDGE], step + 1, cfg)
-            k, v = load_keys(inputs, (k_descriptor, v_descriptor), sequence, head // cfg.group, column, cfg, EDGE)
-            products = dot(q, tl.trans(k), None, cfg)
+            k = load_visited(inputs, k_descriptor, sequence, head // cfg.group, column, cfg, EDGE, 0)
+            v = load_visited(inputs, v_descriptor, sequence, head // cfg.group, column, cfg, EDGE, 1)
+            products = row_products(q, k, cfg)
             scores = score_tile(
                 products, inputs, sizes, sequence, band, both[EDGE], step, row_heads, rows, column, cfg, EDGE
             )[0]
             p, top, excess, decay = _softmax_step(scores, top, excess, inputs.to_log2, cfg)
             total = total * decay + tl.sum(p, axis=1)
-            sums = dot(dropped(p, inputs, stream, start, column, cfg), v, sums * decay[:, None], cfg)
+            sums = add_weighted(sums * decay[:, None], dropped(p, inputs, stream, start, column, cfg), v, cfg)
 
     if partials is None:
         _finish(sums, top, total, excess, inputs, sizes, sequence, heads, queries, (out, softmax, lse), cfg)
@@ -187,6 +190,8 @@ def attend_rows(
 def merge_splits(
     inputs: tl.tuple,
     sizes: tl.tuple,
+    k_descriptor: tl.tensor,
+    v_descriptor: tl.tensor,
     out: tl.tuple,
     softmax: tl.tuple,
     lse: tl.tensor,

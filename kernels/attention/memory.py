@@ -32,48 +32,56 @@ def store_rows(pointers: tl.tensor, live: tl.tensor, tile: tl.tensor, DIM: tl.co
 
 
 @triton.jit
-def load_visited(
-    view: tl.tuple,
-    descriptor: tl.tensor,
+def load_owned(
+    inputs: tl.tuple,
     batch: tl.tensor,
     head: tl.tensor,
-    start: tl.tensor,
-    remaining: tl.tensor,
+    rows: tl.tensor,
+    live: tl.tensor,
     cfg: tl.constexpr,
-    WHICH: tl.constexpr,
+    SECOND: tl.constexpr,
 ) -> tl.tensor:
-    """`cfg.n` rows from `start` of the first or second visited tensor, zero after `remaining` (None: all exist)."""
-    N: tl.constexpr = cfg.n
-    DIM: tl.constexpr = cfg.v_dim if WHICH else cfg.dim
-    BLOCK: tl.constexpr = cfg.v_block if WHICH else cfg.dim_block
-    STRIDE: tl.constexpr = cfg.second_stride if WHICH else cfg.first_stride
-    if descriptor is not None:
-        tile = tl.reshape(descriptor.load([batch, head, start, 0]), (N, BLOCK))
-    else:
-        lanes = tl.arange(0, N)[:, None]
-        pointers = row_pointers(view, batch, head, start) + lanes * (STRIDE if STRIDE else (view.row >> 3) * 8)
-        tile = load_rows(pointers, tl.full((N, 1), 1, tl.int1) if remaining is None else lanes < remaining, DIM, BLOCK)
-    return tile
+    pointers = row_pointers(inputs.owned[SECOND], batch, head, rows)
+    return load_rows(pointers, live, cfg.v_dim if SECOND else cfg.dim, cfg.v_block if SECOND else cfg.dim_block)
 
 
 @triton.jit
-def load_keys(
+def load_visited(
     inputs: tl.tuple,
-    descriptors: tl.tuple,
+    descriptor: tl.tensor,
     sequence: tl.tuple,
-    kv_head: tl.tensor,
+    head: tl.tensor,
     column: tl.tensor,
     cfg: tl.constexpr,
     EDGE: tl.constexpr,
+    SECOND: tl.constexpr,
 ) -> tuple:
-    """The K and V tiles from key `column` of a sequence."""
+    """The operand of `cfg.n` rows from a sequence's `column`, zero past its end."""
+    BLOCK: tl.constexpr = cfg.v_block if SECOND else cfg.dim_block
+    DIM: tl.constexpr = BLOCK if cfg.split else cfg.v_dim if SECOND else cfg.dim
+    STRIDE: tl.constexpr = cfg.second_stride if SECOND else cfg.first_stride
     # A descriptor fills with zeros only past the tensor's end. Past a sequence's, NaN would spoil the sums.
-    RAGGED: tl.constexpr = inputs.key_lengths is not None or inputs.cu_keys is not None
-    k_from, v_from = (None, None) if EDGE and RAGGED else descriptors
-    start, remaining = sequence.k_start + column, sequence.keys - column if EDGE else None
-    k = load_visited(inputs.k, k_from, sequence.batch, kv_head, start, remaining, cfg, 0)
-    v = load_visited(inputs.v, v_from, sequence.batch, kv_head, start, remaining, cfg, 1)
-    return k, v
+    RAGGED: tl.constexpr = inputs.cu_keys is not None or (inputs.key_lengths is not None and not cfg.by_key)
+    view, lanes = inputs.visited[SECOND], tl.arange(0, cfg.n)
+    start = column + (sequence.q_start if cfg.by_key else sequence.k_start)
+    live = present(sequence, column, cfg, EDGE)
+    rows = row_pointers(view, sequence.batch, head, start) + lanes * (STRIDE if STRIDE else (view.row >> 3) * 8)
+    parts = ()
+    for PART in tl.static_range(2 if cfg.split else 1):
+        if descriptor is None or (EDGE and RAGGED):
+            parts += (load_rows(rows[:, None] + PART * BLOCK, live[:, None], DIM, BLOCK),)
+        else:
+            parts += (tl.reshape(descriptor.load([sequence.batch, head, start, PART * BLOCK]), (cfg.n, BLOCK)),)
+    if cfg.split:
+        parts += (tl.load((rows + 2 * BLOCK).to(tl.pointer_type(tl.float32)), mask=live, other=0.0),)
+    return parts
+
+
+@triton.jit
+def present(sequence: tl.tuple, column: tl.tensor, cfg: tl.constexpr, EDGE: tl.constexpr) -> tl.tensor:
+    """Bool [n]: which columns of a tile exist."""
+    remaining = (sequence.queries if cfg.by_key else sequence.keys) - column
+    return tl.arange(0, cfg.n) < remaining if EDGE else tl.full((cfg.n,), 1, tl.int1)
 
 
 @triton.jit
@@ -90,35 +98,19 @@ def load_softmax(softmax: tl.tuple, numbers: tl.tensor, live: tl.tensor) -> tupl
 
 @triton.jit
 def store_row_terms(
-    row_terms: tl.tensor,
-    numbers: tl.tensor,
-    live: tl.tensor,
-    top: tl.tensor,
-    log_total: tl.tensor,
-    delta: tl.tensor,
-    cfg: tl.constexpr,
+    row_terms: tl.tensor, numbers: tl.tensor, live: tl.tensor, top: tl.tensor, log_total: tl.tensor, delta: tl.tensor
 ) -> None:
-    """What the backward needs of each query, side by side so that one wide load fetches it all.
+    """[batch, heads, L, 4]: each query's top, delta and log_total.
 
-    [batch, heads, L, 2] of top and delta; with `cfg.natural`, [batch, heads, L, 4] with log_total third.
+    Triton repeats a load in every thread unless it has an element for each, which four values a query provide.
     """
-    row_terms += numbers * (4 if cfg.natural else 2)
-    tl.store(row_terms, top, mask=live)
-    tl.store(row_terms + 1, delta, mask=live)
-    if cfg.natural:
-        tl.store(row_terms + 2, log_total, mask=live)
+    terms = tl.reshape(tl.join(tl.join(top, log_total), tl.join(delta, delta)), (numbers.shape[0], 4))
+    store_rows(row_terms + numbers[:, None] * 4, live[:, None], terms, 4)
 
 
 @triton.jit
-def load_row_terms(row_terms: tl.tensor, numbers: tl.tensor, live: tl.tensor, cfg: tl.constexpr) -> tuple:
-    """(top, log_total, delta); log_total means nothing without `cfg.natural`."""
-    WIDTH: tl.constexpr = 4 if cfg.natural else 2
-    terms = load_rows(row_terms + numbers[:, None] * WIDTH, live[:, None], WIDTH, WIDTH)
-    if cfg.natural:
-        even, odd = tl.split(tl.reshape(terms, (numbers.shape[0], 2, 2)))
-        top, log_total = tl.split(even)
-        delta, _ = tl.split(odd)
-    else:
-        top, delta = tl.split(terms)
-        log_total = top
-    return top, log_total, delta
+def load_row_terms(row_terms: tl.tensor, numbers: tl.tensor, live: tl.tensor) -> tuple:
+    terms = load_rows(row_terms + numbers[:, None] * 4, live[:, None], 4, 4)
+    softmax, deltas = tl.split(tl.reshape(terms, (numbers.shape[0], 2, 2)))
+    top, log_total = tl.split(softmax)
+    return top, log_total, tl.split(deltas)[0]

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from fusedformer.kernels.arguments import needs_grad
+from fusedformer.kernels.arguments import distinct, needs_grad
 
 from .backward import attention_backward
 from .forward import attention_forward
@@ -22,10 +22,7 @@ def attend(problem: Problem, qkv: Tensor | None, want_lse: bool, weights: bool |
     """
     q, k, v, bias, sinks = problem[:5]
     if needs_grad(q, k, v, bias, sinks):
-        inputs = (q, k, v) if qkv is None else (qkv, None, None)
-        # torch.compile refuses one tensor as two arguments.
-        if qkv is None and torch.compiler.is_compiling():
-            inputs = (q, k.view_as(k), v.view_as(v))
+        inputs = (q, distinct(k), distinct(v)) if qkv is None else (qkv, None, None)
         results = _Attention.apply(*inputs, bias, sinks, _Rest(problem, want_lse))
         return results if want_lse else (results,)
     out, lse, softmax = _forward(problem, want_lse, bool(weights))
@@ -106,7 +103,7 @@ class _Attention(torch.autograd.Function):
         else:
             d_qkv = d_inputs = [_empty_like(x, x.shape[3]) if needed[i] else None for i, x in enumerate((q, k, v))]
         d_bias = bias.new_empty(bias.shape) if needed[3] else None
-        row_terms = top.new_empty((*top.shape, 2 if log_total is None else 4))
+        row_terms = top.new_empty((*top.shape, 4))
         attention_backward(problem, out, Softmax(top, log_total), d_out, d_lse, row_terms, Gradients(*d_qkv, d_bias))
         d_sinks = None
         if needed[4]:

@@ -13,34 +13,39 @@ from fusedformer.kernels.device import kernel_target
 from fusedformer.kernels.opaque import opaque
 
 from .configs import choose_tile
-from .memory import load_keys, load_row_terms, load_rows, load_softmax, row_numbers, row_pointers
+from .memory import load_owned, load_row_terms, load_softmax, load_visited, row_numbers
+from .presplit import for_visits
 from .problem import Problem, Softmax
+from .products import operand, row_products
 from .ranges import band_of, column_at, locate, owned_sequence, tile_bounds, unpin, walks
-from .scores import dot, dropout_stream, dropped, probabilities, score_gradient, score_tile
-from .signature import View, count_slots, launch_sweep, readable
+from .scores import dropout_stream, dropped, probabilities, score_gradient, score_tile
+from .signature import count_slots, launch_sweep, readable
 
 
 @opaque("weights")
 def attention_weights(problem: Problem, softmax: Softmax, weights: Tensor) -> None:
     """Fill `weights`: [batch, heads, L, S], or with one head for their mean."""
     share = weights.shape[1] / problem.q.shape[1]
-    launch_pairs(readable(problem), softmax, None, None, weights, share * problem.dropout.gain)
+    problem = readable(problem)
+    visited = for_visits(problem, problem.k, problem.v)
+    launch_pairs(problem, (problem.q,), visited, softmax, None, weights, share * problem.dropout.gain)
 
 
 def launch_pairs(
     problem: Problem,
+    owned: tuple[Tensor, ...],
+    visited: tuple[Tensor, Tensor],
     softmax: Softmax | None,
-    d_out: View | None,
     row_terms: Tensor | None,
     result: Tensor,
     factor: float,
 ) -> None:
-    """Fill the contiguous `result` with the scores' gradient or, without `d_out`, the weights; times `factor`."""
+    """Fill the contiguous `result` with `factor` times the scores' gradient or, without `row_terms`, the weights."""
     queries, keys = problem.q.shape[2], problem.k.shape[2]
     batch, heads, rows, columns = result.shape
     if rows < queries and columns == 1:  # a row each first, so that more than one program has work
         by_row = result.new_empty((batch, heads, queries, 1), dtype=torch.float32)
-        launch_pairs(problem, softmax, d_out, row_terms, by_row, factor)
+        launch_pairs(problem, owned, visited, softmax, row_terms, by_row, factor)
         result.copy_(by_row.sum(2, keepdim=True))
         return
     if problem.intervals.cu_queries is not None:
@@ -50,16 +55,17 @@ def launch_pairs(
     slots = count_slots(problem, keys, tile.n) if sum_queries else count_slots(problem, queries, tile.m)
     key_tiles = 1 if sum_queries or sum_keys else ceil_div(keys, tile.n)
     shape = (pin(batch), pin(heads), pin(rows), columns, pin(key_tiles))
-    own = (softmax, d_out, row_terms, result, shape, factor, sum_queries, sum_keys)
-    launch_sweep(sum_pairs, problem, tile, slots, batch * heads * slots * key_tiles, *own)
+    own = (softmax, row_terms, result, shape, factor, sum_queries, sum_keys)
+    launch_sweep(sum_pairs, problem, tile, slots, batch * heads * slots * key_tiles, owned, visited, *own)
 
 
 @triton.jit
 def sum_pairs(
     inputs: tl.tuple,
     sizes: tl.tuple,
+    k_descriptor: tl.tensor,
+    v_descriptor: tl.tensor,
     softmax: tl.tuple,
-    d_out: tl.tuple,
     row_terms: tl.tensor,
     result: tl.tensor,
     shape: tl.tuple,
@@ -97,21 +103,22 @@ def sum_pairs(
                 rows = queries[:, None]
                 live, stored = rows < sequence.queries, sequence.q_start + rows
                 numbers = row_numbers(sizes, sequence, head, queries)
-                q = load_rows(row_pointers(inputs.q, batch, head, stored), live, cfg.dim, cfg.dim_block)
-                k, v = load_keys(inputs, (None, None), sequence, head // cfg.group, column, cfg, True)
-                if d_out is not None:
-                    upstream = load_rows(row_pointers(d_out, batch, head, stored), live, cfg.v_dim, cfg.v_block)
-                    top, log_total, delta = load_row_terms(row_terms, numbers, queries < sequence.queries, cfg)
+                q = operand(load_owned(inputs, batch, head, stored, live, cfg, 0), cfg)
+                k = load_visited(inputs, k_descriptor, sequence, head // cfg.group, column, cfg, True, 0)
+                if row_terms is not None:
+                    d_out = operand(load_owned(inputs, batch, head, stored, live, cfg, 1), cfg)
+                    v = load_visited(inputs, v_descriptor, sequence, head // cfg.group, column, cfg, True, 1)
+                    top, log_total, delta = load_row_terms(row_terms, numbers, queries < sequence.queries)
                 else:
                     top, log_total = load_softmax(softmax, numbers, queries < sequence.queries)
                 stream = dropout_stream(inputs, sizes, sequence, head)
-                products = dot(q, tl.trans(k), None, cfg)
+                products = row_products(q, k, cfg)
                 scores = score_tile(products, inputs, sizes, sequence, band, walk, step, head, rows, column, cfg, True)
                 p = probabilities(scores[0], top[:, None], log_total[:, None], inputs, cfg)
-                if d_out is None:
+                if row_terms is None:
                     values = dropped(p, inputs, stream, row, column, cfg)
                 else:
-                    dp = dropped(dot(upstream, tl.trans(v), None, cfg), inputs, stream, row, column, cfg)
+                    dp = dropped(row_products(d_out, v, cfg), inputs, stream, row, column, cfg)
                     values = score_gradient(p, dp, delta[:, None], inputs)
                 sums += tl.where(live, values, 0.0)
 

@@ -12,11 +12,6 @@ LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 @triton.jit
-def dot(a: tl.tensor, b: tl.tensor, accumulator: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
-    return tl.dot(a.to(b.dtype), b, accumulator, input_precision=cfg.precision)
-
-
-@triton.jit
 def _tanh(x: tl.tensor) -> tl.tensor:
     # The exponential form cancels near zero, where the series is exact to float32.
     x2 = x * x

@@ -32,9 +32,8 @@ class View(NamedTuple):
 class Inputs(NamedTuple):
     """None switches a feature off at compile time."""
 
-    q: View
-    k: View
-    v: View
+    owned: tuple[View | None, ...]  # q and d_out, or by key k and v
+    visited: tuple[View | None, ...]  # the other two
     bias: View | None
     sinks: Tensor | None
     slopes: Tensor | None
@@ -85,6 +84,7 @@ class Settings(NamedTuple):
     has_high: bool
     has_offset: bool
     natural: bool  # scores are scaled before the softmax, not inside its exponent
+    split: bool  # the visited tensors come from `presplit`
     precision: str
     bias_by_query: bool
     bias_by_key: bool
@@ -130,12 +130,12 @@ def count_slots(problem: Problem, length: int, rows: int) -> int:
     return ceil_div(length, rows) if cu is None else length // rows + cu.shape[0]
 
 
-def _descriptors(tile: Tile, first: Tensor, second: Tensor) -> tuple[Any, Any]:
-    """For the two tensors that a kernel visits; (None, None) to read them through pointers."""
-    if not tile.tma or kernel_target(first).arch < 90 or 0 in first.stride() or 0 in second.stride():
-        return None, None
-    a, b = (TensorDescriptor(x, x.shape, x.stride(), [1, 1, tile.n, block_dim(x.shape[3])]) for x in (first, second))
-    return a, b
+def _descriptors(tile: Tile, visited: tuple[Tensor, ...], *dims: int) -> list[Any]:
+    """One for each visited tensor, or None to read it through pointers."""
+    if not tile.tma or kernel_target(visited[0]).arch < 90 or any(0 in x.stride() for x in visited):
+        return [None, None]
+    blocks = ([1, 1, tile.n, block_dim(dim)] for dim in dims)
+    return [TensorDescriptor(x, x.shape, x.stride(), block) for x, block in zip(visited, blocks, strict=True)]
 
 
 def _fixed_stride(x: Tensor) -> int:
@@ -154,13 +154,14 @@ def launch_sweep(
     tile: Tile,
     slots: int,
     programs: int,
+    owned: tuple[Tensor, ...],
+    visited: tuple[Tensor, ...],
     *own: Any,
-    visited: tuple[Tensor, Tensor] | None = None,
     by_key: bool = False,
     fold: int = 1,
 ) -> None:
     """Launch `kernel(inputs, sizes, *own, cfg)`, with a descriptor for each `visited` tensor ahead of `own`."""
-    q, k, v, bias, sinks, slopes, intervals, tiles, dropout, scale, softcap, tf32 = problem
+    q, _, v, bias, sinks, slopes, intervals, tiles, dropout, scale, softcap, tf32 = problem
     (batch, heads, queries, dim), (_, kv_heads, keys, v_dim) = q.shape, v.shape
     left, right, offset, offsets, key_lengths, cu_queries, cu_keys = intervals
     natural, group = is_natural(problem), heads // kv_heads
@@ -169,9 +170,8 @@ def launch_sweep(
     if bias is not None:
         bias_view = View(bias, *(bias.stride(axis) if bias.shape[axis] > 1 else 0 for axis in range(3)))
     inputs = Inputs(
-        View(q, *q.stride()[:3]),
-        View(k, *k.stride()[:3]),
-        View(v, *v.stride()[:3]),
+        tuple(map(view, owned)),
+        tuple(map(view, visited)),
         bias_view,
         *map(_dense, (sinks, slopes, offsets, key_lengths, cu_queries, cu_keys)),  # type: ignore[arg-type]
         tiles.by_key if by_key else tiles.by_query,
@@ -193,7 +193,8 @@ def launch_sweep(
     documents = 0 if cu_queries is None else cu_queries.shape[0] - 1
     sizes = (batch, heads, queries, keys, left or 0, right or 0, offset or 0, documents, slots, cluster, slope_stride)
 
-    precision = "ieee" if INTERPRETED or q.dtype != torch.float32 else "tf32" if tf32 else tile.split
+    split = visited[0].dtype != q.dtype
+    precision = "ieee" if INTERPRETED or split or q.dtype != torch.float32 else "tf32" if tf32 else "bf16x6"
     settings = Settings(
         tile.m,
         tile.n,
@@ -209,18 +210,23 @@ def launch_sweep(
         (left if by_key else right) is not None,
         offset is not None,
         natural,
+        split,
         precision,
         bias is not None and bias.shape[2] > 1,
         bias is not None and bias.shape[3] > 1,
         tiles.by_query is not None and tiles.hidden_bits is None,
         bias is not None and bias.shape[0] == 1 and bias.shape[1] > 1,
         span,
-        *((0, 0) if visited is None else map(_fixed_stride, visited)),
+        *map(_fixed_stride, visited),
         tile.fma,
     )
-    if visited is not None:
-        own = (*_descriptors(tile, *visited), *own)
-    arguments = (inputs, Sizes(*map(pin, sizes + plan_shape)), *own, constants(settings))
+    arguments = (
+        inputs,
+        Sizes(*map(pin, sizes + plan_shape)),
+        *_descriptors(tile, visited, dim, v_dim),
+        *own,
+        constants(settings),
+    )
     launch(
         kernel, programs, q.device, *arguments, warps=tile.warps, stages=tile.stages, registers=tile.registers or None
     )

@@ -30,7 +30,8 @@ def spell_out(mask, batch, queries, keys):
     k_bounds = [0, keys] if mask.cu_seqlens is None else q_bounds
     k_bounds = k_bounds if mask.cu_seqlens_k is None else mask.cu_seqlens_k.tolist()
     left, right = mask.window or (None, None)
-    for b in range(batch):
+    alike = mask.key_lengths is None and not torch.is_tensor(mask.q_offset)
+    for b in [slice(None)] if alike else range(batch):
         length = keys if mask.key_lengths is None else int(mask.key_lengths[b])
         for (q0, q1), (k0, k1) in zip(itertools.pairwise(q_bounds), itertools.pairwise(k_bounds), strict=True):
             offset = int(mask.q_offset[b]) if torch.is_tensor(mask.q_offset) else mask.q_offset

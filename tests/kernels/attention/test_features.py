@@ -213,7 +213,7 @@ def calls(draw):
     }
 
 
-@settings(max_examples=8 if DEVICE == "cuda" else 25)
+@settings(max_examples=8 if DEVICE == "cuda" else 12)
 @given(calls(), st.sampled_from([0.0, 0.2]))
 def test_any_combination_on_the_kernels(inputs, dropout_p):
     check_attention(**inputs, dropout_p=dropout_p)

@@ -1,0 +1,106 @@
+"""Attention's tuning jobs: a few shapes for each table key, and the tiles worth trying."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+import fusedformer as ff
+from fusedformer.benchmarks.tuning.job import Call, Job, product
+from fusedformer.benchmarks.workloads.attention import Attention, Decode
+from fusedformer.benchmarks.workloads.masks import ragged_lengths
+
+Tiles = list[dict[str, Any]]
+
+# (m, n, stages, register cap). The caps fit three programs of 4 warps, or two of 8, on a processor.
+HALF = {
+    ("forward", 64): [
+        (64, 64, 3, 0),
+        (64, 64, 2, 168),
+        (64, 128, 2, 0),
+        (64, 128, 2, 168),
+        (128, 64, 3, 128),
+        (128, 128, 3, 0),
+    ],
+    ("forward", 128): [
+        (64, 64, 2, 0),
+        (64, 64, 3, 0),
+        (64, 32, 3, 168),
+        (128, 64, 3, 0),
+        (128, 128, 2, 0),
+        (128, 128, 3, 0),
+    ],
+    ("dq", 64): [(64, 64, 3, 0), (64, 64, 2, 168), (64, 32, 3, 128), (64, 128, 2, 0), (128, 64, 3, 128)],
+    ("dq", 128): [(64, 64, 2, 0), (64, 32, 3, 0), (128, 64, 3, 0), (128, 128, 2, 0)],
+    ("dkv", 64): [(64, 64, 3, 0), (64, 64, 2, 168), (64, 32, 3, 168), (64, 32, 3, 0), (128, 64, 3, 0)],
+    ("dkv", 128): [(64, 64, 2, 0), (64, 32, 3, 0), (128, 64, 3, 0), (128, 32, 3, 0)],
+}
+FLOAT = {64: [(64, 32, 2, 0), (64, 64, 2, 0), (128, 64, 2, 0)], 128: [(64, 32, 2, 0), (128, 32, 2, 0), (128, 64, 2, 0)]}
+
+
+def tiles(kernel: str, dim: int, precision: str, shape: str) -> Tiles:
+    sizes = HALF[kernel, dim] if precision == "half" else FLOAT[dim]
+    switches = product(tma=[False, True], one_loop=[False])
+    if shape.startswith("packed") or shape.endswith("short"):
+        switches.append({"tma": False, "one_loop": True})
+    separate = kernel == "dkv" and precision == "float" and dim == 128
+    return [
+        {"m": m, "n": n, "warps": m // 16, "stages": stages, "registers": registers, "separate": separate, **switch}
+        for (m, n, stages, registers), switch in itertools.product(sizes, switches)
+    ]
+
+
+def candidates(dim: int, precision: str, shape: str) -> dict[str, Tiles]:
+    key = f"attention/{{}}/{precision}/d{dim}/{shape}".format
+    chosen = {key(kernel): tiles(kernel, dim, precision, shape) for kernel in ("forward", "dq", "dkv")}
+    if "bias" in shape:
+        chosen[key("pairs")] = [{"m": m, "n": n, "warps": m // 16} for m, n in [(64, 32), (64, 64), (128, 64)]]
+    return chosen
+
+
+def packed(dim: int, dtype: torch.dtype, dropout_p: float) -> Job:
+    """The encoder's attention: 64 ragged sequences of up to 512 tokens."""
+
+    def prepare(device: torch.device) -> Call:
+        boundaries = F.pad(ragged_lengths(64, 512).cumsum(0), (1, 0)).int()
+        qkv = torch.randn(1, int(boundaries[-1]), 3, 768 // dim, dim, dtype=dtype, device=device, requires_grad=True)
+        mask, upstream = ff.Mask(cu_seqlens=boundaries.to(device)), torch.randn_like(qkv[:, :, 0])
+
+        def call() -> list[torch.Tensor]:
+            out = ff.self_attention(qkv, mask, dropout_p=dropout_p)
+            return [out.detach(), *torch.autograd.grad(out, qkv, upstream)]
+
+        return call
+
+    shape, precision = "packed+dropout" if dropout_p else "packed", "float" if dtype == torch.float32 else "half"
+    return Job(f"{shape} {precision} d{dim}", prepare, candidates(dim, precision, shape))
+
+
+def jobs() -> Iterator[Job]:
+    yield from (packed(64, torch.bfloat16, 0.0), packed(64, torch.bfloat16, 0.1), packed(64, torch.float32, 0.0))
+    for dim in (64, 128):
+        base = Attention(head_dim=dim, train=True)
+        sparse = [replace(base, mask=mask, length=4096) for mask in ("window", "documents")]
+        sparse += [replace(base, mask=mask) for mask in ("padding", "prefix")]
+        works = {
+            "sparse": sparse,
+            "sparse+dropout": [replace(work, dropout=0.1) for work in sparse[1:3]],
+            "sparse+bias16": [replace(base, mask="padding", bias=True, length=1024)],
+            "dense": [replace(base, length=4096, batch=4), replace(base, dtype="fp32", batch=4)],
+            "causal": [replace(base, mask="causal", length=4096)],
+            "dense/short": [replace(base, length=512)],
+            "causal/short": [replace(base, mask="causal", length=512)],
+        }
+        for shape, group in works.items():
+            for work in group:
+                yield Job(work.label, work.call, candidates(dim, "float" if work.dtype == "fp32" else "half", shape))
+        decoding = product(n=[64, 128], stages=[2, 3, 4], occupancy=[2, 4, 8], warps=[4])
+        for batch, length in (32, 4096), (1, 65536):
+            step = Decode(batch=batch, length=length, heads=32, kv_heads=8, head_dim=dim)
+            yield Job(step.label, step.call, {f"attention/decode/half/d{dim}/dense": decoding})
+
+
+JOBS = list(jobs())
