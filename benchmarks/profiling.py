@@ -72,7 +72,8 @@ def _planned_launches(work: Work) -> dict[str, int]:
 
 
 def measure(row: str, work: Work, peer: str, calls: int, folder: Path) -> dict[str, Any]:
-    station, entries = Station(), []
+    station = Station()
+    entries: list[dict[str, Any]] = []
     for name in (OURS if clock.ON_GPU else f"{OURS}-torch", peer):
         try:
             fault = station.check(work, name).fault

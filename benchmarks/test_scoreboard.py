@@ -23,5 +23,5 @@ def test_speed(benchmark: Any, row: str, work: Work, provider: str) -> None:
     benchmark.group = f"{row}: {work.label}" + ("" if clock.ON_GPU else " (CPU operators: NOT kernel timings)")
     benchmark.extra_info.update(tokens=tokens, peak_bytes=peak, kernel_timings=clock.ON_GPU)
     with station.calling(provider) as call:
-        benchmark(lambda: (call(), clock.synchronize()))
+        benchmark(clock.seconds_per_call, call)  # synchronises before and after
     station.release()

@@ -77,7 +77,7 @@ def _serve(pipe: Connection) -> None:
                 traceback.clear_frames(error.__traceback__)  # they hold the tensors that filled the memory
                 if status == "out of memory":
                     torch.cuda.empty_cache()
-                reply = Failure(status, reason, fatal=clock.ON_GPU and status == "error" and not _cuda_works())
+                reply = Failure(status, reason, fatal=clock.ON_GPU and not _cuda_works())
         pipe.send(reply)
 
 

@@ -169,7 +169,9 @@ class Attention(Work):
 
     def varlen(self) -> Callable[[Inputs], Tensor]:
         batch, _, length = self.sizes
-        window = {"window_size_left": self.window - 1, "window_size_right": 0} if self.mask == "window" else {}
+        window: dict[str, Any] = (
+            {"window_size_left": self.window - 1, "window_size_right": 0} if self.mask == "window" else {}
+        )
 
         @self.prepared
         def starts(x: Inputs) -> tuple[Tensor, Tensor]:
@@ -189,7 +191,8 @@ class Attention(Work):
                 raise Unsupported("takes no bias" if self.bias else "cannot express this mask")
             q, k, v = (t.transpose(1, 2).flatten(0, 1) for t in (x.q, x.k, x.v))
             causal = self.mask == "documents"
-            out = varlen_attention(q, k, v, *starts(x), (length, length), self.dropout, causal, **window)
+            queries, keys = starts(x)
+            out = varlen_attention(q, k, v, queries, keys, (length, length), self.dropout, causal, **window)
             return out.unflatten(0, (batch, length)).transpose(1, 2)
 
         return forward
@@ -261,7 +264,8 @@ class Decode(Attention):
     def sliced(self) -> Callable[[Inputs], Tensor]:
         """A lone sequence needs no mask: the host knows its length and can cut the cache there."""
         filled = functools.cache(lambda x: [t[:, :, : int(x.pattern.lengths)] for t in (x.k, x.v)])
-        return lambda x: F.scaled_dot_product_attention(x.q, *filled(x), dropout_p=self.dropout, enable_gqa=True)
+        sdpa = functools.partial(F.scaled_dot_product_attention, dropout_p=self.dropout, enable_gqa=True)
+        return lambda x: sdpa(x.q, *filled(x))
 
     def varlen(self) -> Callable[[Inputs], Tensor]:
         @functools.cache

@@ -7,6 +7,7 @@ from typing import Any
 
 from fusedformer.benchmarks.workloads.attention import Attention, Decode
 from fusedformer.benchmarks.workloads.blocks import AddNorm, Experts, FeedForward
+from fusedformer.benchmarks.workloads.generation import FusedGenerate, Generate
 from fusedformer.benchmarks.workloads.huggingface import T5, Bert
 from fusedformer.benchmarks.workloads.masks import SCOREBOARD_MASKS
 from fusedformer.benchmarks.workloads.stacks import Encoder, Seq2Seq
@@ -54,6 +55,10 @@ ROWS = {
         "6+6 layers of width 512, 128 ragged to 128, autocast, dropout 0.1", (2.5, 1.5),
         Seq2Seq(batch=128, length=128, layers=6, width=512, heads=8, hidden=2048, train=True, dropout=0.1),
     ),
+    "generate": Row(
+        "1.2B Llama, batch 1 and 32, 512 prompt tokens and 1 or 128 new", (4, 1.3),
+        Generate(), batch=(1, 32), new=(1, 128),
+    ),
     "mask-fresh": Row(
         "Attention forward, a new mask tensor each call", (3, 2),
         Attention(fresh=True), mask=SCOREBOARD_MASKS, length=(1024, 4096), head_dim=DIMS,
@@ -100,6 +105,9 @@ ROWS = {
     "hf-t5-train": Row(
         "Hugging Face T5-base training, 32 ragged to 512 and 128, autocast, dropout 0.1", (2,),
         T5(batch=32, length=512, train=True, dropout=0.1),
+    ),
+    "hf-llama-generate": Row(
+        "Hugging Face Llama 1.2B, 8 left-padded prompts to 512 and 32 new tokens", (1,), FusedGenerate(batch=8, new=32)
     ),
 }
 # fmt: on

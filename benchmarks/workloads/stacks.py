@@ -124,7 +124,7 @@ class Seq2Seq(Encoder):
         return [self.length, self.length]
 
     def weights(self, device: torch.device) -> nn.Module:
-        depth = {"num_encoder_layers": self.layers, "num_decoder_layers": self.layers}
+        depth: dict[str, Any] = {"num_encoder_layers": self.layers, "num_decoder_layers": self.layers}
         return nn.Transformer(**depth, activation="gelu", **self.layer_options(device))
 
     def inputs(self, device: torch.device, weights: nn.Module) -> Inputs:

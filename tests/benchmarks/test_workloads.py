@@ -8,8 +8,8 @@ import torch
 from torch.nn.attention.flex_attention import create_block_mask
 from torch.utils.flop_counter import FlopCounterMode
 
-from fusedformer.benchmarks.harness.clock import ON_GPU
-from fusedformer.benchmarks.harness.station import Station
+from fusedformer.benchmarks.harness.clock import DEVICE, ON_GPU
+from fusedformer.benchmarks.harness.station import Station, relative_error
 from fusedformer.benchmarks.harness.worker import explain
 from fusedformer.benchmarks.workloads import masks, operators
 from fusedformer.benchmarks.workloads.attention import Attention
@@ -124,6 +124,16 @@ def test_a_model_that_ignores_its_padding_is_caught(monkeypatch):
     assert Station().check(work, "default").fault
 
 
+def test_generation_is_judged_by_the_likelihood_of_its_tokens():
+    work = ROWS["generate"].cases[-1].small()
+    (inputs,) = work.input_sets(DEVICE, 1)
+    static = work.peers()["compile-graphs"]
+    with work.running(static), torch.compiler.set_stance("force_eager"):
+        (tokens,) = work.step(static, inputs)
+        errors = [relative_error(work.excerpt(inputs, [t]), work.reference(inputs)) for t in (tokens, tokens.flip(0))]
+    assert errors[0] < 0.02 < 0.3 < errors[1]
+
+
 def test_bettertransformer_needs_the_profilers_proof():
     work = ROWS["encoder-padded"].cases[0].small()
     assert not Station().check(work, "bettertransformer").fault
@@ -135,7 +145,7 @@ def test_auto_is_left_out_where_it_takes_our_path():
     work = Attention(mask="padding").small()
     auto, (inputs,) = (
         work.providers()["fusedformer-auto"],
-        work.input_sets(torch.device("cuda:0" if ON_GPU else "cpu"), 1),
+        work.input_sets(DEVICE, 1),
     )
     with work.running(auto), pytest.raises(Redundant):
         auto.proof(lambda: work.step(auto, inputs))
