@@ -38,7 +38,7 @@ def _dense(
     dropout_p: float = 0.0,
     dtype: torch.dtype = torch.bfloat16,
 ) -> Call:
-    width, hidden = (2048, 5632) if gated else (768, 3072)
+    width, hidden = (2048, 8192 if tokens <= 32 else 5632) if gated else (768, 3072)
     shapes: dict[str, tuple[int, ...]] = {"x": (tokens, width), "w_in": (hidden, width), "w_out": (width, hidden)}
     shapes |= {"w_gate": (hidden, width)} if gated else {"b_in": (hidden,), "b_out": (width,)}
     function = partial(ff.feed_forward, activation="silu" if gated else "gelu", dropout_p=dropout_p)
@@ -64,7 +64,7 @@ PAIRED = Tile(128, 128, 64, parts=2, tma_load=True, tma_store=True)
 EIGHT_WARPS = {"warps": 8, "registers": 128}
 
 PLAIN = [
-    *_tiles(WIDE, {}, {"stages": 4}, {"stages": 4, "parts": 4}, {"stages": 4, "resident": 0, "flatten": False}),
+    *_tiles(WIDE, {}, {"parts": 1}, {"stages": 4, "parts": 4}, {"stages": 4, "resident": 0, "flatten": False}),
     *_tiles(PAIRED, {}, EIGHT_WARPS, {"resident": 2, "flatten": True}),
 ]
 MORE_PLAIN = [
@@ -76,11 +76,11 @@ GATED = [
     *_tiles(PAIRED, {"n": 64}, {"m": 64, "k": 32, "stages": 5}),
 ]
 BACKWARD = [
-    *_tiles(PAIRED, {"parts": 4}, {"parts": 4, "ahead": 1}, {"parts": 8, "ahead": 2}, {"m": 64, "ahead": 2}),
-    *_tiles(PAIRED._replace(**EIGHT_WARPS), {"parts": 4, "ahead": 1}),
+    *_tiles(PAIRED, {"parts": 4}, {"parts": 8, "ahead": 2}, {"m": 64, "ahead": 2}, {"n": 64, "ahead": 2}),
     *_tiles(PAIRED._replace(warps=8, stages=4), {"ahead": 2}, {"n": 256, "parts": 8, "ahead": 2}),
     *_tiles(WIDE, {"parts": 4, "stages": 4}),
 ]
+PLAIN_BACKWARD = _tiles(PAIRED._replace(parts=4, ahead=4), {}, EIGHT_WARPS)  # these spill with a gate or dropout
 MEDIUM = _tiles(PAIRED, {}, {"warps": 8, "stages": 4}, {"m": 64, "stages": 4}, {"tma_load": False, "tma_store": False})
 SMALL = _tiles(Tile(64, 64, 64, stages=4), {"k": 128}, {"n": 32, "k": 128}, {"m": 32, "k": 128}, {"stages": 8})
 TINY = _tiles(Tile(16, 32, 128, stages=4), {"k": 256}, {"stages": 6}, {"n": 16, "k": 256, "warps": 2}, {"n": 64})
@@ -99,7 +99,7 @@ JOBS = [
     Job(
         "gelu, training",
         partial(_dense, tokens=16384, train=True),
-        {"feedforward.saving.half.large": PLAIN, "feedforward.backward.half.large": BACKWARD},
+        {"feedforward.saving.half.large": PLAIN, "feedforward.backward.half.large": BACKWARD + PLAIN_BACKWARD},
     ),
     Job(
         "gelu, training with dropout",
@@ -127,7 +127,7 @@ JOBS = [
         partial(_experts, tokens=8192, train=True),
         {
             "experts.product.half.large": PLAIN,
-            "experts.backward.half.gated.large": BACKWARD[2:],
+            "experts.backward.half.gated.large": BACKWARD[2:5],
             "experts.gradient.half.large": GRADIENT,
         },
     ),

@@ -22,15 +22,14 @@ def _normal_tail(t: tl.tensor, COARSE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _sigmoid(x: tl.tensor, DTYPE: tl.constexpr) -> tuple:
-    """The sigmoid, and its distance from 1 without cancellation."""
-    odds = tl.exp2(tl.minimum(x * -_LOG2_E, 125.0))
+def _sigmoid(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    odds = tl.exp2(x * -_LOG2_E)
     if tl.float32 == DTYPE:
         result = 1.0 / (1.0 + odds)
     else:
         root = tl.rsqrt(1.0 + odds)  # two instructions; a division takes six
         result = root * root
-    return result, odds * result
+    return result
 
 
 @triton.jit
@@ -55,12 +54,14 @@ def activate_with_slope(x: tl.tensor, NAME: tl.constexpr, DTYPE: tl.constexpr) -
         density = tl.exp2(x * x * (-0.5 * _LOG2_E) - 1.3257480647361592)
         y, slope = x * share, share + x * density
     elif NAME == "gelu_tanh":
-        share, rest = _sigmoid(x * (_TANH_LINEAR + _TANH_CUBIC * (x * x)), DTYPE)
+        inner = x * (_TANH_LINEAR + _TANH_CUBIC * (x * x))
+        share = _sigmoid(inner, DTYPE)
+        rest = _sigmoid(-inner, DTYPE) if tl.float32 == DTYPE else 1.0 - share  # the difference cancels
         y = x * share
         slope = share + y * rest * (_TANH_LINEAR + 3 * _TANH_CUBIC * (x * x))
     else:
         tl.static_assert(NAME == "silu")
-        share, rest = _sigmoid(x, DTYPE)
+        share = _sigmoid(x, DTYPE)
         y = x * share
-        slope = share + y * rest
+        slope = share + y * (1.0 - share)
     return y, slope

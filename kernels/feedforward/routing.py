@@ -83,7 +83,7 @@ def route(
         mine = index == expert
         row = end + tl.cumsum(mine.to(tl.int32), 0) - 1
         tl.store(slots + row, slot, mine)
-        stray = (expert == 0) & (slot < count) & ((index < 0) | (index >= experts))
+        stray = (slot < tl.where(expert == 0, count, 0)) & ((index < 0) | (index >= experts))
         tl.store(rows + slot, tl.where(mine, row, -1), mine | stray)
         end += tl.sum(mine.to(tl.int32))
     padded_end = tl.cdiv(end, PADDING) * PADDING
@@ -156,7 +156,7 @@ def combine_rows(
     total = tl.zeros((C,), tl.float32)
     for choice in tl.range(CHOICES, loop_unroll_factor=min(CHOICES, 8)):
         row = tl.load(rows + token * CHOICES + choice).to(tl.int64)
-        present = (row >= 0) & (columns < width)
+        present = columns < tl.where(row >= 0, width, 0)
         values = tl.load(y + row * width + columns, present, 0.0).to(tl.float32)
         if second is not None:
             values += tl.load(second + row * width + columns, present, 0.0).to(tl.float32)

@@ -60,7 +60,8 @@ def split_planes(
         peak, end = tl.load(peaks + rows, rows < height, 0.0), first + C
     # float32's biased exponent, less 14. The floor keeps the scale and its inverse normal numbers.
     exponent = tl.maximum((peak.to(tl.int32, bitcast=True) >> 23 & 0xFF) - 14, 1)
-    tl.store(scales + rows, (exponent << 23).to(tl.float32, bitcast=True), (rows < height) & (first == 0))
+    if first == 0:
+        tl.store(scales + rows, (exponent << 23).to(tl.float32, bitcast=True), rows < height)
     inverse = (254 - exponent << 23).to(tl.float32, bitcast=True)
     for start in range(first, end, C):
         columns = (start + tl.arange(0, C)[None, :]).to(tl.int64)

@@ -88,4 +88,4 @@ def _default(gpu: Target, work: Work) -> Tile:
         return tma._replace(n=128 // accumulators, warps=4, parts=2)
     if accumulators == 2:  # the assembler serializes a flattened loop with two accumulators
         return tma._replace(stages=4)
-    return tma._replace(n=256, resident=1, flatten=True, parts=2)
+    return tma._replace(n=256, stages=4, resident=1, flatten=True, parts=2)

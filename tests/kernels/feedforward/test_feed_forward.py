@@ -39,6 +39,7 @@ def holds_with_dropout(inputs, p=0.5):
     check(ours, partial(textbook.feed_forward, kept=kept.double() / (1 - p)), KERNELS, **inputs)
 
 
+@pytest.mark.filterwarnings("ignore:overflow encountered in exp2")
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_each_activation_and_its_slope_over_the_whole_range(activation, dtype):
@@ -87,7 +88,7 @@ def test_any_shape_layout_and_feature(activation, layouts, **sizes):
     [
         (tuning.PLAIN[0], False, "plain"),
         (tuning.PLAIN[0], False, "flipped"),
-        (tuning.BACKWARD[2], True, "half"),
+        (tuning.BACKWARD[1], True, "half"),
         (tuning.GATED[1], True, "flipped"),
         (tuning.PAIRED._replace(tma_load=False, tma_store=False, band=2)._asdict(), False, "flipped"),
         ({"fused": False}, True, "plain"),
