@@ -8,6 +8,8 @@ PINS ?=
 ARGS ?=
 
 BIN := $(VENV)/bin
+# Borrowed tools have no script in $(BIN). -P keeps the checkout's folders from shadowing installed packages.
+RUN := $(BIN)/python -P -m
 # Prints a .pth line that adds the packages of the Python that runs it.
 BORROW := import sys; print("import site", *(f"site.addsitedir({p!r})" for p in sys.path if p.endswith("-packages")), sep="; ")
 
@@ -17,19 +19,19 @@ bench: $(VENV)/huggingface.installed
 	set -f; $(BIN)/fusedformer bench $(ARGS)
 
 test: $(VENV)/test.installed
-	$(BIN)/pytest -n auto --maxprocesses 16 $(ARGS)
+	$(RUN) pytest -n auto --maxprocesses 16 $(ARGS)
 
 # Compile every kernel feature for every supported architecture. Needs no GPU.
 sweep: $(VENV)/test.installed
-	FUSEDFORMER_SWEEP=1 $(BIN)/pytest tests/compile/test_compile.py $(ARGS)
+	FUSEDFORMER_SWEEP=1 $(RUN) pytest tests/compile/test_compile.py $(ARGS)
 
 # mypy cannot follow the mapping in setup.py, so it reads the source through links laid out like the package.
 lint: $(VENV)/lint.installed
-	$(BIN)/ruff check .
-	$(BIN)/ruff format --check .
+	$(RUN) ruff check .
+	$(RUN) ruff format --check .
 	rm -rf $(VENV)/linked && mkdir -p $(VENV)/linked/fusedformer
 	ln -s "$(CURDIR)"/transformer/* "$(CURDIR)/kernels" "$(CURDIR)/benchmarks" $(VENV)/linked/fusedformer
-	MYPYPATH=$(VENV)/linked $(BIN)/mypy -p fusedformer
+	MYPYPATH=$(VENV)/linked $(RUN) mypy -p fusedformer
 
 clean:
 	rm -rf $(VENV) build *.egg-info
@@ -45,6 +47,6 @@ $(VENV)/created:
 
 # The stem names an extra in pyproject.toml. The first attempt uses no network.
 $(VENV)/%.installed: pyproject.toml setup.py $(VENV)/created
-	$(BIN)/python -m pip install --quiet --no-index --no-build-isolation --editable ".[$*]" $(PINS) >/dev/null 2>&1 || \
-		$(BIN)/python -m pip install --editable ".[$*]" $(PINS)
+	$(RUN) pip install --quiet --no-index --no-build-isolation --editable ".[$*]" $(PINS) >/dev/null 2>&1 || \
+		$(RUN) pip install --editable ".[$*]" $(PINS)
 	touch $@

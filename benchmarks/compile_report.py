@@ -65,7 +65,7 @@ class Case(NamedTuple):
     def launches(self) -> list[Any]:
         from fusedformer.benchmarks.offline import launches_of
 
-        fewer = {name: min(getattr(self.work, name), n) for name, n in SHORTENED.items() if hasattr(self.work, name)}
+        fewer: dict[str, Any] = {name: count for name, count in SHORTENED.items() if hasattr(self.work, name)}
         with SkipLargeOperators():
             return launches_of(lambda: dataclasses.replace(self.work, **fewer).call("cpu")(), self.arch)
 
@@ -84,7 +84,8 @@ def compile_workloads(names: list[str], arch: int) -> tuple[list[dict[str, Any]]
     from fusedformer.benchmarks.tuning.compiler import Compiler  # needs Triton, which the other commands do not
 
     cases = [(name, Case(work, arch)) for name in names for work in ROWS[name].cases]
-    entries, errors, console = {}, [], Console(stderr=True)
+    entries: dict[object, dict[str, Any]] = {}
+    errors, console = [], Console(stderr=True)
     with Compiler() as compiler:
         with console.status("Collecting launches"):
             builds = compiler.build_all([case for _, case in cases])

@@ -16,7 +16,7 @@ ELEMENTS = 2**25  # in each tensor, so that no job fits in the L2 cache
 def _prepare(width: int, dtype: torch.dtype, train: bool, device: torch.device) -> Call:
     """`dtype` is that of the residual and the parameters: float32 is what autocast gives."""
     rows = (ELEMENTS // width, width)
-    shapes = [(rows, torch.bfloat16), (rows, dtype), (width, dtype), (width, dtype), (width, dtype)]
+    shapes = [(rows, torch.bfloat16), (rows, dtype), *[((width,), dtype)] * 3]
     inputs = [torch.randn(shape, dtype=dtype, device=device, requires_grad=train) for shape, dtype in shapes]
     x, residual, weight, bias, x_bias = inputs
     upstream = [torch.randn_like(residual), torch.randn_like(x)]

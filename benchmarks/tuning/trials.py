@@ -65,9 +65,8 @@ def _replay_ms(launches: list[Launch], repeats: int) -> float:
     for _ in range(5):
         torch.cuda._sleep(cycles)
         start.record()
-        for each in launches * repeats:
-            options = {"warps": each.warps, "stages": each.stages, "registers": each.registers}
-            launch(each.kernel, each.programs, device, *each.args, **options)
+        for kernel, programs, args, warps, stages, registers in launches * repeats:
+            launch(kernel, programs, device, *args, warps=warps, stages=stages, registers=registers)
         end.record()
         queued_in_time = not start.query()
         end.synchronize()

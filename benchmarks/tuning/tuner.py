@@ -73,18 +73,18 @@ def contests(modules: dict[str, str], patterns: list[str], table: TableFile) -> 
     for family, module in modules.items():
         for position, job in enumerate(import_module(module).JOBS):
             for key, tiles in job.candidates.items():
-                _, jobs, candidates = found.setdefault(key, (family, [], []))
+                _, jobs, listed = found.setdefault(key, (family, [], []))
                 jobs.append(JobName(module, position))
-                candidates.extend(map(_fields, tiles))
+                listed.extend(map(_fields, tiles))
     chosen: dict[str, Contest] = {}
     for pattern in patterns or ["*"]:
         keys = [key for key, (family, _, _) in found.items() if pattern == family or fnmatchcase(key, pattern)]
         if not keys:
             raise LookupError(f"{pattern!r} matches no family ({', '.join(modules)}) and no key: {', '.join(found)}")
         for key in keys:
-            _, jobs, tiles = found[key]
+            _, jobs, listed = found[key]
             current = _fields(table.get(key))
-            candidates = [Candidate(tile, tile == current) for tile in dict.fromkeys([*tiles, current, ()])]
+            candidates = [Candidate(tile, tile == current) for tile in dict.fromkeys([*listed, current, ()])]
             chosen.setdefault(key, Contest(key, jobs, candidates))
     return list(chosen.values())
 

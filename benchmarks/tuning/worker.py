@@ -4,7 +4,7 @@ import multiprocessing
 import os
 from collections.abc import Callable
 from multiprocessing.connection import Connection
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 Result = TypeVar("Result")
 
@@ -63,7 +63,7 @@ class Worker:
             self._start()
         if error:
             raise Failure(error)
-        return result
+        return cast(Result, result)
 
     def close(self) -> None:
         """Stop at once. A task in progress fails."""

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from fusedformer.kernels.arguments import needs_grad
+from fusedformer.kernels.arguments import distinct, needs_grad
 from fusedformer.kernels.norm.backward import add_norm_backward
 from fusedformer.kernels.norm.forward import add_norm_forward
 from fusedformer.kernels.seed import Dropout, new_dropout
@@ -31,14 +31,14 @@ def add_norm(
     second_dtype: torch.dtype | None,
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     """`y`, the sum (meaningful only with `return_sum`), and `y` in the second dtype."""
-    inputs: Any = (x, residual, *[p if p is None else p.contiguous() for p in (weight, bias, x_bias)])
+    weight, bias, x_bias = (p if p is None else p.contiguous() for p in (weight, bias, x_bias))
+    inputs = (x, residual, weight, bias, x_bias)
     training = needs_grad(*inputs)
     x_is_sum = residual is None and x_bias is None and not dropout_p
     dtypes = (out_dtype, second_dtype, sum_dtype if (return_sum or training) and not x_is_sum else None)
     if training:
-        if torch.compiler.is_compiling():  # dynamo loses a gradient of a tensor that is passed twice
-            inputs = tuple(t if t is None else t.view_as(t) for t in inputs)
-        y, second, total = _AddNorm.apply(*inputs, eps, dropout_p, centered, *dtypes)
+        others = [t if t is None else distinct(t) for t in inputs[1:]]
+        y, second, total = _AddNorm.apply(x, *others, eps, dropout_p, centered, *dtypes)
     else:
         y, second, total = (_rows_like(x, dtype) for dtype in dtypes)
         add_norm_forward(*inputs, y, second, total, None, new_dropout(dropout_p, x.device), eps, centered)
@@ -88,11 +88,12 @@ class _AddNorm(torch.autograd.Function):
         shared = seed is None and x_dtype == residual_dtype  # one tensor is the gradient of both
         dx, d_residual = _rows_like(total, x_dtype), _rows_like(total, None if shared else residual_dtype)
         width, device = total.shape[-1], total.device
-        d_parameters = [d if d is None else torch.empty(width, dtype=d, device=device) for d in parameter_dtypes]
-        if any(grad is not None for grad in (dx, d_residual, *d_parameters)):
-            dropout = Dropout(seed, ctx.threshold, ctx.gain)
-            add_norm_backward(
-                dy, d_second, d_sum, total, stats.contiguous(), weight if weight is None else weight.contiguous(),
-                dx, d_residual, *d_parameters, dropout, ctx.centered,
-            )  # fmt: skip
-        return dx, dx if shared else d_residual, *d_parameters, None, None, None, None, None, None
+        d_weight, d_bias, d_x_bias = (
+            d if d is None else torch.empty(width, dtype=d, device=device) for d in parameter_dtypes
+        )
+        grads = (dx, d_residual, d_weight, d_bias, d_x_bias)
+        if any(grad is not None for grad in grads):
+            # A hook on saved tensors may have changed their layout.
+            saved = (total, stats.contiguous(), weight if weight is None else weight.contiguous())
+            add_norm_backward(dy, d_second, d_sum, *saved, *grads, Dropout(seed, ctx.threshold, ctx.gain), ctx.centered)
+        return dx, dx if shared else d_residual, *grads[2:], None, None, None, None, None, None

@@ -118,7 +118,7 @@ def rotary_kernel(
     if k is not None:
         heads = group * cfg.k_tile + tl.arange(0, cfg.k_tile)[:, None]
         live = (heads < cfg.k_heads,)
-        targets = ()
+        targets: tl.tuple = ()
         if k_out is not None:
             targets = (_heads(k_out, batch, index, heads) + live,)
         if k_cache is not None:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from fusedformer.kernels.arguments import needs_grad
+from fusedformer.kernels.arguments import distinct, needs_grad
 from fusedformer.kernels.rotary.kernel import rotate
 
 
@@ -19,8 +19,7 @@ def _rotated(q: Tensor | None, k: Tensor | None, positions: Tensor, inv_freq: Te
 
 def rotary(q: Tensor, k: Tensor, positions: Tensor, inv_freq: Tensor) -> tuple[Tensor, Tensor]:
     if needs_grad(q, k):
-        # Dynamo loses a gradient of a tensor that is passed twice.
-        return _Rotary.apply(q, k.view_as(k) if k is q else k, positions, inv_freq)
+        return _Rotary.apply(q, distinct(k), positions, inv_freq)
     return _rotated(q, k, positions, inv_freq, False)
 
 

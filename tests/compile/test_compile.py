@@ -8,8 +8,8 @@ import os
 
 import pytest
 import torch
-from compile.catalog import FAMILIES, Case, family
 
+from compile.catalog import FAMILIES, Case, family
 from fusedformer.benchmarks.tuning.compiler import Compiler
 from fusedformer.kernels.device import Target
 

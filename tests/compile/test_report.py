@@ -8,6 +8,7 @@ from typer.testing import CliRunner
 
 from fusedformer.benchmarks.cli import app
 from fusedformer.benchmarks.compile_report import Case, SkipLargeOperators
+from fusedformer.benchmarks.tuning.compiler import Compiler
 from fusedformer.benchmarks.workloads.rows import ROWS
 
 
@@ -25,9 +26,11 @@ def test_the_report_lists_real_launches_even_under_the_interpreter(tmp_path):
         assert entry["spill_bytes"] == 0 and not entry["serialized_wgmma"]
 
 
-@pytest.mark.parametrize("name", ROWS)
-def test_every_workload_reaches_the_kernels_at_full_size(name):
-    assert Case(ROWS[name].cases[-1], 90).launches()
+@pytest.mark.xdist_group("compile")
+def test_every_workload_reaches_the_kernels_at_full_size():
+    with Compiler() as compiler:
+        plans = {name: compiler.plan(Case(row.cases[-1], 90)) for name, row in ROWS.items()}
+        assert {name: plan.exception() for name, plan in plans.items() if plan.exception() or not plan.result()} == {}
 
 
 def test_large_operators_are_skipped_and_small_ones_keep_their_values():
