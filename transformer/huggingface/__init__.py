@@ -1,0 +1,56 @@
+"""Hugging Face models. This file imports nothing from `transformers`: it waits for the user to."""
+
+import importlib
+import sys
+from collections.abc import Sequence
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+NAME = "fusedformer"  # in the attention, mask and experts registries
+OLDEST = (5, 17)
+_MODELING = "transformers.modeling_utils"  # every model imports it, and it defines the attention registry
+
+
+def _is_in_use() -> bool:
+    """Whether the process has imported the models of a `transformers` that is recent enough."""
+    if _MODELING not in sys.modules:
+        return False
+    return tuple(map(int, sys.modules["transformers"].__version__.split(".")[:2])) >= OLDEST
+
+
+def fusing_in_use() -> ModuleType | None:
+    """The module `fusing`, or None while the process can hold no model for it."""
+    return importlib.import_module("fusedformer.huggingface.fusing") if _is_in_use() else None
+
+
+def _register() -> None:
+    if _is_in_use():
+        importlib.import_module("fusedformer.huggingface.registry")
+
+
+class _Watcher:
+    """An import finder that lets the others find `_MODELING`, registers once that has run, and leaves."""
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        if name != _MODELING:
+            return None
+        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        spec: Any = next(filter(None, (finder.find_spec(name, path, target) for finder in later)), None)
+        if spec is not None:
+            execute = spec.loader.exec_module
+
+            def execute_and_register(module: ModuleType) -> None:
+                execute(module)
+                if module.__name__ == _MODELING and self in sys.meta_path:
+                    sys.meta_path.remove(self)
+                    _register()
+
+            spec.loader.exec_module = execute_and_register
+        return spec
+
+
+if _MODELING in sys.modules:
+    _register()
+else:
+    sys.meta_path.insert(0, _Watcher())

@@ -1,0 +1,43 @@
+"""Importing this file registers the name with `transformers`."""
+
+import functools
+import warnings
+from typing import Any
+
+from transformers.integrations.moe import ExpertsInterface
+from transformers.masking_utils import AttentionMaskInterface
+from transformers.modeling_utils import AttentionInterface, PreTrainedModel
+
+from fusedformer.huggingface import NAME
+from fusedformer.huggingface.attention import attend
+from fusedformer.huggingface.experts import mix_experts
+from fusedformer.huggingface.layouts import FAMILIES
+from fusedformer.huggingface.masks import plan_mask
+
+_check_name = PreTrainedModel.get_correct_attn_implementation
+
+
+def why_left_alone(model: Any) -> str:
+    config = model.config
+    if config.model_type not in FAMILIES:
+        return f"{config.model_type or type(config).__name__} is not one of the known families ({', '.join(FAMILIES)})"
+    if type(model).__module__.startswith("transformers_modules."):
+        return "it brings its own modeling code"
+    return 'config.output_attentions needs "eager"; pass it to the call instead' if config.output_attentions else ""
+
+
+@functools.wraps(_check_name)
+def _check_family(self: Any, requested_attention: str | None, is_init_check: bool = False) -> str:
+    """Any model accepts a registered name, even one that would use our mask without our attention."""
+    if requested_attention == NAME and (reason := why_left_alone(self)):
+        warnings.warn(f'{type(self).__name__} is left alone by attn_implementation="{NAME}": {reason}', stacklevel=2)
+        if is_init_check:
+            self.config._attn_implementation = None  # its sub-configs too
+        requested_attention = self.config._attn_implementation
+    return _check_name(self, requested_attention, is_init_check)
+
+
+AttentionInterface.register(NAME, attend)
+AttentionMaskInterface.register(NAME, plan_mask)
+ExpertsInterface.register(NAME, mix_experts)
+PreTrainedModel.get_correct_attn_implementation = _check_family
