@@ -49,7 +49,7 @@ class Snapshot:
         # The root's own hooks run outside its forward. Holding the root itself would keep it from being freed.
         self._children = modules[1:]
         self._types = list(map(type, self._children))
-        tables = [root._parameters, root._buffers, root._modules]
+        tables: list[dict[Any, Any]] = [root._parameters, root._buffers, root._modules]
         for module in self._children:
             tables += [vars(module), module._parameters, module._buffers, module._modules]
             tables += [module._forward_hooks, module._forward_pre_hooks]
@@ -102,6 +102,7 @@ class Graphs:
 
         `prepare` is only called to capture. It returns None if a child of `module` has to be called, and otherwise a
         function that depends on nothing but those children, `variant` and the inputs, and never syncs with the host.
+        It may run more than once for one call, so whatever else it writes must come out the same when repeated.
         """
         if "_is_replica" in vars(module):  # DataParallel's copies last one call
             return None

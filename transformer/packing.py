@@ -18,7 +18,7 @@ HIDDEN = -9984.0
 
 
 class Packing(NamedTuple):
-    index: Tensor  # [tokens, or more when rounded up]
+    index: Tensor  # type: ignore[assignment]  # [tokens, or more when rounded up]
     cu_seqlens: Tensor  # [batch + 1, or more when rounded up]
     tokens: int
     shape: tuple[int, int]  # the padded tensor's first two axes

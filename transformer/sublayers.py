@@ -104,9 +104,9 @@ class Norm(NamedTuple):
     @staticmethod
     def of(module: Any) -> "Norm":
         """Read one of `NORMS` that spans the last axis only and has an explicit `eps`."""
-        if type(module) is nn.RMSNorm:
-            return Norm(weight_of(module, "weight"), None, module.eps, "rms")
-        return Norm(weight_of(module, "weight"), weight_of(module, "bias"), module.eps, "layer")
+        is_rms = type(module) is nn.RMSNorm
+        bias = None if is_rms else weight_of(module, "bias")
+        return Norm(weight_of(module, "weight"), bias, module.eps, "rms" if is_rms else "layer")
 
 
 class Attention(NamedTuple):

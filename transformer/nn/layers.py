@@ -22,7 +22,7 @@ class TransformerEncoderLayer(nn.TransformerEncoderLayer):
 
     drop_padding = False
 
-    @functools.wraps(nn.TransformerEncoderLayer.__init__)
+    @functools.wraps(nn.TransformerEncoderLayer.__init__)  # type: ignore[misc]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.self_attn.__class__ = MultiheadAttention
@@ -41,7 +41,7 @@ class TransformerEncoderLayer(nn.TransformerEncoderLayer):
             if src.is_nested:
                 return map_nested(stack.run_documents, src)
             if self.drop_padding and src_key_padding_mask is not None:
-                return stack.run_dropping(src, *read_masks(masks))
+                return stack.run_dropping(src, read_masks(masks)[0])
             return stack.run_masked(src, masks)
         own = _for_child(self, self.self_attn, masks, src)
         attend = (lambda x: self._sa_block(x, own.scores, own.padding, is_causal=is_causal), self.norm1)
@@ -53,7 +53,7 @@ class TransformerDecoderLayer(nn.TransformerDecoderLayer):
 
     drop_padding = False
 
-    @functools.wraps(nn.TransformerDecoderLayer.__init__)
+    @functools.wraps(nn.TransformerDecoderLayer.__init__)  # type: ignore[misc]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.self_attn.__class__ = self.multihead_attn.__class__ = MultiheadAttention

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fusedformer.kernels.arguments import autocast_dtype, check_device, check_floating, check_shape
+from fusedformer.kernels.arguments import autocast, autocast_dtype, check_device, check_floating, check_shape
 from fusedformer.kernels.attention.mask import Mask, MaskPlan
 from fusedformer.packing import HIDDEN, can_sync, to_host
 
@@ -80,7 +80,7 @@ class Masks(NamedTuple):
             if mask is not None and mask.dtype == torch.bool:
                 keep = ~mask
             elif mask is not None:
-                bias = mask
+                bias = autocast(mask, autocast_dtype(mask))  # as in PyTorch, where `finfo.min` then overflows
         return Mask(keep=keep).plan(queries, keys, bias=bias)
 
     def as_stock_passes(self, dtype: torch.dtype) -> "Masks":

@@ -33,7 +33,7 @@ class TransformerEncoder(nn.TransformerEncoder):
     drop_padding = False
     graphs: Graphs | None = None
 
-    @functools.wraps(nn.TransformerEncoder.__init__)
+    @functools.wraps(nn.TransformerEncoder.__init__)  # type: ignore[misc]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         adopt(self.layers)
@@ -96,7 +96,7 @@ class TransformerDecoder(nn.TransformerDecoder):
 
     drop_padding = False
 
-    @functools.wraps(nn.TransformerDecoder.__init__)
+    @functools.wraps(nn.TransformerDecoder.__init__)  # type: ignore[misc]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         adopt(self.layers)
@@ -136,7 +136,7 @@ class TransformerDecoder(nn.TransformerDecoder):
 class Transformer(nn.Transformer):
     """`torch.nn.Transformer` on the fused kernels. A `custom_encoder` or `custom_decoder` stays as it is given."""
 
-    @functools.wraps(nn.Transformer.__init__)
+    @functools.wraps(nn.Transformer.__init__)  # type: ignore[misc]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         for stack in self.encoder, self.decoder:
