@@ -53,3 +53,8 @@ def seeded_and_poisoned(monkeypatch):
         (torch.Tensor, "new_empty_strided"),
     ]:
         monkeypatch.setattr(owner, name, poisoned(getattr(owner, name)))
+
+
+def pytest_runtest_teardown():
+    if HAS_GPU:
+        torch.cuda.empty_cache()  # the workers of pytest-xdist share one GPU

@@ -82,7 +82,7 @@ def packed(dim: int, dtype: torch.dtype, dropout_p: float) -> Job:
 def jobs() -> Iterator[Job]:
     yield from (packed(64, torch.bfloat16, 0.0), packed(64, torch.bfloat16, 0.1), packed(64, torch.float32, 0.0))
     for dim in (64, 128):
-        base = Attention(head_dim=dim, train=True)
+        base = Attention(head_dim=dim, train=True, fresh=True)
         sparse = [replace(base, mask=mask, length=4096) for mask in ("window", "documents")]
         sparse += [replace(base, mask=mask) for mask in ("padding", "prefix")]
         works = {

@@ -53,17 +53,18 @@ def score_tile(
     """Scores from q . k for `rows` [m, 1], -inf where hidden; and the soft cap's slope."""
     columns = tl.multiple_of(column, cfg.n) + tl.arange(0, cfg.n)[None, :]
     i, j = (columns, rows) if cfg.by_key else (rows, columns)
-    scores, cap_slope = products, 1.0
+    scores, factor, addend, cap_slope = products, inputs.scale, 0.0, 1.0
     if inputs.softcap is not None:
-        squashed = _tanh(scores * (inputs.scale / inputs.softcap))
-        scores, cap_slope = squashed * inputs.softcap, 1 - squashed * squashed
-    elif cfg.natural:
-        scores *= inputs.scale
+        scores, factor = _tanh(scores * (inputs.scale / inputs.softcap)), inputs.softcap
+        cap_slope = 1 - scores * scores
+    if inputs.bias is not None and (EDGE or not cfg.bias_planned):
+        addend = _load_bias(inputs, sequence, head, i, j, cfg)
     if inputs.slopes is not None:
         slope = tl.load(inputs.slopes + sequence.batch * sizes.slope_stride + head).to(tl.float32)
-        scores -= slope * tl.abs((i + sequence.offset - j).to(tl.float32))
-    if inputs.bias is not None and (EDGE or not cfg.bias_planned):
-        scores += _load_bias(inputs, sequence, head, i, j, cfg)
+        addend -= slope * tl.abs((i + sequence.offset - j).to(tl.float32))
+    if cfg.natural:
+        # A bare product would be fused into the later `score - top`, and a huge score would differ from itself.
+        scores = tl.fma(scores, factor, addend)
     if EDGE:
         scores = tl.where(visible(inputs, band, walk, step, rows, column, cfg), scores, float("-inf"))
     return scores, cap_slope
