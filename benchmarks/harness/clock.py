@@ -8,7 +8,7 @@ from importlib.metadata import version
 from typing import Any
 
 import torch
-from torch.profiler import ProfilerActivity, profile
+from torch.autograd.profiler import profile
 
 from fusedformer.kernels.device import HAS_TRITON
 
@@ -38,9 +38,9 @@ def peak_bytes(call: Callable[[], object]) -> int:
         before = torch.cuda.memory_allocated()
         call()
         return torch.cuda.max_memory_allocated() - before
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as trace:
+    with profile(profile_memory=True) as trace:
         call()
-    events = sorted(trace.profiler.kineto_results.events(), key=lambda event: event.start_ns())
+    events = sorted(trace.kineto_results.events(), key=lambda event: event.start_ns())
     return max(itertools.accumulate((event.nbytes() for event in events if event.name() == "[memory]"), initial=0))
 
 

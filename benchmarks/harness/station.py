@@ -16,6 +16,7 @@ from torch import Tensor
 import fusedformer as ff
 from fusedformer.benchmarks.harness import clock
 from fusedformer.benchmarks.workloads.work import OURS, Cost, Inputs, Provider, Unsupported, Work
+from fusedformer.kernels.device import HAS_TRITON
 
 # Relative error, in the 2-norm, of each output and gradient. TF32 fails the float32 bound.
 TOLERANCE = {"bf16": 2e-2, "fp16": 3e-3, "fp32": 5e-5}
@@ -78,6 +79,8 @@ class Station:
 
     def check(self, work: Work, name: str) -> Check:
         """Run the provider for the first time, which compiles it, and hold its results to the reference."""
+        if name == OURS and not HAS_TRITON:
+            raise Unsupported("Triton is not installed")
         steady = replace(work, dropout=0.0)  # the seed gives it the same inputs
         (inputs,) = self.inputs(steady, 1)
         if steady not in self.references:
@@ -145,5 +148,4 @@ class Station:
         """Give the memory back. Compiled code and cuDNN's plans stay."""
         self.sets, self.references, self.opened = {}, {}, {}
         gc.collect()
-        gc.freeze()  # what compilation left behind would make every later collection slow
         torch.cuda.empty_cache()

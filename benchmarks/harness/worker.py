@@ -1,5 +1,6 @@
 """A process that holds a `Station`. A provider that hangs or breaks the CUDA context costs only that process."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -14,7 +15,6 @@ import torch
 from fusedformer.benchmarks.harness import clock
 from fusedformer.benchmarks.harness.station import Station
 from fusedformer.benchmarks.workloads.work import Redundant, Unsupported
-from fusedformer.kernels.device import INTERPRETED
 
 
 class Failure(Exception):
@@ -56,10 +56,6 @@ def _serve(pipe: Connection) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends its workers
     if clock.ON_GPU:
         torch.set_num_threads(1)
-    if INTERPRETED:
-        from fusedformer.kernels.interpreter import repair
-
-        repair()
     station = Station()
     while True:
         try:
@@ -78,6 +74,8 @@ def _serve(pipe: Connection) -> None:
                 if status == "out of memory":
                     torch.cuda.empty_cache()
                 reply = Failure(status, reason, fatal=clock.ON_GPU and not _cuda_works())
+        if method == "release":
+            gc.freeze()  # what compilation left behind would make every later collection slow
         pipe.send(reply)
 
 

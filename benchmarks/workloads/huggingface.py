@@ -45,7 +45,8 @@ class HuggingFace(Model):
         return self.autocast(lambda x: self.run(converted(x.model), x.sequences, x.keeps))
 
     def fusedformer(self) -> Callable[[Inputs], Tensor]:
-        return self.on(lambda model: ff.fuse(twin(model), drop_padding=True))
+        """Only a lone encoder can drop its padding."""
+        return self.on(lambda model: ff.fuse(twin(model), drop_padding=len(self.longest) == 1))
 
     def peers(self) -> dict[str, Provider]:
         return {

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor, nn
-from torch.profiler import ProfilerActivity, profile
+from torch.autograd.profiler import profile
 
 import fusedformer as ff
 from fusedformer.benchmarks.workloads import layers, masks
@@ -99,12 +99,12 @@ class Encoder(Model):
         return peers
 
     def prove_fast_path(self, call: Callable[[], object]) -> None:
-        with profile(activities=[ProfilerActivity.CPU]) as trace:
+        with profile() as trace:
             call()
         wanted = {"aten::_transformer_encoder_layer_fwd"}
         if self.mask == "padding":
             wanted.add("aten::_nested_tensor_from_mask")
-        if missing := wanted - {event.name() for event in trace.profiler.kineto_results.events()}:
+        if missing := wanted - {event.name() for event in trace.kineto_results.events()}:
             raise Unsupported(f"the fast path did not run: the profiler saw no {' or '.join(sorted(missing))}")
 
     def exact(self, model: Any, sequences: list[Tensor], x: Inputs) -> Tensor:

@@ -2,7 +2,11 @@
 
 import json
 import math
+import os
+import subprocess
+import sys
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 from typer.testing import CliRunner
@@ -146,6 +150,16 @@ def test_profile_writes_kernels_and_traces(tmp_path):
     for provider in report["providers"]:
         assert provider["launches"] > 0 and provider["busy_ms"] == pytest.approx(sum(k["ms"] for k in provider["top"]))
         assert json.loads((tmp_path / f"trace-{provider['provider']}.json").read_text())["traceEvents"]
+
+
+def test_pytest_benchmarks_really_times(tmp_path):
+    pytest.importorskip("pytest_benchmark")
+    command = [sys.executable, "-P", "-m", "pytest", "benchmarks", "-k", "add-norm and 768 and forward"]
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
+    report = tmp_path / "report.json"
+    subprocess.run([*command, f"--benchmark-json={report}"], cwd=Path(__file__).parents[2], env=environment, check=True)
+    timed = json.loads(report.read_text())["benchmarks"]
+    assert len(timed) == 2 and all(one["stats"]["median"] > 0 and one["extra_info"]["tokens"] for one in timed)
 
 
 def test_kernel_names_keep_what_they_compute():

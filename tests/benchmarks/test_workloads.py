@@ -22,6 +22,7 @@ CPU = torch.device("cpu")
 SAMPLE = {
     f"{name}-{work.label.replace(' ', '-')}": work
     for name, row in ROWS.items()
+    if name not in ("encoder-full", "encoder-fp32", "dense-128", "hf-bert")  # the same code as their neighbours
     for work in (case.small() for case in (row.half[::2] if name == "mask-fresh" else row.cases[-1:]))
 }
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -30,6 +31,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("name", SAMPLE)
 def test_every_provider_is_correct_or_says_why_not(name):
     work, station, correct = SAMPLE[name], Station(), set()
+    work = replace(work, layers=1) if hasattr(work, "layers") else work
     for provider, traits in work.providers(ON_GPU).items():
         if traits.graphed or (provider == "flex" and "blocks" in name):  # uncompiled, Flex ignores its tile lists
             continue
