@@ -127,7 +127,7 @@ JOBS = [
         partial(_experts, tokens=8192, train=True),
         {
             "experts.product.half.large": PLAIN,
-            "experts.backward.half.gated.large": BACKWARD[2:5],
+            "experts.backward.half.gated.large": BACKWARD[3:5] + _tiles(PAIRED, {"parts": 8, "ahead": 1}),
             "experts.gradient.half.large": GRADIENT,
         },
     ),

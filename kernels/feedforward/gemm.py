@@ -309,7 +309,7 @@ def multiply(operands: tl.tuple, context: tl.tuple, place: tl.tuple, sizes: tl.t
 def _load_planes(
     source: tl.tuple, place: tl.tuple, limits: tl.tuple, LEFT: tl.constexpr, FLIPPED: tl.constexpr, cfg: tl.constexpr
 ) -> tuple:
-    planes = (_load(source, place, limits, LEFT, FLIPPED, cfg),)
+    planes: tl.tuple = (_load(source, place, limits, LEFT, FLIPPED, cfg),)
     if cfg.split:
         planes = planes + (_load(source, (1, place[1], place[2]), limits, LEFT, FLIPPED, cfg),)
     return planes

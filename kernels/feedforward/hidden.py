@@ -77,15 +77,22 @@ def hidden_forward(
 
 
 @triton.jit
+def _load_biases(biases: tl.tuple, column: tl.tensor, n: tl.tensor, cfg: tl.constexpr) -> tuple:
+    return load_vector(biases.main, column, n, cfg.n), load_vector(biases.gate, column, n, cfg.n)
+
+
+@triton.jit
 def _forward_tile(args: tl.tuple, context: tl.tuple, place: tl.tuple, sizes: tl.tuple, cfg: tl.constexpr) -> None:
     operands, outputs, biases, dropout = args
     _, row, column = place
     WIDTH: tl.constexpr = cfg.n // cfg.parts
-    bias = load_vector(biases.main, column, sizes[1], cfg.n)  # these arrive during the product
-    gate_bias = load_vector(biases.gate, column, sizes[1], cfg.n)
+    if not cfg.flatten:  # they arrive during the product; a flattened loop would keep a copy for every stage
+        bias, gate_bias = _load_biases(biases, column, sizes[1], cfg)
     if dropout.seed is not None:
         stream = open_stream(dropout, 0)
     mains, gates = multiply(operands, context, place, sizes, cfg)
+    if cfg.flatten:
+        bias, gate_bias = _load_biases(biases, column, sizes[1], cfg)
     if biases.main is not None:
         mains += bias[None, :].to(tl.float32)
     if biases.gate is not None:
@@ -138,7 +145,7 @@ def feed_forward_hidden_backward(
         tile,
         operands if tile.fused else (cublas(d_out, w_out.mT), None, None),
         (hidden, *d_pre),
-        (Pair(strided(pre.main), strided(pre.gate)), row_weights, sums, dropout),
+        ((strided(pre.main), strided(pre.gate)), row_weights, sums, dropout),
         activation,
         groups,
     )
@@ -173,9 +180,9 @@ def hidden_backward(
 def _load_part(pre: tl.tuple, place: tl.tuple, sizes: tl.tuple, PART: tl.constexpr, cfg: tl.constexpr) -> tuple:
     WIDTH: tl.constexpr = cfg.n // cfg.parts
     at = (0, place[1], place[2] + PART * WIDTH)
-    tiles = (load_strided(pre.main, at, sizes, cfg.m, WIDTH),)
-    if pre.gate is not None:
-        tiles = tiles + (load_strided(pre.gate, at, sizes, cfg.m, WIDTH),)
+    tiles: tl.tuple = (load_strided(pre[0], at, sizes, cfg.m, WIDTH),)
+    if pre[1] is not None:
+        tiles = tiles + (load_strided(pre[1], at, sizes, cfg.m, WIDTH),)
     return tiles
 
 
@@ -197,7 +204,7 @@ def _backward_tile(args: tl.tuple, context: tl.tuple, place: tl.tuple, sizes: tl
     operands, outputs, pre, row_weights, sums, dropout = args
     row, column, m, n = place[1], place[2], sizes[0], sizes[1]
     WIDTH: tl.constexpr = cfg.n // cfg.parts
-    saved = ()
+    saved: tl.tuple = ()
     for part in tl.static_range(cfg.ahead):  # these arrive during the product
         saved = saved + (_load_part(pre, place, sizes, part, cfg),)
     weight = load_vector(row_weights, row, m, cfg.m)[:, None]
@@ -211,7 +218,7 @@ def _backward_tile(args: tl.tuple, context: tl.tuple, place: tl.tuple, sizes: tl
             saved = saved + (_load_part(pre, place, sizes, part + cfg.ahead, cfg),)
         d_hidden = part_of(d_hiddens, part, cfg.parts)
         main = _laid_out_like(saved[part][0], d_hidden)
-        if pre.gate is None:
+        if pre[1] is None:
             hidden, main_slope = activate_with_slope(main, cfg.activation, cfg.dtype)
         else:
             main_slope, gate_slope = activate_with_slope(
@@ -228,7 +235,7 @@ def _backward_tile(args: tl.tuple, context: tl.tuple, place: tl.tuple, sizes: tl
         d_main = d_hidden * main_slope
         store(outputs[1], at, sizes, d_main, cfg)
         _store_column_sums(sums[0], at, n, d_main)
-        if pre.gate is not None:
+        if pre[1] is not None:
             d_gate = d_hidden * main * gate_slope
             store(outputs[2], at, sizes, d_gate, cfg)
             _store_column_sums(sums[1], at, n, d_gate)

@@ -40,6 +40,7 @@ def _weight_gradient(d_y: Any, x: Any, weight: Any, wanted: bool, groups: Groups
 def _hidden(
     x: Tensor, weights: Pair, biases: Pair, activation: str, dropout: Dropout, groups: Groups, save: bool
 ) -> tuple[Tensor, Pair]:
+    assert weights.main is not None
     hidden = x.new_empty((x.shape[0], weights.main.shape[-2]))
     pre = Pair(_like(hidden, save), _like(hidden, save and weights.gate is not None))
     feed_forward_hidden(x, weights, biases, activation, dropout, groups, hidden, pre)
@@ -104,9 +105,9 @@ class FeedForward(torch.autograd.Function):
         d_w_out = _weight_gradient(d_out, hidden, w_out, want_w_out)
         del hidden
         d_x = None
-        if want_x:
+        if want_x and d_pre.main is not None:
             d_x = _product(d_pre.main, w_in.T)
-            if w_gate is not None:
+            if d_pre.gate is not None:
                 feed_forward_product(d_pre.gate, w_gate.T, None, UNGROUPED, True, d_x)
         d_w_in = _weight_gradient(d_pre.main, x, w_in, want_w_in)
         d_w_gate = _weight_gradient(d_pre.gate, x, w_gate, want_w_gate)
@@ -187,8 +188,8 @@ class Experts(torch.autograd.Function):
         d_w_out = _weight_gradient(d_y, hidden, w_out, want_w_out, groups)
         del d_y, hidden
         d_x = None
-        if want_x:
-            through_gate = None if w_gate is None else _product(d_pre.gate, w_gate.mT, None, groups)
+        if want_x and d_pre.main is not None:
+            through_gate = None if d_pre.gate is None else _product(d_pre.gate, w_gate.mT, None, groups)
             d_x = _combined(_product(d_pre.main, w_in.mT, None, groups), through_gate, rows, None)
             del through_gate
         x = _sorted(x, routes) if want_w_in or want_w_gate else None

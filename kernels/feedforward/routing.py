@@ -47,6 +47,7 @@ def plan_routes(indices: Tensor, weights: Tensor, experts: int) -> Routes:
 @opaque("routes")
 def experts_route(indices: Tensor, weights: Tensor, routes: Routes) -> None:
     (starts, owners, size), *outputs = routes
+    assert starts is not None
     experts, count = len(starts) - 1, indices.numel()
     block, warps = (256, 2) if count <= 1024 else (4096, 16)
     arguments = (indices, weights, starts, owners, *outputs, count, experts, EXPERT_ROWS[size])
@@ -101,6 +102,7 @@ def route(
 @opaque("out")
 def experts_gather(x: Tensor, routes: Routes, out: Tensor) -> None:
     """Copy each token's row of `x` to its sorted rows, and zero the padding."""
+    assert routes.groups.starts is not None
     width, in_use = x.shape[1], routes.groups.starts[-1:]
     programs = len(out) // 8 * ceil_div(width, 512)
     launch(

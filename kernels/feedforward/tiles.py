@@ -81,7 +81,9 @@ def _default(gpu: Target, work: Work) -> Tile:
         return Tile(128, 64 if work.gated else 128, 32, warps=8, stages=4, parts=2)
     tma = Tile(128, 128, 64, warps=8, tma_load=True, tma_store=True)
     if work.step == "backward":  # two blocks a processor: one's memory traffic runs under the other's product
-        return tma._replace(warps=4, parts=8 if work.gated or work.dropout or work.experts else 4, ahead=1)
+        if work.experts:  # the routing weights' gradient leaves no registers for a larger tile
+            return tma._replace(m=64, warps=4, parts=2, ahead=2)
+        return tma._replace(warps=4, parts=8 if work.gated or work.dropout else 4, ahead=1)
     if work.step == "gradient":
         return tma._replace(n=256, stages=4)
     if work.size == "medium" or (work.dropout and not work.gated):
