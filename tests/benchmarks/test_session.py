@@ -30,7 +30,7 @@ def test_failures_become_cells_and_the_others_are_still_timed():
             "compiles": ("out of time", "not compiled within the time budget"),
         }
         assert "median_ms" not in cells["wrong"]
-        assert cells["slow"]["min_ms"] > 4 > cells["default"]["min_ms"]  # the host's time counts
+        assert cells["slow"]["min_ms"] > 30 > cells["default"]["min_ms"]  # the host's time counts
         assert cells["slow"]["tokens_per_s"] == pytest.approx(8e3 / cells["slow"]["median_ms"])
 
         worker, stuck = session.workers[0], session.workers[0].process

@@ -20,7 +20,7 @@ class Unruly(AddNorm):
 
         return {
             "default": Provider(honest),
-            "slow": Provider(lambda x: time.sleep(0.004) or honest(x)),
+            "slow": Provider(lambda x: time.sleep(0.03) or honest(x)),
             "wrong": Provider(lambda x: -honest(x)),
             "raises": Provider(lambda x: 1 / 0),
             "fills-memory": Provider(fills_memory, bulky=True),
