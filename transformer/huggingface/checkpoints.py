@@ -108,7 +108,6 @@ def _gpt2_config(theirs: Any) -> Config:
         scale_attn_weights=(True,),
         scale_attn_by_inverse_layer_idx=(False,),
         add_cross_attention=(False,),
-        embd_pdrop=(theirs.resid_pdrop,),
     )
     return Config(
         theirs.vocab_size,
@@ -121,6 +120,7 @@ def _gpt2_config(theirs: Any) -> Config:
         positions="learned",
         max_length=theirs.n_positions,
         dropout=theirs.resid_pdrop,
+        embedding_dropout=theirs.embd_pdrop,
         attention_dropout=theirs.attn_pdrop,
     )
 

@@ -35,8 +35,10 @@ class Context:
     ) -> None:
         config, device, lengths = stack.config, layout.positions.device, layout.cached_lengths
         self.layout, self.source, self.cache, self.cross_weights = layout, source, cache, weights
-        training = stack.training and not layout.generating
-        self.dropout, self.attention_dropout = (config.dropout, config.attention_dropout) if training else (0.0, 0.0)
+        self.dropout = self.embedding_dropout = self.attention_dropout = 0.0
+        if stack.training and not layout.generating:
+            self.dropout, self.attention_dropout = config.dropout, config.attention_dropout
+            self.embedding_dropout = config.dropout if config.embedding_dropout is None else config.embedding_dropout
         self.inv_freq = stack.positions.rates(device) if config.positions == "rotary" else None
         self.slopes = stack.positions.rates(device) if config.positions == "alibi" else None
 
@@ -240,7 +242,7 @@ class Stack(nn.Module):
         """`source` is the layout of `memory`. `cross_weights` collects each layer's cross-attention."""
         context = Context(self, layout, source, cache, cross_weights)
         x = self.positions(x, layout.positions)
-        stream = Stream(F.dropout(x, context.dropout) if context.dropout else x)
+        stream = Stream(F.dropout(x, context.embedding_dropout) if context.embedding_dropout else x)
         if memory is not None:
             memory = autocast(memory, autocast_dtype(memory))  # once for all layers
         block: Any
@@ -251,7 +253,7 @@ class Stack(nn.Module):
                 stream = Stream(block(stream.result(), memory, context))
         if self.norm is None:
             return stream.result()
-        if is_plain(self.norm, NORMS) and not has_global_hooks():
+        if _is_readable(self.norm, NORMS) and not has_global_hooks():
             return stream.result(Norm.of(self.norm))
         return self.norm(stream.result())
 
@@ -262,4 +264,8 @@ _KINDS = (*LINEARS, *NORMS, *_BRANCHES, Block, Stack, Positions, nn.Embedding, n
 
 def has_plain_children(module: nn.Module) -> bool:
     """Whether reading the weights of everything below `module` is the same as calling it."""
-    return not has_global_hooks() and all(is_plain(child, _KINDS) for child in list(module.modules())[1:])
+    return not has_global_hooks() and all(_is_readable(child, _KINDS) for child in list(module.modules())[1:])
+
+
+def _is_readable(module: nn.Module, kinds: tuple[type, ...]) -> bool:
+    return is_plain(module, kinds) and not (type(module) is nn.RMSNorm and module.eps is None)

@@ -40,7 +40,8 @@ class Config:
     rope_frequencies: tuple[float, ...] | None = None  # radians a position for each pair, in place of `rope_base`'s
     max_length: int = 4096  # of learned positions, and of a prompt with its continuation
     tie_embeddings: bool = True
-    dropout: float = 0.0  # on the embeddings and on each sublayer's output
+    dropout: float = 0.0  # on each sublayer's output
+    embedding_dropout: float | None = None  # by default the same
     attention_dropout: float = 0.0
     stop_tokens: tuple[int, ...] = ()  # `generate`'s default
 
@@ -51,8 +52,8 @@ class Config:
         for name, choices in _CHOICES.items():
             if getattr(self, name) not in choices:
                 raise ValueError(f"{name} must be one of {list(choices)}, got {getattr(self, name)!r}")
-        check_probability("dropout", self.dropout)
-        check_probability("attention_dropout", self.attention_dropout)
+        for name in ("dropout", "embedding_dropout", "attention_dropout"):
+            check_probability(name, getattr(self, name) or 0.0)
         if self.head_dim is None and self.d_model % self.num_heads:
             raise ValueError(f"d_model must be a multiple of num_heads, got {self.d_model} and {self.num_heads}")
         if self.num_heads % self.kv_heads:

@@ -1,0 +1,178 @@
+"""Generation as CUDA graphs. Without a GPU, a stand-in for the capture replays the closure that it was given."""
+
+import copy
+import pickle
+from contextlib import ExitStack, nullcontext
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import fusedformer as ff
+from fusedformer import graphs
+from fusedformer.kernels.attention import mask
+from fusedformer.kernels.launch import record_launches
+from fusedformer.models import CausalLM, Config, Seq2SeqLM, generate
+from support.judge import DEVICE
+from support.models import VARIANTS, greedy, ids, on_kernels_unsplit, small
+
+PROMPTS = [[3, 1, 4, 1, 5], [9, 2]]
+ATEN = torch.ops.aten
+
+
+class Operators(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        self.seen.append(operator.overloadpacket)
+        return operator(*args, **kwargs or {})
+
+
+@pytest.fixture
+def captures(monkeypatch):
+    """The calls that were captured. On a CPU they run PyTorch's operators, unless the test asks for the kernels."""
+    calls = []
+
+    class Recorder(graphs.Recorder if DEVICE == "cuda" else object):
+        def __init__(self, device):
+            if DEVICE == "cuda":
+                super().__init__(device)
+
+        def record(self, call):
+            calls.append(call)
+            if DEVICE == "cuda":
+                return super().record(call)
+            output = call()
+            return lambda: output.copy_(call()), output
+
+        def follow_last_replay(self):
+            if DEVICE == "cuda":
+                super().follow_last_replay()
+
+    monkeypatch.setattr(graphs, "Recorder", Recorder)
+    with ExitStack() as stack:
+        if DEVICE == "cpu":
+            monkeypatch.setattr(generate, "can_replay", lambda x: True)
+            monkeypatch.setattr(graphs, "record_paths", lambda: nullcontext([]))  # allow the fallback
+            stack.enter_context(ff.backend("torch"))
+        yield calls
+
+
+def expected(model, prompts, count):
+    return [greedy(model, prompt, count) for prompt in prompts]
+
+
+def test_later_calls_replay_the_first_call_s_graphs(captures):
+    model = small(CausalLM)
+    for prompts, count in (PROMPTS, 12), ([[7], [8, 8, 8]], 20), (PROMPTS, 1):
+        assert model.generate(prompts, count) == expected(model, prompts, count)
+        assert len(captures) == 2
+    assert model.generate(PROMPTS[:1], 5) == expected(model, PROMPTS[:1], 5)  # a smaller cache in the same buffer
+    assert model.generate(PROMPTS, 5) == expected(model, PROMPTS, 5) and len(captures) == 4
+    assert model.generate(PROMPTS, 70) == expected(model, PROMPTS, 70)  # a larger buffer voids the old graphs
+    assert model.generate(PROMPTS, 5) == expected(model, PROMPTS, 5) and len(captures) == 8
+
+
+def test_sources_change_between_replays(captures):
+    model = small(Seq2SeqLM, "2017")
+    for sources in PROMPTS, [[7], [8, 9, 10, 11, 12, 13]]:
+        assert model.generate(sources, 8) == [greedy(model, [0], 8, source) for source in sources]
+    assert len(captures) == 2
+
+
+def test_replays_sample_as_eager_steps_do(captures):
+    model = small(CausalLM)
+    for seed, settings in enumerate([(0.7, None, 0.9), (2.0, None, 0.5), (2.0, 5, 1.0), (1.0, None, 1.0)]):
+        how, results = dict(zip(("temperature", "top_k", "top_p"), settings, strict=True)), []
+        for cuda_graphs in (True, False):
+            torch.manual_seed(seed)
+            results.append(model.generate(PROMPTS, 12, cuda_graphs=cuda_graphs, **how))
+        assert results[0] == results[1]
+    assert len(captures) == 6  # another temperature or top_p alone needs no capture
+
+
+def test_changed_weights_and_new_hooks_are_noticed(captures):
+    model, seen = small(CausalLM), []
+    model.generate(PROMPTS, 6)
+    model.load_state_dict(small(CausalLM).state_dict())
+    assert model.generate(PROMPTS, 6) == expected(model, PROMPTS, 6) and len(captures) == 2
+    model.load_state_dict(small(CausalLM).state_dict(), assign=True)
+    assert model.generate(PROMPTS, 6) == expected(model, PROMPTS, 6) and len(captures) == 4
+    model.decoder.blocks[1].feed_forward.up.register_forward_hook(lambda *_: seen.append(None))
+    assert model.generate(PROMPTS, 6) == expected(model, PROMPTS, 6) and len(captures) == 4
+    assert len(seen) >= 6
+
+
+def test_copies_and_moves_start_afresh(captures):
+    model = small(CausalLM)
+    size = len(pickle.dumps(model))
+    with torch.inference_mode():
+        results = model.generate(PROMPTS, 6)
+    assert model.generate(PROMPTS, 6) == results and len(captures) == 2
+    assert len(pickle.dumps(model)) < size + 2000
+    for other in (copy.deepcopy(model), pickle.loads(pickle.dumps(model)), model.cpu().to(DEVICE)):
+        before = len(captures)
+        assert other.generate(PROMPTS, 6) == results and len(captures) == before + 2
+
+
+def test_open_streams_do_not_share_a_cache(captures):
+    model, others = small(CausalLM), [[7], [8, 8, 8]]
+    model.generate(PROMPTS, 6)
+    first, second = zip(*zip(model.stream(PROMPTS, 6), model.stream(others, 6), strict=True), strict=True)
+    for steps, prompts in (first, PROMPTS), (second, others):
+        assert [list(row) for row in zip(*steps, strict=True)] == [row[-6:] for row in expected(model, prompts, 6)]
+
+
+def test_steps_past_a_stop_are_cut(captures):
+    model = small(CausalLM)
+    stops = [row[-18] for row in expected(model, PROMPTS, 20)]
+    prompts = generate.Prompts("tokens", PROMPTS, None, model.config.vocab_size)
+    steps = [list(generate.Generation(model, prompts, None, 20, stop_tokens=stops).steps(every)) for every in (1, 8)]
+    assert steps[0] == steps[1] and len(steps[0]) <= 3
+
+
+@pytest.mark.interpreter
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_captured_calls_never_touch_the_host(captures, monkeypatch, variant):
+    model = small(Seq2SeqLM, variant, num_layers=1)
+    model.generate(PROMPTS, 2, temperature=1.0, top_k=5, top_p=0.9)
+    monkeypatch.setattr(mask, "_free_to_read", lambda tensor: False)  # as on a GPU
+    for call in captures:
+        with torch.no_grad(), ff.backend("triton"), record_launches(execute=False), Operators() as operators:
+            call()
+        assert ATEN.topk in operators.seen
+        assert not {ATEN._local_scalar_dense, ATEN.nonzero, ATEN.lift_fresh, ATEN.equal} & set(operators.seen)
+
+
+@pytest.mark.interpreter
+def test_rounded_prefill_on_kernels(captures):
+    model = small(CausalLM, num_layers=1)
+    with on_kernels_unsplit():
+        assert model.generate(PROMPTS, 1) == expected(model, PROMPTS, 1)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("variant", ["gpt2", "alibi-window", "experts"])
+def test_real_graphs_for_each_variant(captures, variant):
+    model = small(CausalLM, variant)
+    for prompts in PROMPTS, [[7], [8, 8, 8]]:
+        assert model.generate(prompts, 20) == expected(model, prompts, 20)
+    assert len(captures) == 2
+
+
+@pytest.mark.gpu
+def test_long_bfloat16_generation_in_steady_memory():
+    llama = {"num_kv_heads": 2, "positions": "rotary", "norm": "rms", "gated": True, "activation": "silu"}
+    model = CausalLM(Config(40, 512, 8, 2, 1024, bias=False, tie_embeddings=False, **llama)).to(DEVICE, torch.bfloat16)
+    tokens = ids(4, 512)
+    out = model.generate(tokens, 128)
+    used = torch.cuda.memory_allocated()
+    with record_launches() as launches:
+        assert torch.equal(model.generate(tokens, 128), out)
+    assert not launches and torch.cuda.memory_allocated() == used
+    with torch.no_grad(), ff.backend("torch"):
+        logits = model.float()(out[:, :-1])[:, 511:]
+    # Rounding may swap near ties, so each token need only be as good as the best; a random one is about 1 worse.
+    assert (logits.amax(-1) - logits.gather(-1, out[:, 512:, None])[..., 0]).max() < 0.05
