@@ -19,7 +19,7 @@ bench: $(VENV)/huggingface.installed
 	set -f; $(BIN)/fusedformer bench $(ARGS)
 
 test: $(VENV)/test.installed
-	$(RUN) pytest -n auto --maxprocesses 16 $(ARGS)
+	$(RUN) pytest -n auto --maxprocesses 16 --dist loadgroup $(ARGS)
 
 # Compile every kernel feature for every supported architecture. Needs no GPU.
 sweep: $(VENV)/test.installed

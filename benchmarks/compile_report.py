@@ -22,7 +22,7 @@ from fusedformer.kernels.device import SHARED_KIB, Target
 
 LARGE = 2**18  # elements: above any padding mask, whose values steer the packing
 # Repeats launch nothing new. Two layers, since the first and the last may differ from the rest.
-SHORTENED = {"layers": 2, "new_tokens": 3}
+SHORTENED = {"layers": 2, "new": 3}
 
 
 class SkipLargeOperators(TorchDispatchMode):
