@@ -82,7 +82,7 @@ def _serve(pipe: Connection) -> None:
 class Worker:
     def __init__(self) -> None:
         # Workers read these as they start. The pool is the parallelism, so Inductor starts none of its own.
-        os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
+        os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
         os.environ.setdefault("PYTHONWARNINGS", "ignore:resource_tracker")  # it tidies up after killed workers
         if not clock.ON_GPU:
             os.environ["TRITON_INTERPRET"] = "1"

@@ -69,10 +69,7 @@ class Attention(Work):
         return f"{mask} b{batch} L{self.length} h{heads}{groups} d{self.head_dim}"
 
     def small(self) -> Self:
-        length = 160 if self.length <= 2048 else 256
-        return replace(
-            self, batch=min(self.sizes[0], 2), heads=2, kv_heads=self.kv_heads and 1, length=length, window=48
-        )
+        return replace(self, batch=min(self.sizes[0], 2), heads=2, kv_heads=self.kv_heads and 1, length=160, window=48)
 
     def weights(self, device: torch.device) -> Tensor | None:
         return self.randn(device, 1, self.sizes[1], self.sizes[2], self.length) if self.bias else None
