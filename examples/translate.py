@@ -45,7 +45,7 @@ def plot(model: ff.models.Seq2SeqLM, device: str, path: Path) -> None:
         weights = model.cross_attention(encode([english], device), encode([f"<start> {french}"], device))
     figure = Figure(figsize=(5.5, 4.5), layout="constrained")
     axes = figure.subplots()
-    image = axes.imshow(weights[-1, 0, :, :-1].mean(0).cpu(), cmap="Blues", vmin=0, vmax=1)
+    image = axes.imshow(weights[-1, 0, :, :-1].mean(0).tolist(), cmap="Blues", vmin=0, vmax=1)
     axes.set_xticks(range(len(english.split())), english.split())
     axes.set_yticks(range(len(french.split())), french.split())
     axes.set(title="Cross-attention, mean of heads", xlabel="English word read", ylabel="French word written")

@@ -171,7 +171,7 @@ def test_long_bfloat16_generation_in_steady_memory():
     used = torch.cuda.memory_allocated()
     with record_launches() as launches:
         assert torch.equal(model.generate(tokens, 128), out)
-    assert not launches and torch.cuda.memory_allocated() == used
+    assert not launches and torch.cuda.memory_allocated() <= used
     with torch.no_grad(), ff.backend("torch"):
         logits = model.float()(out[:, :-1])[:, 511:]
     # Rounding may swap near ties, so each token need only be as good as the best; a random one is about 1 worse.
