@@ -62,25 +62,27 @@ def _tiles(base: Tile, *changes: dict[str, Any]) -> Tiles:
 WIDE = Tile(128, 256, 64, warps=8, resident=1, flatten=True, parts=2, tma_load=True, tma_store=True)
 PAIRED = Tile(128, 128, 64, parts=2, tma_load=True, tma_store=True)
 EIGHT_WARPS = {"warps": 8, "registers": 128}
+LOOPING = {"resident": 2, "flatten": True}
 
 PLAIN = [
-    *_tiles(WIDE, {}, {"parts": 1}, {"stages": 4, "parts": 4}, {"stages": 4, "resident": 0, "flatten": False}),
-    *_tiles(PAIRED, {}, EIGHT_WARPS, {"resident": 2, "flatten": True}),
+    *_tiles(WIDE, {}, {"stages": 4}, {"stages": 4, "parts": 4}, {"stages": 4, "resident": 0, "flatten": False}),
+    *_tiles(PAIRED, {}, LOOPING, LOOPING | EIGHT_WARPS),
 ]
 MORE_PLAIN = [
     *_tiles(WIDE, {"stages": 4, "band": 1}, {"stages": 4, "band": 16}, {"stages": 4, "m": 256, "n": 128}),
-    *_tiles(PAIRED, {"band": 1}, {"resident": 2, "flatten": True, **EIGHT_WARPS}, {"k": 32, "stages": 6}),
+    *_tiles(PAIRED, LOOPING | EIGHT_WARPS | {"band": 1}, LOOPING | EIGHT_WARPS | {"parts": 4}),
 ]
-GATED = [
-    *_tiles(PAIRED._replace(warps=8, stages=4), {}, {"resident": 1}, {"band": 16}, {"resident": 1, "band": 16}),
-    *_tiles(PAIRED, {"n": 64}, {"m": 64, "k": 32, "stages": 5}),
-]
+GATED = _tiles(PAIRED._replace(warps=8, stages=4), {}, {"band": 16}, {"band": 32}, {"resident": 1, "band": 16})
+PREFETCHING = LOOPING | {"parts": 4, "prefetch": True}
 BACKWARD = [
-    *_tiles(PAIRED, {"parts": 4}, {"parts": 8, "ahead": 2}, {"m": 64, "ahead": 2}, {"n": 64, "ahead": 2}),
-    *_tiles(PAIRED._replace(warps=8, stages=4), {"ahead": 2}, {"n": 256, "parts": 8, "ahead": 2}),
-    *_tiles(WIDE, {"parts": 4, "stages": 4}),
+    *_tiles(WIDE._replace(stages=4, parts=4), {}, {"prefetch": True}, {"prefetch": True, "parts": 8}),
+    *_tiles(WIDE._replace(prefetch=True), {"parts": 4}),
+    *_tiles(PAIRED, PREFETCHING, {"parts": 4, "prefetch": True}, {"m": 64, "ahead": 2}),
 ]
-PLAIN_BACKWARD = _tiles(PAIRED._replace(parts=4, ahead=4), {}, EIGHT_WARPS)  # these spill with a gate or dropout
+PLAIN_BACKWARD = [  # these spill with a gate
+    *_tiles(PAIRED._replace(parts=4, ahead=4), {}, EIGHT_WARPS),
+    *_tiles(PAIRED, PREFETCHING | EIGHT_WARPS, PREFETCHING | {"m": 64, "parts": 2, "stages": 4}),
+]
 MEDIUM = _tiles(PAIRED, {}, {"warps": 8, "stages": 4}, {"m": 64, "stages": 4}, {"tma_load": False, "tma_store": False})
 SMALL = _tiles(Tile(64, 64, 64, stages=4), {"k": 128}, {"n": 32, "k": 128}, {"m": 32, "k": 128}, {"stages": 8})
 TINY = _tiles(Tile(16, 32, 128, stages=4), {"k": 256}, {"stages": 6}, {"n": 16, "k": 256, "warps": 2}, {"n": 64})
@@ -88,7 +90,6 @@ GRADIENT = _tiles(PAIRED, {}, EIGHT_WARPS, {"n": 256, "warps": 8, "stages": 4, "
 SPLIT = _tiles(
     Tile(128, 128, 64, warps=8, parts=4, tma_load=True),
     {"tma_store": True},
-    {"k": 32, "stages": 6, "tma_store": True},
     {"m": 64, "k": 32, "warps": 4, "stages": 4, "tma_store": True},
     {"resident": 1, "tma_store": True},
 )
@@ -110,7 +111,7 @@ JOBS = [
     Job(
         "swiglu, training",
         partial(_dense, tokens=16384, gated=True, train=True),
-        {"feedforward.saving.half.gated.large": GATED[:4], "feedforward.backward.half.gated.large": BACKWARD},
+        {"feedforward.saving.half.gated.large": GATED, "feedforward.backward.half.gated.large": BACKWARD},
     ),
     Job("gelu, 512 tokens", partial(_dense, tokens=512), {"feedforward.forward.half.medium": MEDIUM}),
     Job("gelu, 128 tokens", partial(_dense, tokens=128), {"feedforward.forward.half.small": SMALL}),
@@ -121,13 +122,13 @@ JOBS = [
         partial(_dense, tokens=11611, dtype=torch.float32),
         {"feedforward.forward.split.large": SPLIT, "feedforward.product.split.large": SPLIT},
     ),
-    Job("experts", partial(_experts, tokens=8192), {"experts.forward.half.gated.large": GATED[:4]}),
+    Job("experts", partial(_experts, tokens=8192), {"experts.forward.half.gated.large": GATED}),
     Job(
         "experts, training",
         partial(_experts, tokens=8192, train=True),
         {
             "experts.product.half.large": PLAIN,
-            "experts.backward.half.gated.large": BACKWARD[3:5] + _tiles(PAIRED, {"parts": 8, "ahead": 1}),
+            "experts.backward.half.gated.large": BACKWARD[:4],
             "experts.gradient.half.large": GRADIENT,
         },
     ),

@@ -9,7 +9,7 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from fusedformer.kernels.arguments import ceil_div, tf32_allowed
-from fusedformer.kernels.device import kernel_target
+from fusedformer.kernels.device import INTERPRETED, kernel_target
 from fusedformer.kernels.feedforward.split import LOW_WEIGHT, split
 from fusedformer.kernels.feedforward.tiles import Tile, Work, size_class
 from fusedformer.kernels.launch import constants, launch
@@ -55,6 +55,7 @@ class Settings(NamedTuple):
     k: int
     parts: int
     ahead: int
+    prefetch: bool
     band: int
     resident: bool
     flatten: bool
@@ -139,7 +140,8 @@ def launch_gemm(
     tma_store = tile.tma_store and all(out is None or (out.stride(-1) == 1 and is_aligned(out)) for out in outputs)
     tma_load, resident = tile.tma_load and tile.fused, tile.resident > 0
     settings = Settings(
-        *(tile.m, tile.n, tile.k, tile.parts, tile.ahead, tile.band, resident, tile.flatten, tile.fused),
+        *(tile.m, tile.n, tile.k, tile.parts, tile.ahead, tile.prefetch and not INTERPRETED),
+        *(tile.band, resident, tile.flatten, tile.fused),
         *(tma_load, tma_store),
         *(tma_load and _is_flipped(a), tma_load and _is_flipped(b), tma_load and _is_flipped(gate)),
         split=a_scale is not None,
@@ -204,6 +206,18 @@ def _addresses(source: tl.tuple, place: tl.tuple, limits: tl.tuple, R: tl.conste
 def load_strided(source: tl.tuple, place: tl.tuple, limits: tl.tuple, R: tl.constexpr, C: tl.constexpr) -> tl.tensor:
     addresses, inside = _addresses(source, place, limits, R, C)
     return tl.load(addresses, inside, 0.0)
+
+
+@triton.jit
+def prefetch(source: tl.tuple, place: tl.tuple, sizes: tl.tuple, cfg: tl.constexpr) -> None:
+    """Start moving a tile of a row-major matrix into L2, if there is a matrix. One request covers 128 bytes."""
+    if source is not None:
+        LINE: tl.constexpr = 1024 // cfg.dtype.primitive_bitwidth
+        lines = tl.arange(0, cfg.m * cfg.n // LINE)
+        rows = tl.minimum(place[1] + lines // (cfg.n // LINE), sizes[0] - 1)
+        columns = tl.minimum(place[2] + lines % (cfg.n // LINE) * LINE, sizes[1] - 1)
+        addresses = source.data + rows.to(tl.int64) * source.row_stride + columns
+        tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [addresses], tl.int32, is_pure=False, pack=1)
 
 
 @triton.jit

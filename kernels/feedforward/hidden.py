@@ -19,6 +19,7 @@ from fusedformer.kernels.feedforward.gemm import (
     load_vector,
     multiply,
     part_of,
+    prefetch,
     store,
     strided,
     sweep,
@@ -88,9 +89,9 @@ def _forward_tile(args: tl.tuple, context: tl.tuple, place: tl.tuple, sizes: tl.
     WIDTH: tl.constexpr = cfg.n // cfg.parts
     if not cfg.flatten:  # they arrive during the product; a flattened loop would keep a copy for every stage
         bias, gate_bias = _load_biases(biases, column, sizes[1], cfg)
+    mains, gates = multiply(operands, context, place, sizes, cfg)
     if dropout.seed is not None:
         stream = open_stream(dropout, 0)
-    mains, gates = multiply(operands, context, place, sizes, cfg)
     if cfg.flatten:
         bias, gate_bias = _load_biases(biases, column, sizes[1], cfg)
     if biases.main is not None:
@@ -208,9 +209,12 @@ def _backward_tile(args: tl.tuple, context: tl.tuple, place: tl.tuple, sizes: tl
     for part in tl.static_range(cfg.ahead):  # these arrive during the product
         saved = saved + (_load_part(pre, place, sizes, part, cfg),)
     weight = load_vector(row_weights, row, m, cfg.m)[:, None]
+    if cfg.prefetch:
+        prefetch(pre[0], place, sizes, cfg)
+        prefetch(pre[1], place, sizes, cfg)
+    d_hiddens = multiply(operands, context, place, sizes, cfg)[0]
     if dropout.seed is not None:
         stream = open_stream(dropout, 0)
-    d_hiddens = multiply(operands, context, place, sizes, cfg)[0]
     d_weight = tl.zeros((cfg.m,), tl.float32)
     for part in tl.static_range(cfg.parts):
         at = (0, row, column + part * WIDTH)

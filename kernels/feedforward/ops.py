@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from fusedformer.kernels.arguments import needs_grad
+from fusedformer.kernels.arguments import distinct, needs_grad
 from fusedformer.kernels.feedforward.gemm import UNGROUPED, Groups
 from fusedformer.kernels.feedforward.hidden import NEITHER, Pair, feed_forward_hidden, feed_forward_hidden_backward
 from fusedformer.kernels.feedforward.product import feed_forward_product, feed_forward_weight_gradient
@@ -18,6 +18,10 @@ Gradients = tuple[Tensor | None, ...]
 
 def _like(tensor: Tensor | None, wanted: bool) -> Tensor | None:
     return torch.empty_like(tensor) if wanted and tensor is not None else None
+
+
+def _distinct(*tensors: Tensor | None) -> list[Tensor | None]:
+    return [None if tensor is None else distinct(tensor) for tensor in tensors]
 
 
 def _dense(bias: Tensor | None) -> Tensor | None:
@@ -66,7 +70,9 @@ class Linear(torch.autograd.Function):
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return (Linear.apply if needs_grad(x, weight, bias) else _product)(x, weight, _dense(bias))
+    if needs_grad(x, weight, bias):
+        return Linear.apply(x, distinct(weight), _dense(bias))
+    return _product(x, weight, _dense(bias))
 
 
 class FeedForward(torch.autograd.Function):
@@ -128,7 +134,7 @@ def feed_forward(
 ) -> Tensor:
     b_in, b_gate = _dense(b_in), _dense(b_gate)
     if needs_grad(x, w_in, b_in, w_gate, b_gate):
-        return FeedForward.apply(x, w_in, b_in, w_gate, b_gate, w_out, _dense(b_out), activation, dropout_p)
+        return FeedForward.apply(x, *_distinct(w_in, b_in, w_gate, b_gate, w_out, _dense(b_out)), activation, dropout_p)
     dropout = new_dropout(dropout_p, x.device)
     hidden, _ = _hidden(x, Pair(w_in, w_gate), Pair(b_in, b_gate), activation, dropout, UNGROUPED, save=False)
     return linear(hidden, w_out, b_out)
@@ -203,6 +209,6 @@ def experts(
     x: Tensor, indices: Tensor, weights: Tensor, w_in: Tensor, w_gate: Tensor | None, w_out: Tensor, activation: str
 ) -> Tensor:
     if needs_grad(x, weights, w_in, w_gate, w_out):
-        return Experts.apply(x, indices, weights, w_in, w_gate, w_out, activation)
+        return Experts.apply(x, indices, *_distinct(weights, w_in, w_gate, w_out), activation)
     routes = plan_routes(indices, weights, w_in.shape[0])
     return _mixture(x, routes, Pair(w_in, w_gate), w_out, activation, save=False)[0]

@@ -9,7 +9,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusedformer.kernels.arguments import ceil_div
+from fusedformer.kernels.arguments import ceil_div, next_power_of_2
+from fusedformer.kernels.float_split import row_scale
 from fusedformer.kernels.launch import launch
 
 LOW_WEIGHT = tl.constexpr(2.0**-11)
@@ -26,10 +27,10 @@ def split(x: Tensor) -> tuple[Tensor, Tensor]:
         programs, block = ceil_div(rows, 128) * ceil_div(columns, 32), (128, 32)
     else:
         planes = x.new_empty((2, rows, ceil_div(columns, 16) * 16), dtype=torch.float16)[..., :columns]
-        peaks, programs, block = None, ceil_div(rows, 2), (2, 1024)
-    launch(
-        split_planes, programs, x.device, x, x.stride(), peaks, planes, planes.stride(), scales, rows, columns, *block
-    )
+        span = min(max(next_power_of_2(columns), 256), 4096)
+        peaks, programs, block = None, ceil_div(rows, 8192 // span), (8192 // span, span)
+    arguments = (x, x.stride(), peaks, planes, planes.stride(), scales, rows, columns, *block)
+    launch(split_planes, programs, x.device, *arguments, warps=8)
     return planes, scales
 
 
@@ -58,11 +59,9 @@ def split_planes(
         peak, end = tl.max(largest, 1, keep_dims=True), width
     else:
         peak, end = tl.load(peaks + rows, rows < height, 0.0), first + C
-    # float32's biased exponent, less 14. The floor keeps the scale and its inverse normal numbers.
-    exponent = tl.maximum((peak.to(tl.int32, bitcast=True) >> 23 & 0xFF) - 14, 1)
+    scale, inverse = row_scale(peak)
     if first == 0:
-        tl.store(scales + rows, (exponent << 23).to(tl.float32, bitcast=True), rows < height)
-    inverse = (254 - exponent << 23).to(tl.float32, bitcast=True)
+        tl.store(scales + rows, scale, rows < height)
     for start in range(first, end, C):
         columns = (start + tl.arange(0, C)[None, :]).to(tl.int64)
         inside = (rows < height) & (columns < width)

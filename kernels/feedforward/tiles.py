@@ -18,6 +18,7 @@ class Tile(NamedTuple):
     flatten: bool = False  # a resident block loads its next tile during the epilogue
     parts: int = 1  # the epilogue takes the columns in this many pieces
     ahead: int = 0  # pieces of the pre-activation that the backward loads before it needs them; at most `parts`
+    prefetch: bool = False  # the backward asks L2 for its pre-activation before the product
     band: int = 8  # rows of tiles that are walked together, to share operands in L2
     tma_load: bool = False
     tma_store: bool = False

@@ -88,8 +88,8 @@ def test_any_shape_layout_and_feature(activation, layouts, **sizes):
     [
         (tuning.PLAIN[0], False, "plain"),
         (tuning.PLAIN[0], False, "flipped"),
-        (tuning.BACKWARD[1], True, "half"),
-        (tuning.GATED[1], True, "flipped"),
+        (tuning.PAIRED._replace(parts=8, ahead=2, prefetch=True)._asdict(), True, "half"),
+        (tuning.GATED[-1], True, "flipped"),
         (tuning.PAIRED._replace(tma_load=False, tma_store=False, band=2)._asdict(), False, "flipped"),
         ({"fused": False}, True, "plain"),
     ],
@@ -217,6 +217,15 @@ def test_compiles_whole_with_dynamic_lengths(dtype, dropout_p):
             ours = seeded(results, compiled, inputs)
         with on_kernels(*KERNELS):
             assert_equal(ours, seeded(results, twice, inputs))
+
+
+def test_a_weight_used_twice_gets_both_gradients_when_compiled():
+    def tied(x, w_in):
+        return ff.feed_forward(x, w_in, w_in)
+
+    inputs = {name: x for name, x in dense_inputs(5, 16, 16).items() if name in ("x", "w_in")}
+    with on_kernels(*KERNELS):
+        assert_equal(results(torch.compile(tied, fullgraph=True, backend="aot_eager"), inputs), results(tied, inputs))
 
 
 def test_double_backward_is_refused():

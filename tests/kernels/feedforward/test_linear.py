@@ -21,7 +21,7 @@ def inputs_of(tokens, width, out):
 
 @pytest.mark.parametrize(
     ("sizes", "layout"),
-    [((1, 1, 1), "plain"), ((131, 70, 9), "flipped"), ((3, 1030, 5), "half"), ((9, 20, 130), "spaced")],
+    [((1, 1, 1), "plain"), ((131, 70, 9), "flipped"), ((3, 4100, 5), "half"), ((9, 20, 130), "spaced")],
 )
 def test_float32_accuracy(sizes, layout):
     check(ff.linear, plain, KERNELS, **{name: relaid(x, layout) for name, x in inputs_of(*sizes).items()})
