@@ -8,18 +8,24 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from fusedformer.huggingface import NAME
 from fusedformer.huggingface.masks import PlannedMask, wants_weights
+from fusedformer.kernels.arguments import autocast_dtype
 from fusedformer.kernels.attention.api import attention
 from fusedformer.kernels.attention.mask import Mask, MaskPlan
 from fusedformer.kernels.backend import current_backend, note_path
 
-# Below these counts a GPU waits for Python, and PyTorch's operators start sooner than a Triton kernel. Estimated.
-FEW_TOKENS = 1024
-FEW_KEYS = 16384
+# Below these a GPU waits for Python, and PyTorch's operators start sooner than Triton kernels. Estimated.
+_FEW_TOKENS = 256
+_LITTLE_WORK = 2**31  # tokens * width**2 in half precision; float32 takes eight times as long
+_FEW_KEYS = 16384
 _REFUSED = ("indices", "block_indices", "cache", "block_table")  # sparse and paged attention
 
 
-def launches_dominate(x: Tensor, count: int, limit: int) -> bool:
-    return not torch.compiler.is_compiling() and x.is_cuda and count < limit and current_backend() == "auto"
+def launches_dominate(x: Tensor, tokens: int, width: int) -> bool:
+    if torch.compiler.is_compiling() or not x.is_cuda or current_backend() != "auto":
+        return False
+    if tokens < _FEW_TOKENS:
+        return True
+    return tokens * width**2 * (8 if x.dtype == torch.float32 and autocast_dtype(x) is None else 1) < _LITTLE_WORK
 
 
 def read_mask(mask: Any, causal: bool, bias: Tensor | None) -> tuple[Mask | MaskPlan | None, Tensor | None]:
@@ -55,13 +61,13 @@ def attend(
             raise NotImplementedError(f'attn_implementation="{NAME}" does not take `{name}`; unfuse the model')
     if position_bias is not None and position_bias.dim() == 1:  # `layers.py` says "no bias" so
         position_bias = None
-    batch, heads, queries, _ = query.shape
+    batch, heads, queries, dim = query.shape
     causal = False
     if attention_mask is None and queries > 1:
         causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
     weights = wants_weights(attention_mask, keywords)
 
-    small = launches_dominate(query, batch * queries, FEW_TOKENS) and batch * key.shape[2] < FEW_KEYS
+    small = launches_dominate(query, batch * queries, heads * dim) and batch * key.shape[2] < _FEW_KEYS
     if small and not weights and softcap is None and s_aux is None and position_bias is None:
         if (form := _sdpa_form(attention_mask, causal, heads != key.shape[1])) is not None:
             note_path("attention", "PyTorch's kernel starts sooner on so few tokens")

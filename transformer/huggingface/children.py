@@ -26,7 +26,7 @@ _ACTIVATIONS = {
     activations.SiLUActivation: "silu",
 }
 _DENSE = (*LINEARS, Conv1D)
-_OWN_CODE = ("transformers.models.", "fusedformer.huggingface.")
+OWN_CODE = ("transformers.models.", "fusedformer.huggingface.")
 
 
 def is_recorder(hook: Any) -> bool:
@@ -57,7 +57,7 @@ class Reader:
         if path not in self._holders:
             module = self._holders[path] = self.child(path)
             kind = type(module)
-            own = kind is nn.ModuleList or kind.__module__.startswith(_OWN_CODE)
+            own = kind is nn.ModuleList or kind.__module__.startswith(OWN_CODE)
             reason = why_not_plain(module, (kind,) if own else ())
             if reason == "has hooks" and _only_records(module):
                 reason = ""

@@ -1,5 +1,6 @@
 """`fuse`, `unfuse` and `explain` for the Hugging Face models anywhere inside a module."""
 
+import inspect
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -8,11 +9,13 @@ from torch import nn
 from transformers.modeling_utils import PreTrainedModel
 
 from fusedformer.huggingface import NAME
+from fusedformer.huggingface.children import OWN_CODE
 from fusedformer.huggingface.experts import why_experts_are_stock
 from fusedformer.huggingface.modules import Fused, FusedEncoder, FusedLayer, fused_class
 from fusedformer.huggingface.registry import why_left_alone
 
 _ATTENTION, _EXPERTS = "_attn_implementation_internal", "_experts_implementation_internal"
+_BEFORE = "_implementations_before_fuse"
 
 
 def _walk(module: nn.Module, name: str = "", owner: Any = None) -> Iterator[tuple[str, Any, Any]]:
@@ -28,23 +31,36 @@ def _is_experts(module: nn.Module) -> bool:
     return "is_concatenated" in vars(module)  # set on whatever uses the experts registry
 
 
-def _switch(model: Any, setting: str) -> None:
-    """Not `set_attn_implementation`, which skips the copies of the config that T5's two stacks hold."""
-    if getattr(model.config, setting) != NAME:
-        vars(model).setdefault("_implementations_before_fuse", {})[setting] = getattr(model.config, setting)
-        setattr(model.config, setting, NAME)
+def _why_left_alone(model: Any) -> str:
+    if reason := why_left_alone(model):
+        return reason
+    for name, module in model.named_modules():
+        forward = vars(type(module)).get("forward")
+        if forward is None or isinstance(module, PreTrainedModel) or forward.__module__.startswith(OWN_CODE):
+            continue
+        if {"attention_mask", "mask"} & set(inspect.signature(forward).parameters):
+            return f"{name} is a {type(module).__name__} that may read the mask itself"
+    return ""
+
+
+def _switch(module: Any, setting: str) -> None:
+    """Not `set_attn_implementation`, which misses copies of the config, such as those of T5's two stacks."""
+    if getattr(module.config, setting) != NAME:
+        vars(module).setdefault(_BEFORE, {})[setting] = getattr(module.config, setting)
+        setattr(module.config, setting, NAME)
 
 
 def fuse(root: nn.Module, drop_padding: bool, cuda_graphs: bool) -> None:
     models, encoders = [], []
     for _, module, model in _walk(root):
-        if module is model and not why_left_alone(model):
+        if module is model and not _why_left_alone(model):
             models.append(model)
-            _switch(model, _ATTENTION)
         if model not in models:
             continue
+        if type(vars(module).get("config")) is type(model.config):
+            _switch(module, _ATTENTION)
         if _is_experts(module) and not why_experts_are_stock(module):
-            _switch(model, _EXPERTS)
+            _switch(module, _EXPERTS)
         module.__class__ = fused_class(type(module)) or type(module)
         if isinstance(module, FusedEncoder):
             module.drop_padding = drop_padding
@@ -60,11 +76,12 @@ def fuse(root: nn.Module, drop_padding: bool, cuda_graphs: bool) -> None:
 
 def unfuse(root: nn.Module) -> None:
     for _, module, model in _walk(root):
-        if module is model:
-            for setting, before in vars(model).pop("_implementations_before_fuse", {}).items():
-                setattr(model.config, setting, before)
-            if model.config._attn_implementation == NAME:  # chosen at load time
-                setattr(model.config, _ATTENTION, model.get_correct_attn_implementation(None))
+        for setting, before in vars(module).pop(_BEFORE, {}).items():
+            setattr(module.config, setting, before)
+        if getattr(vars(module).get("config"), _ATTENTION, None) == NAME:  # chosen at load time
+            setattr(module.config, _ATTENTION, model.get_correct_attn_implementation(None))
+        if _is_experts(module) and module.config._experts_implementation == NAME:
+            setattr(module.config, _EXPERTS, model.get_correct_experts_implementation(None))
         if "stock" in vars(type(module)) and isinstance(module, Fused):
             module.__class__ = module.stock
         if isinstance(module, Fused) or fused_class(type(module)):
@@ -79,7 +96,7 @@ def explain(root: nn.Module) -> Iterator[tuple[str, str, bool, str]]:
         if module is model and id(model.config) not in configs:
             configs.add(id(model.config))
             attention = model.config._attn_implementation
-            reason = "" if attention == NAME else why_left_alone(model) or f'its attention is set to "{attention}"'
+            reason = "" if attention == NAME else _why_left_alone(model) or f'its attention is set to "{attention}"'
             yield name, f"attention of {kind}", not reason, reason
         elif _is_experts(module):
             setting = module.config._experts_implementation

@@ -9,6 +9,7 @@ from fusedformer.huggingface import NAME
 from fusedformer.huggingface.attention import read_mask
 from fusedformer.huggingface.children import Reader
 from fusedformer.huggingface.layouts import Attend, Layer, Mlp, RmsNorm
+from fusedformer.kernels.arguments import autocast, autocast_dtype
 from fusedformer.kernels.attention.api import self_attention
 from fusedformer.kernels.feedforward.api import linear
 from fusedformer.sublayers import NORMS, Dense, FeedForward, Norm, Stream, transform, weight_of, why_not_plain
@@ -111,8 +112,8 @@ def _attend(x: Tensor, heads: Heads, source: Source, keywords: dict[str, Any]) -
     relative = vars(module).get("has_relative_attention_bias")  # None outside T5
     if qkv is None:
         keywords = {**keywords, layout.mask: mask}
-        if not layout.qkv:
-            keywords[layout.memory] = memory
+        if memory is not None:
+            keywords[layout.memory] = autocast(memory, autocast_dtype(memory))  # once for keys and values
         if relative is None:
             x = module(x, **keywords)[0]
         elif relative or bias is not None:

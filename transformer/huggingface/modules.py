@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fusedformer.huggingface import layouts
-from fusedformer.huggingface.attention import FEW_TOKENS, launches_dominate
+from fusedformer.huggingface.attention import launches_dominate
 from fusedformer.huggingface.children import Reader, is_recorder, suits
 from fusedformer.huggingface.layers import Source, Sublayer, read_layer, run_layer
 from fusedformer.huggingface.masks import PlannedMask, recorded_outputs, wants_weights
@@ -27,7 +27,7 @@ def few_tokens(x: Tensor) -> bool:
     """Whether [batch, length, ...] is a step of generation, or otherwise too small to repay a Triton launch."""
     if x.dim() < 3:
         return False
-    return x.shape[1] == 1 or launches_dominate(x, x.shape[0] * x.shape[1], FEW_TOKENS)
+    return x.shape[1] == 1 or launches_dominate(x, x.shape[0] * x.shape[1], x.shape[-1])
 
 
 def _has_cache(keywords: dict[str, Any]) -> bool:
@@ -81,14 +81,13 @@ class FusedRelativeBias(Fused):
 
 class FusedLayer(Fused):
     def why_stock(self) -> str:
-        has_memory = any(name in self._modules for name in ("crossattention", "encoder_attn"))
-        return read_layer(self, self._layout(), has_memory or vars(self).get("is_decoder", False), False)[1]
+        return read_layer(self, self._layout(), vars(self).get("add_cross_attention", True), False)[1]
 
     def _layout(self) -> layouts.Layer:
         return self.layout
 
     def _read(self, x: Tensor, own: Source, cross: Source, keywords: dict[str, Any]) -> list[Sublayer] | None:
-        if x.dim() != 3 or few_tokens(x) or wants_weights(own.mask, keywords) or has_global_hooks():
+        if x.dim() != 3 or wants_weights(own.mask, keywords) or has_global_hooks():
             return None
         sublayers, obstacle = read_layer(self, self._layout(), cross.memory is not None, _has_cache(keywords))
         last: Any = sublayers[-1].branch
@@ -98,7 +97,8 @@ class FusedLayer(Fused):
         rest = dict(keywords)
         memory = args[0] if args else rest.pop("encoder_hidden_states", None)
         own, cross = Source(None, attention_mask), Source(memory, rest.pop("encoder_attention_mask", None))
-        if len(args) > 1 or (sublayers := self._read(hidden_states, own, cross, rest)) is None:
+        usual = len(args) <= 1 and not few_tokens(hidden_states)
+        if not usual or (sublayers := self._read(hidden_states, own, cross, rest)) is None:
             return super().forward(hidden_states, attention_mask, *args, **keywords)
         return run_layer(sublayers, self.layout, hidden_states, own, cross, rest)[0]
 
@@ -110,7 +110,8 @@ class FusedRelativeLayer(FusedLayer):
         return layouts.T5_BLOCKS[bool(self.is_decoder), gated]
 
     def forward(self, *args: Any, **keywords: Any) -> Any:
-        if len(args) == 6 and args[0].dtype != torch.float16:  # which it clamps after every sublayer
+        # The stock forward clamps float16 after every sublayer. It launches more than ours even on few tokens.
+        if len(args) == 6 and args[0].dtype != torch.float16 and args[0].shape[-2] > 1:
             x, mask, bias, memory, memory_mask, memory_bias = args
             own, cross = Source(None, mask, bias), Source(memory, memory_mask, memory_bias)
             if (sublayers := self._read(x, own, cross, keywords)) is not None:
