@@ -65,7 +65,9 @@ class Case(NamedTuple):
     def launches(self) -> list[Any]:
         from fusedformer.benchmarks.offline import launches_of
 
-        fewer: dict[str, Any] = {name: count for name, count in SHORTENED.items() if hasattr(self.work, name)}
+        fewer: dict[str, Any] = {
+            name: min(getattr(self.work, name), most) for name, most in SHORTENED.items() if hasattr(self.work, name)
+        }
         with SkipLargeOperators():
             return launches_of(lambda: dataclasses.replace(self.work, **fewer).call("cpu")(), self.arch)
 

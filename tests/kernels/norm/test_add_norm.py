@@ -30,7 +30,8 @@ def textbook(x, residual=None, weight=None, bias=None, x_bias=None, *, keep=1, n
     y = y if bias is None else y + bias
     results = [y if exact else y.to(returns.get("out_dtype") or s.dtype)]
     results += [s] if returns.get("return_sum") else []
-    results += [y if exact else y.to(returns["also_as"])] if returns.get("also_as") else []
+    if also_as := returns.get("also_as"):
+        results.append(results[0] if exact or also_as == results[0].dtype else y.to(also_as))
     return tuple(results)
 
 
