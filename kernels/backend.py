@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from fusedformer.kernels.device import HAS_TRITON, target
+from fusedformer.kernels.watching import watching
 
 Backend = Literal["auto", "triton", "torch"]
 KERNEL_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
@@ -52,7 +53,8 @@ def record_paths() -> Iterator[list[Path]]:
     previous = _paths
     paths = _paths = []
     try:
-        yield paths
+        with watching():
+            yield paths
     finally:
         _paths = previous
         if previous is not None:

@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 import torch
 
+from fusedformer.kernels.watching import watching
+
 HAS_TRITON = importlib.util.find_spec("triton") is not None
 INTERPRETED = HAS_TRITON and os.environ.get("TRITON_INTERPRET") == "1"
 
@@ -59,6 +61,7 @@ def pretend(gpu: Target) -> Iterator[None]:
     global _pretended
     previous, _pretended = _pretended, gpu
     try:
-        yield
+        with watching():
+            yield
     finally:
         _pretended = previous

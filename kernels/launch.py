@@ -1,15 +1,17 @@
 """The one place that launches Triton kernels."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import torch
 import triton.language as tl
-from triton import knobs
+from torch.utils._python_dispatch import _disable_current_modes
 
 from fusedformer.kernels.device import INTERPRETED
+from fusedformer.kernels.watching import watching
 
 if INTERPRETED:
     from fusedformer.kernels.interpreter import repair
@@ -54,6 +56,7 @@ def constants(settings: Any) -> Any:
 _compiled: dict[tuple[Any, ...], Any] = {}
 _recording: list[Launch] | None = None
 _execute = True
+listener: ContextVar[Callable[[Launch], None] | None] = ContextVar("listener", default=None)  # of this thread alone
 
 
 @contextmanager
@@ -64,7 +67,8 @@ def record_launches(execute: bool = True) -> Iterator[list[Launch]]:
     launches = _recording = []
     _execute = execute and executed
     try:
-        yield launches
+        with watching():
+            yield launches
     finally:
         _recording, _execute = previous, executed
         if previous is not None:
@@ -85,30 +89,34 @@ def launch(
         return
     if programs >= 2**31:
         raise ValueError(f"the input needs {programs} programs of {kernel.fn.__name__}; the limit is 2**31 - 1")
+    this = Launch(kernel, programs, args, warps, stages, registers)
     if _recording is not None:
-        _recording.append(Launch(kernel, programs, args, warps, stages, registers))
+        _recording.append(this)
         if not _execute:
             return
+    if (listen := listener.get()) is not None:
+        listen(this)
     if INTERPRETED:
-        kernel[(programs,)](*args)
-        return
-    index = device.index
-    if index != torch._C._cuda_getDevice():
-        with torch.cuda.device(index):
-            _run(kernel, programs, index, args, warps, stages, registers)
+        with _disable_current_modes():  # the interpreter's own tensor operations are nobody's business
+            kernel[(programs,)](*args)
+    elif device.index == torch._C._cuda_getDevice():
+        _run(this, device.index)
     else:
-        _run(kernel, programs, index, args, warps, stages, registers)
+        with torch.cuda.device(device):
+            _run(this, device.index)
 
 
-def _run(
-    kernel: Any, programs: int, index: int, args: tuple[Any, ...], warps: int, stages: int, registers: int | None
-) -> None:
+def compiled_for(launch: Launch, index: int) -> Any:
+    """The variant that a launch needs on the current GPU, whose index is given."""
+    kernel, programs, args, *options = launch
     # Triton's own binder says which variant the arguments need. The rest of its launch path is skipped.
-    specialization = kernel.device_caches[index][4](*args)[1]
-    key = (kernel.fn, index, warps, stages, registers, *specialization)
-    compiled = _compiled.get(key)
-    if compiled is None or knobs.runtime.launch_enter_hook.calls:
-        _compiled[key] = kernel[(programs,)](*args, **Launch(kernel, programs, args, warps, stages, registers).options)
-    else:
-        stream = torch._C._cuda_getCurrentRawStream(index)
-        compiled.run(programs, 1, 1, stream, compiled.function, compiled.packed_metadata, None, None, None, *args)
+    key = (kernel.fn, index, *options, *kernel.device_caches[index][4](*args)[1])
+    if (compiled := _compiled.get(key)) is None:
+        compiled = _compiled[key] = kernel.run(*args, grid=(programs,), warmup=True, **launch.options)
+    return compiled
+
+
+def _run(launch: Launch, index: int) -> None:
+    compiled, stream = compiled_for(launch, index), torch._C._cuda_getCurrentRawStream(index)
+    run = compiled.run  # loads the code, and so sets `function`
+    run(launch.programs, 1, 1, stream, compiled.function, compiled.packed_metadata, None, None, None, *launch.args)

@@ -8,6 +8,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from fusedformer.kernels.tape.api import taped
+
 Launcher = TypeVar("Launcher", bound=Callable[..., None])
 _SCHEMA_TYPES = {Tensor: "Tensor", int: "SymInt", float: "float", bool: "bool", str: "str"}
 
@@ -59,12 +61,14 @@ def opaque(*writes: str) -> Callable[[Launcher], Launcher]:
             f"fusedformer::{launcher.__name__}", from_leaves, mutates_args=written, schema=schema
         )
 
+        eager = taped(launcher)
+
         @functools.wraps(launcher)
         def call(*args: Any) -> None:
             if torch.compiler.is_compiling():
                 op(*_spread(args))
             else:
-                launcher(*args)
+                eager(*args)
 
         return call
 

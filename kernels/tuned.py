@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from fusedformer.kernels.device import Target
+from fusedformer.kernels.watching import watching
 
 Tile = TypeVar("Tile", bound=Any)  # a kernel family's NamedTuple of sizes and switches
 Table = dict[str, dict[str, Any]]  # key -> the fields of a tile
@@ -48,6 +49,7 @@ def trial(tiles: Table) -> Iterator[list[str]]:
     _trial = tiles
     keys = _keys_read = []
     try:
-        yield keys
+        with watching():
+            yield keys
     finally:
         _trial, _keys_read = previous

@@ -13,6 +13,7 @@ from fusedformer.kernels.arguments import autocast, needs_grad
 from fusedformer.kernels.backend import current_backend, note_path, obstacle, use_kernels
 from fusedformer.kernels.device import HAS_TRITON
 from fusedformer.kernels.seed import new_dropout
+from fusedformer.kernels.tape.api import taped
 
 from . import fallback
 from .configs import torch_is_faster
@@ -26,6 +27,7 @@ Weights = bool | Literal["mean"]
 _NO_MASK = Mask()
 
 
+@taped
 def attention(
     q: Tensor,
     k: Tensor,
@@ -55,6 +57,7 @@ def attention(
     return results if len(results) > 1 else results[0]
 
 
+@taped
 def self_attention(
     qkv: Tensor,
     mask: Mask | MaskPlan | None = None,

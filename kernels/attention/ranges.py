@@ -234,7 +234,7 @@ def visible(
         words = tl.arange(0, cfg.n // LANES)[None, :]
         tile = inputs.hidden_bits + walk.bits + column // cfg.n // cfg.span * walk.bits_stride
         word = tl.multiple_of(column % TILE // 32, cfg.n // LANES)
-        hidden = tl.load(tile + word + rows % TILE * WORDS + words, mask=step >= walk.partial_step, other=0)
+        hidden = tl.load(tile + word + rows % TILE * WORDS + words, mask=tl.cast(step, tl.int32) + 0 * words >= walk.partial_step, other=0)
         if cfg.n < 32:
             hidden >>= column % 32
         hidden |= _bits_from(end - 32 * words)

@@ -9,6 +9,7 @@ from torch.nn.attention.bias import CausalBias, CausalVariant
 
 from fusedformer.kernels.arguments import autocast, autocast_dtype, check_floating
 from fusedformer.kernels.backend import is_plain, use_kernels
+from fusedformer.kernels.tape.api import taped
 
 from .api import attention
 from .mask import Mask
@@ -17,6 +18,7 @@ _TOP_LEFT = Mask(causal=True, q_offset=0)
 _LOWER_RIGHT = Mask(causal=True)
 
 
+@taped
 def scaled_dot_product_attention(
     query: Tensor,
     key: Tensor,

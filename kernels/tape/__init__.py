@@ -1,0 +1,1 @@
+"""Records repeated calls and replays them without the Python in between."""
