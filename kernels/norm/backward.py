@@ -27,7 +27,7 @@ from fusedformer.kernels.norm.rows import (
 from fusedformer.kernels.opaque import opaque
 from fusedformer.kernels.seed import Dropout
 
-HELD_COLUMNS = tl.constexpr(4096)  # a wider weight is read for each tile, since the registers are full
+HELD_COLUMNS = tl.constexpr(4096)  # wider rows fill the registers, so they read each input only where it is used
 # The second launch's tile: many narrow programs, each with all of its loads in flight at once.
 SHARES, STRIP = tl.constexpr(512), tl.constexpr(16)
 
@@ -63,7 +63,7 @@ def norm_backward(
         rows = tl.cast(tile, tl.int64) * cfg.rows + tl.arange(0, cfg.rows)
         inside = (rows < count)[:, None] & in_width
         ds = tl.zeros([cfg.rows, cfg.columns], tl.float32)
-        if d_sum[0] is not None:
+        if d_sum[0] is not None and cfg.columns <= HELD_COLUMNS:
             ds = load_rows(d_sum, rows, inside, cfg)
         if dy[0] is not None:
             g = load_rows(dy, rows, inside, cfg)
@@ -84,6 +84,8 @@ def norm_backward(
             else:
                 along = row_mean(g * normed, cfg)
             ds += (g - normed * along[:, None]) * scale
+        if d_sum[0] is not None and cfg.columns > HELD_COLUMNS:
+            ds += load_rows(d_sum, rows, inside, cfg)
         store_rows(d_residual_out, ds, rows, inside, cfg)
         if dropout.seed is not None:
             ds = tl.where(keep_rows(stream, rows, 0, cfg.columns), ds * dropout.gain, 0.0)

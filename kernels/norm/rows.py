@@ -28,10 +28,10 @@ def settings(width: int, tile: Tile, centered: bool, dropout: Dropout, *tensors:
     return constants(Settings(width, padded(width), tile.rows, tile.stages, vector, centered))
 
 
-def matrix(tensor: Tensor | None, width: int) -> tuple[Tensor | None, int, int]:
+def matrix(tensor: Tensor | None, width: int) -> tuple[Tensor | None, int | None, int]:
     """The tensor with its row and column strides; a copy only where the leading axes have no single stride."""
     if tensor is None or tensor.is_contiguous():
-        return tensor, width, 1
+        return tensor, None, 1  # the kernel knows this stride, and so its alignment
     tensor = tensor.reshape(-1, width)
     return tensor, tensor.stride(0), tensor.stride(1)
 
@@ -45,7 +45,8 @@ def column_indices(cfg: tl.constexpr) -> tl.tensor:
 def load_rows(source: tl.tuple, rows: tl.tensor, inside: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
     """Float32 [rows, columns] of a `matrix`, with zeros outside."""
     pointer, row_stride, column_stride = source
-    offsets = rows[:, None] * row_stride + column_indices(cfg) * tl.cast(column_stride, tl.int64)
+    offsets = rows[:, None] * (cfg.width if row_stride is None else row_stride)
+    offsets += column_indices(cfg) * tl.cast(column_stride, tl.int64)
     return tl.load(pointer + offsets, inside, other=0.0).to(tl.float32)
 
 

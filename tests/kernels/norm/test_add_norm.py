@@ -189,10 +189,14 @@ def test_offsets_past_32_bits(strides):
     view = torch.empty(2**31 + 8, dtype=torch.float16, device=DEVICE).as_strided((3, 3), strides)
     dense = randn(3, 3, dtype=torch.float16, grad=True)
     view.copy_(dense.detach()).requires_grad_()
+
+    def results(function, x):  # the view is also the residual, the saved sum and an upstream gradient
+        return *function(x, x), *torch.autograd.grad(function(x), x, x.detach().T)
+
     with on_kernels():
-        assert torch.equal(ff.add_norm(view, view), ff.add_norm(dense, dense))
-        (result,), (expected,) = (torch.autograd.grad(ff.add_norm(t), t, t.detach()) for t in (view, dense))
-    assert torch.equal(result, expected)
+        fused = results(lambda *inputs: (ff.add_norm(*inputs),), view)
+    for triple in zip(fused, results(textbook, dense), results(textbook, dense.double()), strict=True):
+        assert_accurate(*triple)
 
 
 def test_dropout_is_fresh_seeded_and_even():
