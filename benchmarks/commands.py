@@ -1,5 +1,6 @@
 """The benchmark commands and their arguments. The heavy modules load only when a command runs."""
 
+import itertools
 import math
 from pathlib import Path
 from typing import Annotated
@@ -95,7 +96,7 @@ def scale(
     train: Train = None,
 ) -> None:
     """Plot speed and memory against sequence length, for attention and for a whole model."""
-    from fusedformer.benchmarks import plots, runner, scaling, selection
+    from fusedformer.benchmarks import runner, scaling, selection
     from fusedformer.benchmarks.results_file import Results
 
     own = {"batch": batch, "heads": heads, "head_dim": head_dim, "layers": layers, "dtype": dtype, "train": train}
@@ -107,13 +108,16 @@ def scale(
     runner.run(selection.unfinished(cases, results), results, path, workers, seconds, 0.03, commit, details=False)
     curves = scaling.curves(results)
     results.write(path, curves=[curve.summary() for curve in curves])
+
+    from fusedformer.benchmarks import plots  # last: Matplotlib is slow to start
+
     written = [path, *plots.scaling_plots(results, curves, out)]
     runner.console.print(scaling.table(curves), f"\nWrote {', '.join(map(str, written))}.")
     runner.sign_off(results)
 
 
 def profile(
-    workload: Annotated[str, Argument(help="A row of the scoreboard.")] = "encoder-padded",
+    workloads: Annotated[list[str] | None, Argument(help="Rows of the scoreboard. Default: encoder-padded.")] = None,
     quick: Annotated[bool, Option("--quick", help="Fewer calls.")] = False,
     out: Annotated[Path, Option(file_okay=False, help="The folder for the JSON, plot and traces.")] = Path("profile"),
     case: Annotated[str, Option(help="Words from the case's name. Default: the row's first case.")] = "",
@@ -130,10 +134,16 @@ def profile(
 
     own = {"batch": batch, "length": length, "layers": layers, "dtype": dtype, "mask": mask, "train": train}
     with runner.usage_errors():
-        row, work = selection.choose_works([workload], own, [case], "")[0]
-        peer = selection.matching([against], work.peers(), "peer")[0]
-        out.mkdir(parents=True, exist_ok=True)
-        profiling.run(row, work, peer, 2 if quick else 10, out)
+        chosen = selection.choose_works(workloads or ["encoder-padded"], own, [case], "")
+        works = {row: next(cases)[1] for row, cases in itertools.groupby(chosen, lambda pair: pair[0])}
+        peers = {row: selection.matching([against], work.peers(), "peer")[0] for row, work in works.items()}
+        folders = {row: out / row if len(works) > 1 else out for row in works}
+        reports = profiling.run(works, peers, 2 if quick else 10, folders)
+
+    from fusedformer.benchmarks import plots  # last: Matplotlib is slow to start
+
+    for profiled in reports:
+        plots.profile_plot(profiled, folders[profiled["workload"]] / "profile.png")
 
 
 def publish(

@@ -1,5 +1,6 @@
 """Where one call's time goes, for our provider and one peer."""
 
+import functools
 import json
 import re
 import statistics
@@ -10,9 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from torch.autograd import DeviceType
-from torch.profiler import ProfilerActivity, profile
+from torch.autograd.profiler import profile
 
-from fusedformer.benchmarks import plots
 from fusedformer.benchmarks.harness import clock
 from fusedformer.benchmarks.harness.station import Station
 from fusedformer.benchmarks.runner import console
@@ -20,9 +20,11 @@ from fusedformer.benchmarks.tables import NOT_KERNEL_TIMINGS, Table, figure
 from fusedformer.benchmarks.workloads.work import OURS, Work
 from fusedformer.kernels.device import HAS_TRITON
 
+TRACED_CALLS = 3
 SHOWN = 12  # kernels in the table and the plot; the JSON has them all
 
 
+@functools.cache
 def short_name(kernel: str) -> str:
     """A C++ kernel's name without its namespaces and types, but with the functor that says what it computes."""
     name, _, types = kernel.removeprefix("void ").replace("(anonymous namespace)::", "").partition("<")
@@ -43,19 +45,23 @@ def _host_seconds(call: Callable[[], object]) -> float:
 
 def _kernels(call: Callable[[], object], calls: int, trace_path: Path) -> list[dict[str, Any]]:
     """A call's time by GPU kernel or, without a GPU, by operator; longest first."""
-    with profile(activities=[ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * clock.ON_GPU], acc_events=True) as trace:
+    with profile(use_device="cuda" if clock.ON_GPU else None, use_kineto=True) as trace:
         clock.seconds_per_call(call, calls)
     trace.export_chrome_trace(str(trace_path))
-    microseconds: Counter[str] = Counter()
-    counts: Counter[str] = Counter()
-    for event in trace.key_averages():
-        if not clock.ON_GPU or (event.device_type == DeviceType.CUDA and not event.is_user_annotation):
-            name = short_name(event.key)
-            microseconds[name] += event.self_device_time_total if clock.ON_GPU else event.self_cpu_time_total
-            counts[name] += event.count
-    return [
-        {"name": name, "ms": us / calls / 1e3, "calls": counts[name] / calls} for name, us in microseconds.most_common()
-    ]
+    # Raw events, because building the profiler's Python objects takes seconds for a model.
+    if clock.ON_GPU:
+        events = trace.kineto_results.events()
+        kernels = (e for e in events if e.device_type() == DeviceType.CUDA and not e.is_user_annotation())
+        spans = [(kernel.name(), 1, kernel.duration_ns() / 1e6) for kernel in kernels]
+    else:
+        spans = [(event.key, event.count, event.self_cpu_time_total / 1e3) for event in trace.key_averages()]
+    totals: dict[str, dict[str, Any]] = {}
+    for name, count, ms in spans:
+        total = totals.setdefault(short_name(name), {"name": short_name(name), "ms": 0.0, "calls": 0})
+        total["ms"] += ms
+        total["calls"] += count
+    per_call = [total | {key: total[key] / calls for key in ("ms", "calls")} for total in totals.values()]
+    return sorted(per_call, key=lambda total: -total["ms"])
 
 
 def _top(kernels: list[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -71,8 +77,7 @@ def _planned_launches(work: Work) -> dict[str, int]:
     return dict(Counter(launch.name for launch in launches_of(work.call("cpu"), 90)))
 
 
-def measure(row: str, work: Work, peer: str, calls: int, folder: Path) -> dict[str, Any]:
-    station = Station()
+def _time(station: Station, work: Work, peer: str, calls: int) -> list[dict[str, Any]]:
     entries: list[dict[str, Any]] = []
     for name in (OURS if clock.ON_GPU else f"{OURS}-torch", peer):
         try:
@@ -86,24 +91,37 @@ def measure(row: str, work: Work, peer: str, calls: int, folder: Path) -> dict[s
             host = statistics.median(_host_seconds(call) for _ in range(calls))
         wall = station.sample(name, calls)
         entries.append({"provider": name, "wall_ms": 1e3 * wall, "host_ms": 1e3 * host, "peak_bytes": peak})
-    for entry in entries:  # last, because the profiler slows launches for the rest of the process
+    return entries
+
+
+def _trace(station: Station, work: Work, entries: list[dict[str, Any]], calls: int, folder: Path) -> dict[str, Any]:
+    for entry in entries:
         with station.calling(entry["provider"]) as call:
-            kernels = _kernels(call, calls, folder / f"trace-{entry['provider']}.json")
+            kernels = _kernels(call, min(calls, TRACED_CALLS), folder / f"trace-{entry['provider']}.json")
         entry |= {"busy_ms": sum(k["ms"] for k in kernels), "launches": sum(k["calls"] for k in kernels)}
         entry |= {"kernels": kernels, "top": _top(kernels)}
-    report = {"workload": row, "case": work.label, "device": clock.device_name(), "kernel_timings": clock.ON_GPU}
+    report = {"case": work.label, "device": clock.device_name(), "kernel_timings": clock.ON_GPU}
     report |= {"tiles_skipped": work.hidden_tiles(station.inputs(work, 1)[0]), "providers": entries}
+    station.release()
     return report | ({"planned_launches": _planned_launches(work)} if HAS_TRITON and not clock.ON_GPU else {})
 
 
-def run(row: str, work: Work, peer: str, calls: int, folder: Path) -> None:
+def run(works: dict[str, Work], peers: dict[str, str], calls: int, folders: dict[str, Path]) -> list[dict[str, Any]]:
+    """Profile each row's work. All are timed first, because the profiler slows launches from then on."""
+    stations, reports = {row: Station() for row in works}, []
     with console.status("profiling"):
-        report = measure(row, work, peer, calls, folder)
-    (folder / "profile.json").write_text(json.dumps(report, indent=1) + "\n")
-    plots.profile_plot(report, folder / "profile.png")
+        timed = {row: _time(stations[row], work, peers[row], calls) for row, work in works.items()}
+        for row, work in works.items():
+            folders[row].mkdir(parents=True, exist_ok=True)
+            reports.append({"workload": row} | _trace(stations[row], work, timed[row], calls, folders[row]))
+            (folders[row] / "profile.json").write_text(json.dumps(reports[-1], indent=1) + "\n")
+            _show(reports[-1], folders[row])
+    return reports
 
+
+def _show(report: dict[str, Any], folder: Path) -> None:
     entries, unit = report["providers"], "kernel" if clock.ON_GPU else "operator"
-    console.print(f"{row}: {work.label}, on {report['device']}", style="bold")
+    console.print(f"{report['workload']}: {report['case']}, on {report['device']}", style="bold")
     for entry in entries:
         lines = [
             [k["name"][:70], f"{k['calls']:g}", figure(k["ms"]), f"{k['ms'] / entry['busy_ms']:.0%}"]
@@ -121,6 +139,6 @@ def run(row: str, work: Work, peer: str, calls: int, folder: Path) -> None:
         )
     if planned := report.get("planned_launches"):
         console.print(f"Triton launches on an H100: {', '.join(f'{n} {name}' for name, n in planned.items())}.")
-    console.print(f"Wrote profile.json, profile.png and two traces to {folder}. Open a trace at ui.perfetto.dev.")
+    console.print(f"Results and traces are in {folder}. Open a trace at ui.perfetto.dev.\n")
     if not clock.ON_GPU:
         console.print(NOT_KERNEL_TIMINGS.partition(";")[0] + ".", style="yellow")

@@ -96,7 +96,8 @@ def run(
             bars.advance(timing)
             if details:
                 show_case(results, case.workload, case.work.label)
-            note(f"timed {finished} of {len(cases)}")
+            steps = ", ".join(f"{step} {ms}" for step, ms in case.spent.most_common(6))
+            note(f"timed {finished} of {len(cases)} in {case.spent.total()} ms: {steps}")
     if finished < len(cases):
         console.print(f"Out of time, with {len(cases) - finished} cases left. --resume goes on from here.")
 

@@ -9,16 +9,17 @@ import os
 import queue
 import statistics
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from fusedformer.benchmarks.harness import clock
-from fusedformer.benchmarks.harness.station import Check
+from fusedformer.benchmarks.harness.station import ROTATE_BELOW, Check
 from fusedformer.benchmarks.harness.worker import Failure, Worker
 from fusedformer.benchmarks.workloads.work import OURS, Cost, Provider, Work
 
@@ -47,6 +48,7 @@ class Case:
     work: Work
     cells: list[Cell]
     cost: Cost = field(default_factory=lambda: Cost(0))
+    spent: Counter[str] = field(default_factory=Counter)  # milliseconds of stage two, by step and provider
     tags: dict[str, Any] = field(default_factory=dict)  # further keys for its entries in the results file
 
     @classmethod
@@ -61,8 +63,19 @@ class Case:
             units.setdefault(cell.name.removesuffix("-graphs") if cell.traits.compiled else "", []).append(cell)
         return list(units.values())
 
+    @contextmanager
+    def spending(self, step: str) -> Iterator[None]:
+        began = time.monotonic()
+        try:
+            yield
+        finally:
+            self.spent[step] += round(1e3 * (time.monotonic() - began))
+
     def live(self) -> list[Cell]:
         return [cell for cell in self.cells if not cell.failure]
+
+
+Job = tuple[Case, list[Cell]]
 
 
 def default_workers() -> int:
@@ -105,100 +118,121 @@ class Session:
     def prepare(self, done: Callable[[Case, list[Cell], float], None]) -> None:
         """Stage one. Reports each finished unit, with the seconds that it took."""
 
-        def urgency(job: tuple[Case, list[Cell]]) -> int:  # long compilations first, so that they end with the rest
-            case, unit = job
-            return 1 if not unit[0].traits.compiled else 0 if case.work.slow_to_compile else 2
+        def urgency(job: Job) -> int:  # long compilations first, so that they end with the rest
+            case, (first, *_) = job
+            return (0 if first.traits.compiled else 1) if case.work.heft else (3 if first.traits.compiled else 2)
 
         # Take the rows in turn: neighbours in a row would compile the same kernels at the same time.
         rows = [list(cases) for _, cases in itertools.groupby(self.cases, lambda case: case.workload)]
         mixed = filter(None, itertools.chain(*itertools.zip_longest(*rows)))
-        jobs: queue.SimpleQueue[tuple[Case, list[Cell]]] = queue.SimpleQueue()
+        jobs: queue.SimpleQueue[Job] = queue.SimpleQueue()
         for job in sorted(((case, unit) for case in mixed for unit in case.units()), key=urgency):
             jobs.put(job)
 
         def serve(worker: Worker) -> None:
+            held: list[Job] = []
             with suppress(queue.Empty):
                 while time.monotonic() < self.deadline:
-                    case, unit = jobs.get_nowait()
-                    began = time.monotonic()
+                    case, unit = job = jobs.get_nowait()
+                    began, process = time.monotonic(), worker.process
+                    held.append(job)
                     for cell in unit:
                         cell.worker = worker
-                        if not cell.traits.bulky:
+                        if not cell.traits.bulky and not cell.failure:
                             self._check_beside_others(case, cell)
-                        if cell.failure and cell.failure.status == "out of time":
+                        if worker.process is not process:
                             break
                     self.release(worker)
                     done(case, unit, time.monotonic() - began)
+                    # A lost process takes its compiled code along. Compile it again now, not while others are timed.
+                    while worker.process is not process and held:
+                        for cell in held[-1][1]:
+                            cell.worker = None
+                        jobs.put(held.pop())
 
         list(self.threads.map(serve, self.workers))
         self.deadline = self.start + self.seconds
 
     def _check_beside_others(self, case: Case, cell: Cell) -> None:
-        for _ in range(3):
+        for _ in range(5):
             try:
                 cell.check = self.ask(cell.worker, "check", case.work, cell.name)
                 return
             except Failure as failure:
-                if failure.status != "out of memory":
+                if failure.status != "out of memory" or failure.fatal:
                     cell.failure = failure
                     return
                 time.sleep(1)  # the others' memory may be the cause; stage two has the last word
 
+    def _ready_worker(self) -> Worker:
+        return max(self.workers, key=lambda worker: worker.answers)  # not one that is starting again
+
     def machine(self) -> dict[str, Any]:
         """The device and its ceilings. Call it between the stages."""
-        worker = max(self.workers, key=lambda worker: worker.answers)  # not one that is starting again
+        worker = self._ready_worker()
         about = self.ask(worker, "machine")
         self.release(worker)
         return about
 
     def measure(self) -> Iterator[Case]:
-        """Stage two. Yields each case as it is finished, until the time is up."""
-        for case in sorted(
-            self.cases, key=lambda case: not any(c.worker and not c.traits.compiled for c in case.cells)
-        ):
+        """Stage two. Yields each case as it is finished, cheap ones first, until the time is up."""
+
+        def cost(case: Case) -> tuple[bool, int]:
+            return any(not cell.worker and not cell.traits.compiled for cell in case.live()), case.work.heft
+
+        for case in sorted(self.cases, key=cost):
             if time.monotonic() > self.deadline:
                 return
             for cell in case.live():
                 if cell.traits.compiled and not cell.worker:
                     cell.failure = Failure("out of time", "not compiled within the time budget")
-                cell.worker = cell.worker or self.workers[0]
-            workers = {cell.worker for cell in case.live() if cell.worker}
-            while not self._measure(case):
-                pass  # a worker was lost with one cell; start again without that cell
-            list(self.threads.map(self.release, workers))
+                cell.worker = cell.worker or self._ready_worker()
+            light = [cell for cell in case.live() if not cell.traits.bulky]
+            # A bulky provider comes afterwards and alone, so that it neither starves the others nor is starved.
+            for group in [light, *([cell] for cell in case.live() if cell.traits.bulky)]:
+                workers = {cell.worker for cell in group if cell.worker}
+                while not self._measure(case, [cell for cell in group if not cell.failure]):
+                    pass  # a worker was lost with one cell; start again without that cell
+                with case.spending("release"):
+                    list(self.threads.map(self.release, workers))
             yield case
 
-    def _measure(self, case: Case) -> bool:
+    def _measure(self, case: Case, cells: list[Cell]) -> bool:
+        plans: dict[Cell, tuple[int, int]] = {}
+
         def load(worker: Worker | None) -> None:
             with suppress(Failure):  # it fails again when a cell is opened, and becomes that cell's reason
                 case.cost = self.ask(worker, "load", case.work)
 
-        def attempt(cell: Cell, action: Callable[[Cell], None]) -> bool:
+        def attempt(action: Callable[[Cell], None], cell: Cell) -> bool:
             try:
-                action(cell)
+                if not cell.failure:
+                    with case.spending(f"{action.__name__} {cell.name}"):
+                        action(cell)
             except Failure as failure:
                 cell.failure = failure
-            return not (cell.failure and cell.failure.fatal)
+                return not failure.fatal
+            return True
 
-        def open_cell(cell: Cell) -> None:
+        def check(cell: Cell) -> None:
             cell.check = cell.check or self.ask(cell.worker, "check", case.work, cell.name)
             if cell.name == OURS and not clock.ON_GPU:
                 raise Failure("interpreted", "checked in Triton's interpreter, not timed")
-            cell.peak, estimate = self.ask(cell.worker, "open", case.work, cell.name)
+
+        def warm(cell: Cell) -> None:
+            cell.peak, estimate = self.ask(cell.worker, "open", case.work, cell.name, self.box / 2)
             plans[cell] = schedule(estimate, self.box)
-            cell.samples = [estimate] if plans[cell][0] < ROUNDS else []
+            cell.samples = [estimate] if estimate >= ROTATE_BELOW else []
 
         def sample(cell: Cell) -> None:
             samples, calls = plans[cell]
             if len(cell.samples) < samples:
                 cell.samples.append(self.ask(cell.worker, "sample", cell.name, calls))
 
-        plans: dict[Cell, tuple[int, int]] = {}
-        list(self.threads.map(load, {cell.worker for cell in case.live()}))
-        # A bulky provider opens last, when the others already hold the memory that they need.
-        if not all(attempt(cell, open_cell) for cell in sorted(case.live(), key=lambda cell: cell.traits.bulky)):
-            return False
-        return all(attempt(cell, sample) for _ in range(ROUNDS) for cell in case.live())
+        with case.spending("load"):
+            list(self.threads.map(load, {cell.worker for cell in cells}))
+        cells = sorted(cells, key=lambda cell: not cell.traits.graphed)  # a capture empties its process's cache
+        return all(attempt(action, cell) for action in [check, warm, *[sample] * ROUNDS] for cell in cells)
 
 
 def records(case: Case, ceilings: dict[str, float]) -> Iterator[dict[str, Any]]:
@@ -221,7 +255,7 @@ def records(case: Case, ceilings: dict[str, float]) -> Iterator[dict[str, Any]]:
             entry |= {"min_ms": 1e3 * min(cell.samples), "max_ms": 1e3 * max(cell.samples)}
             entry |= {"samples": len(cell.samples), "flops_per_s": cost.flops / seconds}
             if ceilings:
-                # Float32 accuracy costs six half-precision products on tensor cores.
-                rate = ceilings["matmul_flops_per_s"] / (6 if case.work.dtype == "fp32" else 1)
+                # Float32 accuracy costs three half-precision products on tensor cores.
+                rate = ceilings["matmul_flops_per_s"] / (3 if case.work.dtype == "fp32" else 1)
                 entry["ceiling_share"] = max(cost.flops / rate, cost.bytes / ceilings["copy_bytes_per_s"]) / seconds
             yield entry

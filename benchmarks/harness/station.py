@@ -4,6 +4,7 @@ import functools
 import gc
 import itertools
 import math
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -20,7 +21,8 @@ from fusedformer.kernels.device import HAS_TRITON
 
 # Relative error, in the 2-norm, of each output and gradient. TF32 fails the float32 bound.
 TOLERANCE = {"bf16": 2e-2, "fp16": 3e-3, "fp32": 5e-5}
-ROTATE_BELOW = 0.05  # seconds; a slower call finds nothing in the cache anyway
+ROTATE_BELOW = 0.02  # seconds; a slower call finds nothing in the cache anyway
+WARM_CALLS = 24  # we replay a recording from the 18th call with the same shapes
 Step = Callable[[Inputs], list[Tensor]]
 
 
@@ -32,6 +34,14 @@ class Check(NamedTuple):
 def relative_error(results: list[Tensor], expected: list[Tensor]) -> float:
     errors = [(got.to(want.dtype) - want).norm() / want.norm() for got, want in zip(results, expected, strict=True)]
     return torch.stack(errors).nan_to_num(math.inf, math.inf).max().item()
+
+
+def _repeat(call: Callable[[], object], seconds: float) -> None:
+    """WARM_CALLS calls, or as many as the host can start in that time."""
+    end = time.perf_counter() + seconds
+    for _ in range(WARM_CALLS):
+        if time.perf_counter() < end:
+            call()
 
 
 def _graphed(step: Step) -> Step:
@@ -95,8 +105,14 @@ class Station:
         if provider.proof:
             with work.running(provider):
                 provider.proof(lambda: work.step(provider, own))
+        step = _step(work, provider)
         with ff.record_paths() as paths:
-            error = as_timed = error_of(work, provider, _step(work, provider), own)
+            error = error_of(work, provider, step, own)
+        if name.startswith(OURS) and clock.ON_GPU:  # the calls that get timed are replays, so check one of those too
+            with work.running(provider):
+                _repeat(lambda: step(own), seconds=2)
+            error = max(error, error_of(work, provider, step, own))
+        as_timed = error
         if work.dropout:
             provider = steady.providers(clock.ON_GPU)[name]
             with torch.compiler.set_stance("force_eager"):  # a second compilation would check other code anyway
@@ -114,21 +130,23 @@ class Station:
         """Make the input sets, and return what a call must do on average."""
         return Cost(*map(fmean, zip(*map(work.cost, self.inputs(work, work.sets)), strict=True)))
 
-    def open(self, work: Work, name: str) -> tuple[int, float]:
+    def open(self, work: Work, name: str, warm_seconds: float = 0.05) -> tuple[int, float]:
         """Warm the provider up for `sample`. Returns its peak memory, set-up included, and one call's time."""
         provider, sets = work.providers(clock.ON_GPU)[name], self.inputs(work, work.sets)
         step = _step(work, provider)
         with work.running(provider):
+            began = time.perf_counter()
             peak = clock.peak_bytes(lambda: step(sets[0]))
-            seconds = clock.seconds_per_call(lambda: step(sets[0]))
+            clock.synchronize()
+            seconds = time.perf_counter() - began
+            # Stock generation has no set-up to leave out, and is too slow to run twice.
+            if not (clock.ON_GPU and name == "default" and work.heft > 1 and seconds > 1):
+                seconds = clock.seconds_per_call(lambda: step(sets[0]))
+            rotation = itertools.cycle(sets if seconds < ROTATE_BELOW else sets[:1])
+            self.opened[name] = work, provider, lambda: step(next(rotation))
             if seconds < ROTATE_BELOW:
-                for inputs in sets[1:]:
-                    step(inputs)
-                seconds = min(seconds, clock.seconds_per_call(lambda: step(sets[0])))
-            else:
-                sets = sets[:1]
-        rotation = itertools.cycle(sets)
-        self.opened[name] = work, provider, lambda: step(next(rotation))
+                warm = max(len(sets), min(WARM_CALLS, int(warm_seconds / seconds)))
+                seconds = min(seconds, clock.seconds_per_call(self.opened[name][2], warm))
         return peak, seconds
 
     @contextmanager

@@ -29,11 +29,11 @@ def _flex(q: Tensor, k: Tensor, v: Tensor, blocks: BlockMask | None, bias: Tenso
     return flex_attention(q, k, v, add_bias, blocks, enable_gqa=q.size(1) != k.size(1))
 
 
-def _flex_fresh(q: Tensor, k: Tensor, v: Tensor, pattern: masks.Pattern, bias: Tensor | None) -> Any:
-    """One graph builds the block mask and attends, so that the dense mask never exists."""
+def _fresh_block_mask(pattern: masks.Pattern) -> BlockMask:
+    """Compiled, so that the dense mask never exists. In one graph with the attention it crashes PyTorch 2.11."""
     if pattern.tiles is not None:
-        return _flex(q, k, v, pattern.block_mask(), bias)
-    return _flex(q, k, v, create_block_mask(pattern.rule, pattern.batch, None, q.size(2), k.size(2), q.device), bias)
+        return compiled(masks.Pattern.block_mask)(pattern)
+    return compiled(create_block_mask)(pattern.rule, pattern.batch, None, pattern.queries, pattern.keys, pattern.device)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -153,13 +153,12 @@ class Attention(Work):
         return forward
 
     def flex(self) -> Callable[[Inputs], Tensor]:
-        blocks = functools.cache(lambda x: x.pattern and x.pattern.block_mask())
+        build = _fresh_block_mask if self.fresh else masks.Pattern.block_mask
+        blocks = self.prepared(lambda x: x.pattern and build(x.pattern))
 
         def forward(x: Inputs) -> Tensor:
             if self.dropout:
                 raise Unsupported("has no dropout")
-            if self.fresh and x.pattern:
-                return compiled(_flex_fresh)(x.q, x.k, x.v, x.pattern, x.bias)
             return compiled(_flex)(x.q, x.k, x.v, blocks(x), x.bias)
 
         return forward

@@ -36,10 +36,11 @@ class Block(Work):
         return lambda x: function(**x.tensors, p=self.dropout)
 
     def stock_peers(self, function: Callable[..., Tensor]) -> dict[str, Provider]:
+        fused = Provider(lambda x: compiled(function)(**x.tensors, p=self.dropout), compiled=True)
         return {
             "default": Provider(self.calling(function)),
-            "compile": Provider(self.calling(compiled(function)), compiled=True),
-            "compile-graphs": Provider(self.calling(compiled(function)), compiled=True, graphed=True),
+            "compile": fused,
+            "compile-graphs": fused._replace(graphed=True),
         }
 
     def reference(self, x: Inputs) -> list[Tensor]:

@@ -84,7 +84,7 @@ class Generate(Work):
 
     ragged: ClassVar[bool] = False
     sets: ClassVar[int] = 1  # the weights alone overflow the cache
-    slow_to_compile: ClassVar[bool] = True
+    heft: ClassVar[int] = 2
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -1,10 +1,11 @@
 """A stock post-norm Transformer's weights, run by short functions whose attention can be swapped.
 
-The compiled peers compile one layer and reuse it, as PyTorch's guide to regional compilation advises.
+Most compiled peers compile one layer and reuse it, as PyTorch's guide to regional compilation advises. That costs
+host time for each layer, so a peer that is short of it and has no graphed twin compiles the whole stack.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -25,6 +26,7 @@ class View(NamedTuple):
     longest: int = 0
 
 
+Compile = Literal["", "layer", "stack"]
 # Each takes q, k and v as [batch, length, heads, dim] or, when packed, [tokens, heads, dim].
 Attend = Callable[[Tensor, Tensor, Tensor, View, float], Tensor]
 
@@ -84,7 +86,11 @@ def decoder_layer(layer: Any, x: Tensor, memory: Tensor, attend: Attend, own: Vi
     return layer.norm3(x + layer.dropout3(_feed_forward(layer, x)))
 
 
-def run_stack(stack: nn.TransformerEncoder | nn.TransformerDecoder, compile: bool, x: Tensor, *context: Any) -> Tensor:
+def run_stack(
+    stack: nn.TransformerEncoder | nn.TransformerDecoder, compile: Compile, x: Tensor, *context: Any
+) -> Tensor:
+    if compile == "stack":
+        return compiled(run_stack)(stack, "", x, *context)
     step: Any = encoder_layer if isinstance(stack, nn.TransformerEncoder) else decoder_layer
     step = compiled(step) if compile else step
     for layer in stack.layers:
@@ -92,7 +98,7 @@ def run_stack(stack: nn.TransformerEncoder | nn.TransformerDecoder, compile: boo
     return stack.norm(x) if stack.norm else x
 
 
-def run_padded(model: Any, attend: Attend, compile: bool, sequences: list[Tensor], mask: Any) -> Tensor:
+def run_padded(model: Any, attend: Attend, compile: Compile, sequences: list[Tensor], mask: Any) -> Tensor:
     """`sequences` is the source and, for an encoder-decoder, the target. `mask` hides source keys."""
     source, *target = sequences
     if not target:
@@ -102,7 +108,7 @@ def run_padded(model: Any, attend: Attend, compile: bool, sequences: list[Tensor
     return run_stack(model.decoder, compile, target[0], memory, attend, View(causal=True), View(mask))
 
 
-def run_packed(model: Any, attend: Attend, compile: bool, sequences: list[Tensor], paddings: list[Tensor]) -> Tensor:
+def run_packed(model: Any, attend: Attend, compile: Compile, sequences: list[Tensor], paddings: list[Tensor]) -> Tensor:
     """Gather the real tokens, run every layer on those alone, and scatter the result."""
     places = [(~padding).flatten().nonzero().squeeze(1) for padding in paddings]
     starts = [F.pad((~padding).sum(1).cumsum(0), (1, 0)).int() for padding in paddings]

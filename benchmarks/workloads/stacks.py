@@ -74,11 +74,13 @@ class Encoder(Model):
         return ~x.paddings[0][:, None, None] if self.mask == "padding" else x.near
 
     def padded(self, attend: layers.Attend, compile: bool, mask: Callable[[Inputs], Any]) -> Provider:
-        forward = self.autocast(lambda x: layers.run_padded(x.model, attend, compile, x.sequences, mask(x)))
+        unit: layers.Compile = "layer" if compile else ""
+        forward = self.autocast(lambda x: layers.run_padded(x.model, attend, unit, x.sequences, mask(x)))
         return Provider(forward, compiled=compile)
 
     def packed(self, attend: layers.Attend, compile: bool) -> Provider:
-        forward = self.autocast(lambda x: layers.run_packed(x.model, attend, compile, x.sequences, x.paddings))
+        unit: layers.Compile = "" if not compile else "layer" if self.train or self.dtype == "fp32" else "stack"
+        forward = self.autocast(lambda x: layers.run_packed(x.model, attend, unit, x.sequences, x.paddings))
         return Provider(forward, compiled=compile)
 
     def peers(self) -> dict[str, Provider]:
@@ -110,7 +112,7 @@ class Encoder(Model):
     def exact(self, model: Any, sequences: list[Tensor], x: Inputs) -> Tensor:
         keep = ~x.paddings[0][self.checked, None, None] if self.mask == "padding" else x.near
         attend = layers.plain if self.length <= 2048 else layers.sdpa  # past that, the scores take gigabytes
-        return layers.run_padded(model, attend, False, sequences, keep)
+        return layers.run_padded(model, attend, "", sequences, keep)
 
 
 @dataclass(frozen=True, kw_only=True)

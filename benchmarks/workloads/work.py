@@ -62,7 +62,7 @@ class Work(ABC):
 
     slack: ClassVar[float] = 1  # widens the tolerance for deep models
     sets: ClassVar[int] = 3  # input sets in rotation
-    slow_to_compile: ClassVar[bool] = False
+    heft: ClassVar[int] = 0  # heavier work is compiled sooner and timed later: 1 for a model, 2 for generation
 
     def __post_init__(self) -> None:
         if self.dtype not in DTYPES:

@@ -152,6 +152,11 @@ def test_profile_writes_kernels_and_traces(tmp_path):
         assert json.loads((tmp_path / f"trace-{provider['provider']}.json").read_text())["traceEvents"]
 
 
+def test_profile_takes_several_rows(tmp_path):
+    fusedformer("profile", "add-norm", "feed-forward", "--quick", "--out", tmp_path)
+    assert {path.parent.name for path in tmp_path.glob("*/profile.png")} == {"add-norm", "feed-forward"}
+
+
 def test_pytest_benchmarks_really_times(tmp_path):
     pytest.importorskip("pytest_benchmark")
     command = [sys.executable, "-P", "-m", "pytest", "benchmarks", "-k", "add-norm and 768 and forward"]

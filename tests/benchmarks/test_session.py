@@ -15,10 +15,12 @@ def case_with(*names):
 
 
 def test_failures_become_cells_and_the_others_are_still_timed():
-    case = case_with("default", "slow", "wrong", "raises", "fills-memory", "dies", "compiles")
+    case = case_with("default", "slow", "wrong", "raises", "fills-memory", "dies")
     with closing(Session([case], workers=1, seconds=600, box=0.02)) as session:
-        session.deadline = 0  # no time is left for compiling
-        session.prepare(lambda *_: None)
+        prepared = []
+        session.prepare(lambda _, unit, seconds: prepared.append(session.workers[0].answers))
+        assert prepared[0] == 0 < prepared[1]  # the process died, and its successor did the unit again
+        case.cells += case_with("compiles").cells  # as if no time had been left to compile it
         (finished,) = session.measure()
         cells = {entry["provider"]: entry for entry in records(finished, {})}
 

@@ -24,7 +24,7 @@ class Unruly(AddNorm):
             "wrong": Provider(lambda x: -honest(x)),
             "raises": Provider(lambda x: 1 / 0),
             "fills-memory": Provider(fills_memory, bulky=True),
-            "dies": Provider(lambda x: os._exit(1), bulky=True),
+            "dies": Provider(lambda x: os._exit(1)),
             "hangs": Provider(lambda x: time.sleep(600)),
             "compiles": Provider(honest, compiled=True),
         }
