@@ -12,39 +12,35 @@ import fusedformer as ff
 from fusedformer.benchmarks.tuning.job import Call, Job, product
 from fusedformer.benchmarks.workloads.attention import Attention, Decode
 from fusedformer.benchmarks.workloads.masks import ragged_lengths
+from fusedformer.kernels.attention.problem import PLAN_TILE
 
 Tiles = list[dict[str, Any]]
 
-# (m, n, stages, register cap). The caps fit three programs of 4 warps, or two of 8, on a processor.
+# (m, n, stages, register cap). A cap of 168, 128 or 96 fits three, four or five programs of 4 warps on a processor.
 HALF = {
     ("forward", 64): [
         (64, 64, 3, 0),
-        (64, 64, 2, 168),
-        (64, 128, 2, 0),
+        (64, 64, 3, 128),
+        (64, 64, 2, 128),
+        (64, 32, 3, 96),
         (64, 128, 2, 168),
         (128, 64, 3, 128),
-        (128, 128, 3, 0),
     ],
-    ("forward", 128): [
-        (64, 64, 2, 0),
-        (64, 64, 3, 0),
-        (64, 32, 3, 168),
-        (128, 64, 3, 0),
-        (128, 128, 2, 0),
-        (128, 128, 3, 0),
-    ],
-    ("dq", 64): [(64, 64, 3, 0), (64, 64, 2, 168), (64, 32, 3, 128), (64, 128, 2, 0), (128, 64, 3, 128)],
-    ("dq", 128): [(64, 64, 2, 0), (64, 32, 3, 0), (128, 64, 3, 0), (128, 128, 2, 0)],
-    ("dkv", 64): [(64, 64, 3, 0), (64, 64, 2, 168), (64, 32, 3, 168), (64, 32, 3, 0), (128, 64, 3, 0)],
-    ("dkv", 128): [(64, 64, 2, 0), (64, 32, 3, 0), (128, 64, 3, 0), (128, 32, 3, 0)],
+    ("forward", 128): [(64, 64, 2, 0), (64, 64, 3, 0), (64, 32, 3, 168), (128, 128, 3, 0)],
+    ("dq", 64): [(64, 64, 3, 0), (64, 64, 2, 128), (64, 32, 3, 128), (128, 64, 3, 128)],
+    ("dq", 128): [(64, 64, 2, 0), (64, 32, 3, 0), (64, 32, 2, 168), (128, 64, 3, 0)],
+    ("dkv", 64): [(64, 64, 3, 0), (64, 32, 3, 168), (64, 32, 4, 0)],
+    ("dkv", 128): [(64, 64, 2, 0), (64, 32, 3, 0), (64, 32, 4, 0), (64, 16, 4, 0), (128, 64, 3, 0)],
 }
 FLOAT = {64: [(64, 32, 2, 0), (64, 64, 2, 0), (128, 64, 2, 0)], 128: [(64, 32, 2, 0), (128, 32, 2, 0), (128, 64, 2, 0)]}
 
 
 def tiles(kernel: str, dim: int, precision: str, shape: str) -> Tiles:
     sizes = HALF[kernel, dim] if precision == "half" else FLOAT[dim]
-    switches = product(tma=[False, True], one_loop=[False])
-    if shape.startswith("packed") or shape.endswith("short"):
+    if shape.startswith("sparse"):
+        sizes = [size for size in sizes if max(size[:2]) <= PLAN_TILE]
+    switches = [{"tma": True, "one_loop": False}, {"tma": not shape.startswith("packed"), "one_loop": True}]
+    if shape.endswith("short") or shape == "sparse":
         switches.append({"tma": False, "one_loop": True})
     separate = kernel == "dkv" and precision == "float" and dim == 128
     return [
@@ -57,7 +53,10 @@ def candidates(dim: int, precision: str, shape: str) -> dict[str, Tiles]:
     key = f"attention/{{}}/{precision}/d{dim}/{shape}".format
     chosen = {key(kernel): tiles(kernel, dim, precision, shape) for kernel in ("forward", "dq", "dkv")}
     if "bias" in shape:
-        chosen[key("pairs")] = [{"m": m, "n": n, "warps": m // 16} for m, n in [(64, 32), (64, 64), (128, 64)]]
+        chosen[key("dkv")] += product(
+            m=[64], n=[32], stages=[2, 3], tma=[True], one_loop=[True], separate=[False, True]
+        )
+        chosen[key("pairs")] = product(m=[64], n=[32, 64], registers=[0, 168])
     return chosen
 
 
@@ -97,7 +96,7 @@ def jobs() -> Iterator[Job]:
         for shape, group in works.items():
             for work in group:
                 yield Job(work.label, work.call, candidates(dim, "float" if work.dtype == "fp32" else "half", shape))
-        decoding = product(n=[64, 128], stages=[2, 3, 4], occupancy=[2, 4, 8], warps=[4])
+        decoding = product(n=[32, 64], stages=[3, 4], occupancy=[3, 4, 6], one_loop=[False, True])
         for batch, length in (32, 4096), (1, 65536):
             step = Decode(batch=batch, length=length, heads=32, kv_heads=8, head_dim=dim)
             yield Job(step.label, step.call, {f"attention/decode/half/d{dim}/dense": decoding})

@@ -185,6 +185,8 @@ class Tuner:
             self._drop(contest, candidate, f"too large: {shared} bytes of shared memory")
         elif spill > self.max_spill and not candidate.current:
             self._drop(contest, candidate, f"spills: {spill} bytes")
+        elif any(each.serialized_wgmma for each in built) and not candidate.current:
+            self._drop(contest, candidate, "serialized: the assembler waits for each tensor-core instruction")
 
     def _time(self, contest: Contest, candidates: list[Candidate], lab: Lab, budget_ms: float, rounds: int) -> None:
         for job in list(contest.jobs):

@@ -16,7 +16,7 @@ from fusedformer.kernels.seed import new_dropout
 from fusedformer.kernels.tape.api import taped
 
 from . import fallback
-from .configs import torch_is_faster
+from .configs import TORCH_FASTER, torch_is_faster
 from .mask import Mask, MaskPlan, over_scores
 from .problem import MAX_HEAD_DIM, Problem
 
@@ -136,8 +136,9 @@ def _attend(
             reason = f"head dims are limited to {MAX_HEAD_DIM}, got {max(dim, v_dim)}"
         if not reason and needs_grad(slopes):
             reason = "the kernels give no gradient for alibi_slopes"
-        dense = not (reason or dropout_p or return_lse or return_weights) and plan.keep is None
-        if use_kernels("attention", reason, torch_is_faster(problem) if dense and current_backend() == "auto" else ""):
+        plain = not (reason or dropout_p or return_lse or return_weights) and plan.keep is None
+        torch_faster = plain and fallback.is_plain_sdpa(problem) and torch_is_faster(q, k, v)
+        if use_kernels("attention", reason, TORCH_FASTER if torch_faster else ""):
             return _on_kernels(problem, qkv, plan.keep, dropout_p, return_lse, return_weights)
         if reason and q.is_cuda and current_backend() == "auto" and not torch.compiler.is_compiling():
             warnings.warn(f"attention runs on PyTorch, whose memory may be quadratic in length: {reason}", stacklevel=3)

@@ -102,18 +102,19 @@ def query_gradients(
         stream = dropout_stream(inputs, sizes, sequence, head)
         sums = tl.zeros((cfg.m, cfg.dim_block), tl.float32)
         for EDGE in tl.static_range(1 if cfg.one_loop else 0, 2):
-            following = column_at(inputs, both[EDGE], 0, cfg)
-            for step in range(both[EDGE].steps):
-                column, following = following, column_at(inputs, both[EDGE], step + 1, cfg)
-                k = load_visited(inputs, k_descriptor, sequence, head // cfg.group, column, cfg, EDGE, 0)
-                v = load_visited(inputs, v_descriptor, sequence, head // cfg.group, column, cfg, EDGE, 1)
-                products, dp = row_products(q, k, cfg), row_products(d_out, v, cfg)
-                scores, cap_slope = score_tile(
-                    products, inputs, sizes, sequence, band, both[EDGE], step, head, rows, column, cfg, EDGE
-                )
-                p = probabilities(scores, top[:, None], log_total[:, None], inputs, cfg)
-                ds = score_gradient(p, dropped(dp, inputs, stream, row, column, cfg), delta[:, None], inputs)
-                sums = add_weighted(sums, ds * cap_slope, k, cfg)
+            if both[EDGE].steps > 0:
+                following = column_at(inputs, both[EDGE], 0, cfg)
+                for step in range(both[EDGE].steps):
+                    column, following = following, column_at(inputs, both[EDGE], step + 1, cfg)
+                    k = load_visited(inputs, k_descriptor, sequence, head // cfg.group, column, cfg, EDGE, 0)
+                    v = load_visited(inputs, v_descriptor, sequence, head // cfg.group, column, cfg, EDGE, 1)
+                    products, dp = row_products(q, k, cfg), row_products(d_out, v, cfg)
+                    scores, cap_slope = score_tile(
+                        products, inputs, sizes, sequence, band, both[EDGE], step, head, rows, column, cfg, EDGE
+                    )
+                    p = probabilities(scores, top[:, None], log_total[:, None], inputs, cfg)
+                    ds = score_gradient(p, dropped(dp, inputs, stream, row, column, cfg), delta[:, None], inputs)
+                    sums = add_weighted(sums, ds * cap_slope, k, cfg)
         store_rows(row_pointers(d_q, batch, head, stored), live, sums * inputs.scale, cfg.dim)
 
 
@@ -147,31 +148,31 @@ def key_gradients(
         both = walks(inputs, sizes, batch, head, row, bounds, cfg)
         stream = dropout_stream(inputs, sizes, sequence, head)
         for EDGE in tl.static_range(1 if cfg.one_loop else 0, 2):
-            following = column_at(inputs, both[EDGE], 0, cfg)
-            for step in range(both[EDGE].steps):
-                column, following = following, column_at(inputs, both[EDGE], step + 1, cfg)
-                q = load_visited(inputs, q_descriptor, sequence, head, column, cfg, EDGE, 0)
-                d_out = load_visited(inputs, d_out_descriptor, sequence, head, column, cfg, EDGE, 1)
-                numbers = row_numbers(sizes, sequence, head, column) + tl.arange(0, cfg.n)
-                top, log_total, delta = load_row_terms(row_terms, numbers, present(sequence, column, cfg, EDGE))
-                products = row_products(k, q, cfg)
-                if d_k is not None:
-                    dp = row_products(v, d_out, cfg)
-                scores, cap_slope = score_tile(
-                    products, inputs, sizes, sequence, band, both[EDGE], step, head, rows, column, cfg, EDGE
-                )
-                p = probabilities(scores, top[None, :], log_total[None, :], inputs, cfg)
-                if d_v is not None:
-                    v_sums = add_weighted(v_sums, dropped(p, inputs, stream, row, column, cfg), d_out, cfg)
-                if d_k is not None:
-                    ds = score_gradient(p, dropped(dp, inputs, stream, row, column, cfg), delta[None, :], inputs)
-                    k_sums = add_weighted(k_sums, ds * cap_slope, q, cfg)
+            if both[EDGE].steps > 0:
+                following = column_at(inputs, both[EDGE], 0, cfg)
+                for step in range(both[EDGE].steps):
+                    column, following = following, column_at(inputs, both[EDGE], step + 1, cfg)
+                    q = load_visited(inputs, q_descriptor, sequence, head, column, cfg, EDGE, 0)
+                    d_out = load_visited(inputs, d_out_descriptor, sequence, head, column, cfg, EDGE, 1)
+                    numbers = row_numbers(sizes, sequence, head, column) + tl.arange(0, cfg.n)
+                    top, log_total, delta = load_row_terms(row_terms, numbers, present(sequence, column, cfg, EDGE))
+                    products = row_products(k, q, cfg)
+                    if d_k is not None:
+                        dp = row_products(v, d_out, cfg)
+                    scores, cap_slope = score_tile(
+                        products, inputs, sizes, sequence, band, both[EDGE], step, head, rows, column, cfg, EDGE
+                    )
+                    p = probabilities(scores, top[None, :], log_total[None, :], inputs, cfg)
+                    if d_v is not None:
+                        v_sums = add_weighted(v_sums, dropped(p, inputs, stream, row, column, cfg), d_out, cfg)
+                    if d_k is not None:
+                        ds = score_gradient(p, dropped(dp, inputs, stream, row, column, cfg), delta[None, :], inputs)
+                        k_sums = add_weighted(k_sums, ds * cap_slope, q, cfg)
 
-    # Keys past the length were never masked above; each spoils only its own row.
+    if inputs.key_lengths is not None:  # keys past the length were never masked above; each spoils only its own row
+        k_sums, v_sums = tl.where(live, k_sums, 0.0), tl.where(live, v_sums, 0.0)
     room = rows < sequence.key_room
     if d_k is not None:
-        k_sums = tl.where(live, k_sums * inputs.scale, 0.0)
-        store_rows(row_pointers(d_k, batch, kv_head, stored), room, k_sums, cfg.dim)
+        store_rows(row_pointers(d_k, batch, kv_head, stored), room, k_sums * inputs.scale, cfg.dim)
     if d_v is not None:
-        v_sums = tl.where(live, v_sums * inputs.dropout.gain, 0.0)
-        store_rows(row_pointers(d_v, batch, kv_head, stored), room, v_sums, cfg.v_dim)
+        store_rows(row_pointers(d_v, batch, kv_head, stored), room, v_sums * inputs.dropout.gain, cfg.v_dim)

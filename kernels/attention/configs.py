@@ -3,13 +3,13 @@
 from typing import Literal, NamedTuple
 
 import torch
+from torch import Tensor
 
 from fusedformer.kernels.arguments import needs_grad, next_power_of_2
-from fusedformer.kernels.device import Target, kernel_target
+from fusedformer.kernels.device import Target, target
 from fusedformer.kernels.tuned import tuned
 
-from .fallback import is_plain_causal
-from .problem import Problem
+from .problem import MAX_HEAD_DIM, Problem
 
 Kernel = Literal["forward", "decode", "dq", "dkv", "pairs"]
 SHORT = 1024  # up to this many keys, a program's start-up counts as much as its loop
@@ -21,11 +21,10 @@ class Tile(NamedTuple):
     warps: int
     stages: int
     tma: bool = False  # read the visited tiles through tensor descriptors
-    one_loop: bool = False  # mask every tile rather than start a second pipeline
+    one_loop: bool = False  # branch round the mask in one loop, rather than start a second pipeline for the edge tiles
     registers: int = 0  # a cap that lets one more program share a processor; 0 for none
     separate: bool = False  # "dkv": one launch for dK and one for dV, with half the accumulators each
     occupancy: int = 8  # "decode": programs to make for each processor
-    fma: bool = True
 
 
 def block_dim(dim: int) -> int:
@@ -90,23 +89,23 @@ def _default(kernel: Kernel, row_bytes: int, problem: Problem, gpu: Target) -> T
 
 
 class Routing(NamedTuple):
-    torch_from: int = 0  # PyTorch measured faster from this many keys up; 0 for never
+    torch_from: int = 0  # PyTorch measured faster from this many queries up; 0 for never
 
 
-def torch_is_faster(problem: Problem) -> str:
-    """Why `auto` hands this call, which has no dropout and no mask tensor, to PyTorch's fused kernels; or ""."""
-    q, k = problem.q, problem.k
-    extras = (problem.bias, problem.sinks, problem.slopes, problem.softcap)
-    if not q.is_cuda or q.dtype == torch.float32 or problem.scale <= 0 or any(x is not None for x in extras):
-        return ""
+TORCH_FASTER = "PyTorch's kernel is faster for dense half precision"
+_UNMEASURED = {False: Routing(0), True: Routing(128)}  # by whether the head dim is above 64
+
+
+def torch_is_faster(q: Tensor, k: Tensor, v: Tensor) -> bool:
+    """For a call with nothing but a positive scale and perhaps SDPA's `is_causal`."""
     dim = q.shape[3]
-    if dim % 8 or dim != problem.v.shape[3] or not (problem.intervals.is_everything() or is_plain_causal(problem)):
-        return ""
-    start = _torch_from(q.device, dim > 64, needs_grad(q, k, problem.v))
-    return "PyTorch's kernel is faster for dense half precision" if start and q.shape[2] >= start else ""
+    if not q.is_cuda or q.element_size() != 2 or dim % 8 or dim > MAX_HEAD_DIM or dim != v.shape[3]:
+        return False
+    return 0 < _torch_from(q.device, dim > 64, needs_grad(q, k, v)) <= q.shape[2]
 
 
 @torch.compiler.assume_constant_result
 def _torch_from(device: torch.device, wide: bool, train: bool) -> int:
     key = f"attention/auto/d{128 if wide else 64}/{'train' if train else 'forward'}"
-    return tuned(kernel_target(torch.empty(0, device=device)), key, Routing(128 if wide else 0)).torch_from
+    gpu = target(device)
+    return tuned(gpu, key, _UNMEASURED[wide]).torch_from if gpu else 0

@@ -112,25 +112,33 @@ def _geometry(problem: Problem) -> tuple[Tensor, list[Tensor]]:
     return position, conditions
 
 
-def is_plain_causal(problem: Problem) -> bool:
-    """Whether the intervals are exactly SDPA's `is_causal`."""
+def is_plain_sdpa(problem: Problem) -> bool:
+    """Whether SDPA needs no mask tensor for this, only perhaps `is_causal`."""
     intervals = problem.intervals
+    if problem.bias is not None or not _fits_sdpa(problem):
+        return False
     offset = problem.k.shape[2] - problem.q.shape[2] if intervals.offset is None else intervals.offset
     others = (intervals.left, intervals.offsets, intervals.key_lengths, intervals.cu_queries)
-    return intervals.right == 0 and offset == 0 and all(x is None for x in others)
+    return intervals.is_everything() or (intervals.right == 0 and offset == 0 and all(x is None for x in others))
+
+
+def _fits_sdpa(problem: Problem) -> bool:
+    q, k, v, bias = problem[:4]
+    if problem.sinks is not None or problem.slopes is not None or problem.softcap is not None:
+        return False
+    # Its fused kernels give NaN for a scale from 0 down, and wrong gradients for rows of huge negative bias.
+    return problem.scale > 0 and k.numel() > 0 and (bias is None or not needs_grad(q, k, v, bias))
 
 
 def _attend_block(problem: Problem, keep: Tensor | None, dropout_p: float, lse: bool, weights: bool) -> Result:
     q, k, v, bias = problem.q, problem.k, problem.v, problem.bias
-    extras = lse or weights or any(x is not None for x in (problem.sinks, problem.slopes, problem.softcap))
-    # SDPA's fused kernels give NaN for a scale from 0 down, and wrong gradients for rows of huge negative bias.
-    fused = not extras and problem.scale > 0 and k.numel() > 0 and (bias is None or not needs_grad(q, k, v, bias))
+    fused = not (lse or weights) and _fits_sdpa(problem)
 
     def sdpa(mask: Tensor | None, causal: bool) -> Tensor:
         grouped = True if q.shape[1] != k.shape[1] else False  # noqa: SIM210 - a symbolic bool would not do
         return F.scaled_dot_product_attention(q, k, v, mask, dropout_p, causal, scale=problem.scale, enable_gqa=grouped)
 
-    if fused and bias is None and keep is None and (problem.intervals.is_everything() or is_plain_causal(problem)):
+    if fused and keep is None and is_plain_sdpa(problem):
         return Result(sdpa(None, problem.intervals.right is not None), None, None)
     position, conditions = _geometry(problem)
     for condition in conditions:

@@ -20,7 +20,7 @@ from .signature import count_slots, launch_sweep, readable, view
 
 MAX_SPLITS = tl.constexpr(128)
 _DECODE_QUERIES = 32
-_MIN_SPLIT_KEYS = 256
+_MIN_SPLIT_KEYS = 128
 
 
 @opaque("out", "softmax", "lse")
@@ -67,20 +67,12 @@ def _finite(top: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _softmax_step(scores: tl.tensor, top: tl.tensor, excess: tl.tensor, to_log2: tl.tensor, cfg: tl.constexpr) -> tuple:
-    """p = 2 ** ((scores - new top) * to_log2 + new excess), and the factor that brings earlier sums in line."""
+def _softmax_step(scores: tl.tensor, top: tl.tensor, to_log2: tl.tensor) -> tuple:
+    """Unnormalised p, the rows' new top, and the factor that brings earlier sums in line with it."""
     new_top = tl.maximum(top, tl.max(scores, axis=1))
     shift = _finite(new_top)
-    if cfg.natural or not cfg.fma:
-        p, new_excess = tl.exp2((scores - shift[:, None]) * to_log2), excess
-    else:
-        # One multiply-add a score. Rounding the product leaves the row an excess, which would overflow for huge
-        # scores; those are whole numbers and one-hot, so an exact power of two stands in for their factor.
-        exact = (tl.cast(to_log2, tl.float32).to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
-        factor = tl.where(tl.abs(shift * to_log2) < 2.0**24, to_log2, 2 * exact)
-        product = shift * factor
-        p, new_excess = tl.exp2(tl.fma(scores, factor[:, None], -product[:, None])), tl.fma(shift, factor, -product)
-    return p, new_top, new_excess, tl.exp2((top - shift) * to_log2 + (new_excess - excess))
+    # Subtracting first is exact for huge scores, and measures no slower than one multiply-add.
+    return tl.exp2((scores - shift[:, None]) * to_log2), new_top, tl.exp2((top - shift) * to_log2)
 
 
 @triton.jit
@@ -88,7 +80,6 @@ def _finish(
     sums: tl.tensor,
     top: tl.tensor,
     total: tl.tensor,
-    excess: tl.tensor,
     inputs: tl.tuple,
     sizes: tl.tuple,
     sequence: tl.tuple,
@@ -111,7 +102,7 @@ def _finish(
     store_rows(pointers, live[:, None], sums * (gain / total)[:, None], cfg.v_dim)
 
     numbers = row_numbers(sizes, sequence, head, queries)
-    top, log_total = _finite(top), tl.log2(total) - excess
+    top, log_total = _finite(top), tl.log2(total)
     if lse is not None:
         natural = top if cfg.natural else top * inputs.scale
         tl.store(lse + numbers, tl.where(blind, float("-inf"), natural + log_total / LOG2_E), mask=live)
@@ -161,29 +152,30 @@ def attend_rows(
 
     sums = tl.zeros((cfg.m, cfg.v_block), tl.float32)
     top = tl.full((cfg.m,), float("-inf"), tl.float32)
-    total, excess = tl.zeros((cfg.m,), tl.float32), tl.zeros((cfg.m,), tl.float32)
+    total = tl.zeros((cfg.m,), tl.float32)
     for EDGE in tl.static_range(1 if cfg.one_loop else 0, 2):
-        following = column_at(inputs, both[EDGE], 0, cfg)
-        for step in range(both[EDGE].steps):
-            column, following = following, column_at(inputs, both[EDGE], step + 1, cfg)
-            k = load_visited(inputs, k_descriptor, sequence, head // cfg.group, column, cfg, EDGE, 0)
-            v = load_visited(inputs, v_descriptor, sequence, head // cfg.group, column, cfg, EDGE, 1)
-            products = row_products(q, k, cfg)
-            scores = score_tile(
-                products, inputs, sizes, sequence, band, both[EDGE], step, row_heads, rows, column, cfg, EDGE
-            )[0]
-            p, top, excess, decay = _softmax_step(scores, top, excess, inputs.to_log2, cfg)
-            total = total * decay + tl.sum(p, axis=1)
-            sums = add_weighted(sums * decay[:, None], dropped(p, inputs, stream, start, column, cfg), v, cfg)
+        if both[EDGE].steps > 0:  # or the path round an empty loop makes the assembler serialize the dots
+            following = column_at(inputs, both[EDGE], 0, cfg)
+            for step in range(both[EDGE].steps):
+                column, following = following, column_at(inputs, both[EDGE], step + 1, cfg)
+                k = load_visited(inputs, k_descriptor, sequence, head // cfg.group, column, cfg, EDGE, 0)
+                v = load_visited(inputs, v_descriptor, sequence, head // cfg.group, column, cfg, EDGE, 1)
+                products = row_products(q, k, cfg)
+                scores = score_tile(
+                    products, inputs, sizes, sequence, band, both[EDGE], step, row_heads, rows, column, cfg, EDGE
+                )[0]
+                p, top, decay = _softmax_step(scores, top, inputs.to_log2)
+                total = total * decay + tl.sum(p, axis=1)
+                sums = add_weighted(sums * decay[:, None], dropped(p, inputs, stream, start, column, cfg), v, cfg)
 
     if partials is None:
-        _finish(sums, top, total, excess, inputs, sizes, sequence, heads, queries, (out, softmax, lse), cfg)
+        _finish(sums, top, total, inputs, sizes, sequence, heads, queries, (out, softmax, lse), cfg)
     else:
-        live, undo = queries < sequence.queries, tl.exp2(-excess)
+        live = queries < sequence.queries
         partials += (row_numbers(sizes, sequence, heads, queries) * (splits >> 2) + split) * (cfg.v_dim + 8)
-        store_rows(partials[:, None], (live & (total != 0))[:, None], sums * undo[:, None], cfg.v_dim)
+        store_rows(partials[:, None], (live & (total != 0))[:, None], sums, cfg.v_dim)
         tl.store(partials + cfg.v_dim, top, mask=live)
-        tl.store(partials + cfg.v_dim + 1, total * undo, mask=live)
+        tl.store(partials + cfg.v_dim + 1, total, mask=live)
 
 
 @triton.jit
@@ -217,4 +209,4 @@ def merge_splits(
         totals += weight * total
     row = tl.zeros((1,), tl.int32)
     sums, total = tl.sum(sums, axis=0, keep_dims=True), tl.sum(totals, axis=0)
-    _finish(sums, top + row, total, 0.0, inputs, sizes, sequence, head + row, query + row, (out, softmax, lse), cfg)
+    _finish(sums, top + row, total, inputs, sizes, sequence, head + row, query + row, (out, softmax, lse), cfg)

@@ -9,7 +9,7 @@ A tile is hidden, full (nothing to apply) or partial. A strip is one row of tile
     [3n + 1, 4n + 2)  the same for partial tiles
 
 The counts let a kernel cut both lists to an interval of keys without a search. A bool mask's partial tiles are
-also packed to `hidden_bits`: [batch, heads, query tiles, key tiles, 2 (by query, by key), 128, 4 words].
+also packed to `hidden_bits`: [batch, heads, query tiles, key tiles, 2 (by query, by key), 64, 2 words].
 """
 
 import torch
@@ -61,7 +61,7 @@ def plan_mask(mask: Tensor, tiles: Tiles, alone: bool) -> None:
     extents = (pin(rows if rows > 1 else PLAN_TILE), columns if columns > 1 else PLAN_TILE)
     source = mask.view(torch.uint8) if mask.dtype == torch.bool else mask
     outputs = (kinds, tiles.hidden_bits, peaks)
-    launch(classify_tiles, kinds.shape[0], device, source, strides, shape, *extents, *outputs, sunk, warps=8)
+    launch(classify_tiles, kinds.shape[0], device, source, strides, shape, *extents, *outputs, sunk)
     if peaks is not None:
         launch(settle_sunk_tiles, matrices * q_tiles, device, kinds, peaks, pin(k_tiles), sunk / 9)
     launch(list_tiles, matrices * (q_tiles + k_tiles), device, kinds, tiles.by_query, tiles.by_key, shape, warps=1)

@@ -8,7 +8,7 @@ from fusedformer.kernels.seed import Dropout
 
 MAX_LENGTH = 2**27  # positions and window bounds then add up within int32
 MAX_HEAD_DIM = 256
-PLAN_TILE = 128
+PLAN_TILE = 64  # no tile of a planned call is larger
 
 
 class Intervals(NamedTuple):

@@ -48,6 +48,8 @@ class Walk(NamedTuple):
     strip: tl.tensor  # offset into `inputs.strips`
     bits: tl.tensor  # offset of the strip's first tile in `inputs.hidden_bits`
     bits_stride: tl.tensor
+    inner: tl.tensor  # the band shows every row all the columns from here to `inner_end`
+    inner_end: tl.tensor
 
 
 @triton.jit
@@ -170,13 +172,16 @@ def walks(
     bounds: tl.tuple,
     cfg: tl.constexpr,
 ) -> tuple:
-    """The walk over tiles that need no mask, and the walk over the others."""
+    """The walk over tiles that need no mask, and the walk over the others: with `cfg.one_loop`, over all."""
     first, inner, inner_end, end = bounds
     inner = _clamp(inner, first, end)
-    inner_end = inner if cfg.one_loop else _clamp(inner_end, inner, end)
+    inner_end = _clamp(inner_end, inner, end)
+    clear = (inner * cfg.n, inner_end * cfg.n)
+    if cfg.one_loop:
+        inner_end = inner
     if inputs.strips is None:
-        full = Walk(inner_end - inner, inner, 0, 0, 0, 0, 0, 0, 0)
-        edge = Walk(end - first - full.steps, first, inner - first, full.steps, 0, 0, 0, 0, 0)
+        full = Walk(inner_end - inner, inner, 0, 0, 0, 0, 0, 0, 0, *clear)
+        edge = Walk(end - first - full.steps, first, inner - first, full.steps, end, 0, 0, 0, 0, *clear)
     else:
         matrix = tl.minimum(batch, sizes.plan_batch - 1) * sizes.plan_heads + tl.minimum(head, sizes.plan_heads - 1)
         strips = sizes.plan_k_tiles if cfg.by_key else sizes.plan_q_tiles
@@ -191,8 +196,8 @@ def walks(
         c, d = _rank(before, inner_end, count, cfg), _rank(before, end, count, cfg)
         e, f = _rank(before + count + 1, first, count, cfg), _rank(before + count + 1, end, count, cfg)
         cut = b - a + d - c  # full in the plan, but crossed by the band
-        full = Walk(c - b, b, 0, 0, 0, 0, strip, 0, 0)
-        edge = Walk(cut + f - e, a, b - a, c - b, cut, count * cfg.span + e - d, strip, bits, bits_stride)
+        full = Walk(c - b, b, 0, 0, 0, 0, strip, 0, 0, *clear)
+        edge = Walk(cut + f - e, a, b - a, c - b, cut, count * cfg.span + e - d, strip, bits, bits_stride, *clear)
     return full, edge
 
 
@@ -214,7 +219,38 @@ def _bits_from(first: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def visible(
+def _hidden_words(
+    inputs: tl.tuple, walk: tl.tuple, step: tl.tensor, rows: tl.tensor, column: tl.tensor, cfg: tl.constexpr
+) -> tl.tensor:
+    """The plan's bits for a tile, [m, words]; zero if it is not a partial one."""
+    COUNT: tl.constexpr = max(cfg.n // 32, 1)
+    words = tl.multiple_of(column % TILE // 32, COUNT) + tl.arange(0, COUNT)[None, :]
+    tile = inputs.hidden_bits + walk.bits + column // cfg.n // cfg.span * walk.bits_stride
+    hidden = tl.load(tile + rows % TILE * WORDS + words, mask=step + 0 * words >= walk.partial_step, other=0)
+    return hidden >> column % 32 if cfg.n < 32 else hidden
+
+
+@triton.jit
+def _visible(band: tl.tuple, hidden: tl.tensor, rows: tl.tensor, column: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
+    first = rows + band.low - column
+    end = (tl.minimum(rows + band.high + 1, band.columns) if cfg.has_high else band.columns) - column
+    if hidden is None:
+        lanes = tl.arange(0, cfg.n)[None, :]
+        seen = (lanes >= first) & (lanes < end) if cfg.has_low else lanes < end
+    else:  # the band joins the words, which leaves one test for each score
+        starts = 32 * tl.arange(0, hidden.shape[1])[None, :]
+        hidden |= _bits_from(end - starts)
+        if cfg.has_low:
+            hidden |= ~_bits_from(first - starts)
+        # Bits 1 and 2 of a lane choose the thread. Shifting by those first leaves each thread constant masks.
+        lanes = tl.arange(0, min(cfg.n, 32))[None, None, :]
+        seen = tl.reshape((hidden[:, :, None] >> (lanes & 6)) & (1 << (lanes & 25)), (cfg.m, cfg.n)) == 0
+    return seen
+
+
+@triton.jit
+def hide(
+    scores: tl.tensor,
     inputs: tl.tuple,
     band: tl.tuple,
     walk: tl.tuple,
@@ -223,24 +259,8 @@ def visible(
     column: tl.tensor,
     cfg: tl.constexpr,
 ) -> tl.tensor:
-    """Bool, broadcasting to [m, n], for `rows` [m, 1] and the tile that starts at `column`."""
-    first = rows + band.low - column
-    end = (tl.minimum(rows + band.high + 1, band.columns) if cfg.has_high else band.columns) - column
-    if inputs.hidden_bits is None:
-        lanes = tl.arange(0, cfg.n)[None, :]
-        seen = (lanes >= first) & (lanes < end) if cfg.has_low else lanes < end
-    else:  # the band joins the words, which leaves one test for each score
-        LANES: tl.constexpr = min(cfg.n, 32)
-        words = tl.arange(0, cfg.n // LANES)[None, :]
-        tile = inputs.hidden_bits + walk.bits + column // cfg.n // cfg.span * walk.bits_stride
-        word = tl.multiple_of(column % TILE // 32, cfg.n // LANES)
-        hidden = tl.load(tile + word + rows % TILE * WORDS + words, mask=tl.cast(step, tl.int32) + 0 * words >= walk.partial_step, other=0)
-        if cfg.n < 32:
-            hidden >>= column % 32
-        hidden |= _bits_from(end - 32 * words)
-        if cfg.has_low:
-            hidden |= ~_bits_from(first - 32 * words)
-        # Bits 1 and 2 of a lane choose the thread. Shifting by those first leaves each thread constant masks.
-        lanes = tl.arange(0, LANES)[None, None, :]
-        seen = tl.reshape((hidden[:, :, None] >> (lanes & 6)) & (1 << (lanes & 25)), (cfg.m, cfg.n)) == 0
-    return seen
+    """`scores` with -inf where `rows` [m, 1] do not see the tile that starts at `column`."""
+    hidden = None if inputs.hidden_bits is None else _hidden_words(inputs, walk, step, rows, column, cfg)
+    if not cfg.one_loop or (column < walk.inner) | (column >= walk.inner_end) | (step >= walk.partial_step):
+        scores = tl.where(_visible(band, hidden, rows, column, cfg), scores, float("-inf"))
+    return scores

@@ -6,7 +6,7 @@ import triton.language as tl
 from fusedformer.kernels.dropout import keep_tile, open_stream
 
 from .memory import row_pointers
-from .ranges import visible
+from .ranges import hide
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 
@@ -21,18 +21,23 @@ def _tanh(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _load_bias(
-    inputs: tl.tuple, sequence: tl.tuple, head: tl.tensor, i: tl.tensor, j: tl.tensor, cfg: tl.constexpr
+    inputs: tl.tuple, sequence: tl.tuple, head: tl.tensor, rows: tl.tensor, column: tl.tensor, cfg: tl.constexpr
 ) -> tl.tensor:
-    # Queries past the end repeat the last; whoever owns them stores nothing.
-    rows = sequence.q_start + tl.minimum(i, sequence.queries - 1) if cfg.bias_by_query else 0
-    pointers = row_pointers(inputs.bias, sequence.batch, head, rows)
-    if not cfg.bias_by_key:
-        bias = tl.load(pointers)
-    elif inputs.cu_keys is not None:
-        bias = tl.load(pointers + sequence.k_start + j, mask=j < sequence.key_room, other=0.0)
-    else:  # rows are padded to 8, and a mask in such steps keeps the loads wide
-        bias = tl.load(pointers + j, mask=j < (sequence.key_room + 7) // 8 * 8, other=0.0)
-    return bias.to(tl.float32)
+    """The tile's address is a part that loops keep, plus one scalar that moves with `column`."""
+    bias, lanes = inputs.bias, tl.arange(0, cfg.n)[None, :]
+    # Rows are padded to 8, and a mask in such steps keeps the loads wide. Documents start anywhere.
+    keys = (sequence.key_room + 7) // 8 * 8 if inputs.cu_keys is None else sequence.key_room
+    if not cfg.bias_by_query:
+        pointers, live = row_pointers(bias, sequence.batch, head, 0) + tl.zeros((1, 1), tl.int32), True
+    elif cfg.by_key:
+        pointers = row_pointers(bias, sequence.batch, head, sequence.q_start + column)
+        pointers, live = pointers + lanes * ((bias.row >> 3) * 8), lanes < sequence.queries - column
+    else:
+        pointers, live = row_pointers(bias, sequence.batch, head, sequence.q_start + rows), rows < sequence.queries
+    if cfg.bias_by_key:
+        j = rows if cfg.by_key else tl.multiple_of(column, cfg.n) + lanes
+        pointers, live = pointers + (j if inputs.cu_keys is None else sequence.k_start + j), (j < keys) & live
+    return tl.load(pointers, mask=live, other=0.0).to(tl.float32)
 
 
 @triton.jit
@@ -51,22 +56,22 @@ def score_tile(
     EDGE: tl.constexpr,
 ) -> tuple:
     """Scores from q . k for `rows` [m, 1], -inf where hidden; and the soft cap's slope."""
-    columns = tl.multiple_of(column, cfg.n) + tl.arange(0, cfg.n)[None, :]
-    i, j = (columns, rows) if cfg.by_key else (rows, columns)
     scores, factor, addend, cap_slope = products, inputs.scale, 0.0, 1.0
     if inputs.softcap is not None:
         scores, factor = _tanh(scores * (inputs.scale / inputs.softcap)), inputs.softcap
         cap_slope = 1 - scores * scores
     if inputs.bias is not None and (EDGE or not cfg.bias_planned):
-        addend = _load_bias(inputs, sequence, head, i, j, cfg)
+        addend = _load_bias(inputs, sequence, head, rows, column, cfg)
     if inputs.slopes is not None:
+        columns = column + tl.arange(0, cfg.n)[None, :]
+        i, j = (columns, rows) if cfg.by_key else (rows, columns)
         slope = tl.load(inputs.slopes + sequence.batch * sizes.slope_stride + head).to(tl.float32)
         addend -= slope * tl.abs((i + sequence.offset - j).to(tl.float32))
     if cfg.natural:
         # A bare product would be fused into the later `score - top`, and a huge score would differ from itself.
         scores = tl.fma(scores, factor, addend)
     if EDGE:
-        scores = tl.where(visible(inputs, band, walk, step, rows, column, cfg), scores, float("-inf"))
+        scores = hide(scores, inputs, band, walk, step, rows, column, cfg)
     return scores, cap_slope
 
 

@@ -8,17 +8,17 @@ from torch import Tensor
 from torch.nn.attention.bias import CausalBias, CausalVariant
 
 from fusedformer.kernels.arguments import autocast, autocast_dtype, check_floating
-from fusedformer.kernels.backend import is_plain, use_kernels
+from fusedformer.kernels.backend import current_backend, is_plain, note_path, use_kernels
 from fusedformer.kernels.tape.api import taped
 
 from .api import attention
+from .configs import TORCH_FASTER, torch_is_faster
 from .mask import Mask
 
 _TOP_LEFT = Mask(causal=True, q_offset=0)
 _LOWER_RIGHT = Mask(causal=True)
 
 
-@taped
 def scaled_dot_product_attention(
     query: Tensor,
     key: Tensor,
@@ -31,6 +31,30 @@ def scaled_dot_product_attention(
     enable_gqa: bool = False,
 ) -> Tensor:
     """PyTorch's signature and meaning. `is_causal` and `attn_mask` together intersect."""
+    # Decided before any translation, so that handing a call to PyTorch costs next to nothing.
+    if attn_mask is None and not dropout_p and (scale is None or scale > 0) and _goes_to_torch(query, key, value):
+        note_path("attention", TORCH_FASTER)
+        return F.scaled_dot_product_attention(query, key, value, is_causal=is_causal, scale=scale)
+    return _translate(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
+
+
+def _goes_to_torch(query: Tensor, key: Tensor, value: Tensor) -> bool:
+    if current_backend() != "auto" or not (type(query) is type(key) is type(value) is Tensor) or query.is_nested:
+        return False
+    return query.dim() == 4 and query.shape == key.shape == value.shape and torch_is_faster(query, key, value)
+
+
+@taped
+def _translate(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None,
+    dropout_p: float,
+    is_causal: bool,
+    scale: float | None,
+    enable_gqa: bool,
+) -> Tensor:
     for name, x in ("query", query), ("key", key), ("value", value):
         check_floating(name, x)
         if x.dim() < 2:

@@ -93,7 +93,6 @@ class Settings(NamedTuple):
     span: int  # visited tiles for each tile of the plan
     first_stride: int  # row strides of the two visited tensors, or 0 to read them at run time
     second_stride: int
-    fma: bool
 
 
 def aligned(x: Tensor) -> Tensor:
@@ -218,7 +217,6 @@ def launch_sweep(
         bias is not None and bias.shape[0] == 1 and bias.shape[1] > 1,
         span,
         *map(_fixed_stride, visited),
-        tile.fma,
     )
     arguments = (
         inputs,

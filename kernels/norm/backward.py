@@ -77,7 +77,8 @@ def norm_backward(
             d_weight += tl.sum(g * normed, 0)
             d_bias += tl.sum(g, 0)
             if weight is not None:
-                g *= gain if cfg.columns <= HELD_COLUMNS else load_parameter(weight, cfg)
+                # Rounded here: fused into `g - shift`, the product would not cancel its own mean.
+                g = tl.fma(g, gain if cfg.columns <= HELD_COLUMNS else load_parameter(weight, cfg), 0.0)
             if cfg.centered:
                 along, shift = row_means(g * normed, g, cfg)
                 g -= shift[:, None]

@@ -127,7 +127,7 @@ def test_packed_projection_gets_one_gradient():
     assert self_attention(packed).is_contiguous()
 
 
-@pytest.mark.parametrize("tile", [{"tma": True, "m": 128, "n": 32, "warps": 8}, {"one_loop": True, "m": 64, "n": 16}])
+@pytest.mark.parametrize("tile", [{"tma": True, "m": 64, "n": 32, "warps": 4}, {"one_loop": True, "m": 64, "n": 16}])
 @pytest.mark.parametrize("documents", [False, True])
 def test_results_do_not_depend_on_the_tile(tile, documents):
     keep = torch.rand(200, 200, device=DEVICE) < torch.arange(200, device=DEVICE) // 128 * 0.5 + 0.5

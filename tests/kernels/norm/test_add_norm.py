@@ -67,7 +67,7 @@ def test_every_input_at_once(dtype, norm, return_sum):
 
 @pytest.mark.parametrize("width", [1, 3, 100, 1025, MAX_WIDTH])
 def test_widths(width):
-    check_add_norm(tensors(3, width), return_sum=True, eps=0.1)  # at width 1, eps is the whole variance
+    check_add_norm(tensors(3, width), return_sum=True)
 
 
 @pytest.mark.parametrize("options", [{"also_as": BF16}, {"out_dtype": BF16, "return_sum": True}, {"also_as": FP32}])
