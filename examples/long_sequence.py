@@ -31,14 +31,11 @@ class Layer(nn.Module):
         return self.out(out.transpose(1, 2).flatten(2))
 
 
-def main() -> None:
-    on_gpus = torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"])
-    device = torch.device(f"cuda:{os.environ['LOCAL_RANK']}" if on_gpus else "cpu")
-    dist.init_process_group("nccl" if on_gpus else "gloo", device_id=device if on_gpus else None)
+def train(device: torch.device) -> None:
     rank, ranks = dist.get_rank(), dist.get_world_size()
 
     torch.manual_seed(0)  # every rank makes the same sequence, and keeps its own piece
-    whole = torch.randn(1, ranks * (32768 if on_gpus else 1024), WIDTH, device=device)
+    whole = torch.randn(1, ranks * (32768 if device.type == "cuda" else 1024), WIDTH, device=device)
     piece = whole.chunk(ranks, dim=1)[rank]
     layer = Layer().to(device)
     with torch.no_grad():
@@ -56,7 +53,14 @@ def main() -> None:
         dist.all_reduce(total)
         if rank == 0:
             print(f"step {step}: loss {total / ranks:.4f}")
-    dist.destroy_process_group()
+
+
+def main() -> None:
+    on_gpus = torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"])
+    device = torch.device(f"cuda:{os.environ['LOCAL_RANK']}" if on_gpus else "cpu")
+    dist.init_process_group("nccl" if on_gpus else "gloo", device_id=device if on_gpus else None)
+    train(device)
+    dist.destroy_process_group()  # after the DDP model is gone: freeing that last can hang gloo
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Two real processes on gloo over loopback. They start once, run every check, and report each by name."""
 
+import gc
 import os
 import subprocess
 import sys
@@ -153,6 +154,7 @@ def run_rank(rank, folder):
         except BaseException:
             outcome = traceback.format_exc()
         (folder / f"{name}.{rank}").write_text(outcome)
+    gc.collect()  # freeing a DDP model after its group can hang gloo
     dist.destroy_process_group()
 
 
@@ -161,7 +163,7 @@ def outcomes(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
     settings = {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1", "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
     settings["PYTHONPATH"] = os.pathsep.join([str(Path(__file__).parents[1]), *sys.path])
-    subprocess.run([sys.executable, "-P", __file__, folder], env=os.environ | settings, check=True, timeout=600)
+    subprocess.run([sys.executable, "-P", __file__, folder], env=os.environ | settings, check=True, timeout=300)
     return folder
 
 

@@ -90,7 +90,7 @@ def test_deterministic_mode_repeats_to_the_bit(family, monkeypatch):
     torch.testing.assert_close(first, second, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("family", ["bert", "t5", "mixtral"])
+@pytest.mark.parametrize("family", ["bert", pytest.param("t5", marks=pytest.mark.gpu), "mixtral"])
 def test_compiles_into_one_graph_for_every_length(family):
     torch.compiler.reset()
     eager = build(family, use_cache=False, **{"sliding_window": 4} if family == "mixtral" else {})

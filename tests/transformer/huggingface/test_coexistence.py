@@ -201,7 +201,7 @@ def test_experts_can_be_chosen_at_load_time():
         assert_same(real_logits(loaded, inputs), real_logits(eager, inputs))
 
 
-def test_importing_fusedformer_first_registers_the_name_without_importing_transformers():
+def test_importing_fusedformer_first_registers_the_name_without_importing_transformers(tmp_path):
     program = """
 import sys, torch, fusedformer as ff
 ff.fuse(torch.nn.MultiheadAttention(8, 2))
@@ -210,4 +210,4 @@ from transformers import AttentionInterface, AttentionMaskInterface
 assert "fusedformer" in AttentionInterface() and "fusedformer" in AttentionMaskInterface()
 assert not [finder for finder in sys.meta_path if type(finder).__module__.startswith("fusedformer")]
 """
-    subprocess.run([sys.executable, "-c", program], check=True)
+    subprocess.run([sys.executable, "-c", program], check=True, cwd=tmp_path)
