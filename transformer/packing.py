@@ -13,8 +13,23 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fusedformer.kernels.arguments import ceil_div, next_power_of_2
+
 # A float padding mask hides a key at or below this: the -1e4 of older BERT code, as bfloat16 rounds it.
 HIDDEN = -9984.0
+
+Rounding = Callable[[int, int], tuple[int, int]]  # the counts of tokens and documents -> those to make room for
+
+
+def round_slightly(tokens: int, documents: int) -> tuple[int, int]:
+    """Counts that come back often enough for their calls to be replayed: whole tiles of 128 tokens, as a rule."""
+    power = next_power_of_2(tokens)
+    step = max(min(power // 8, 128), power // 128, 8)
+    return ceil_div(tokens, step) * step, max(next_power_of_2(documents), 8)
+
+
+def rounding_for(x: Tensor) -> Rounding | None:
+    return round_slightly if x.is_cuda else None
 
 
 class Packing(NamedTuple):
@@ -28,7 +43,7 @@ class Packing(NamedTuple):
         padding: np.ndarray,
         device: torch.device,
         batch_first: bool = True,
-        round_up: Callable[[int, int], tuple[int, int]] | None = None,
+        round_up: Rounding | None = None,
     ) -> "Packing":
         """Index a bool [batch, length] array in which True is padding, wherever in a row it stands.
 
@@ -49,6 +64,10 @@ class Packing(NamedTuple):
         on_device = torch.from_numpy(table).to(device, non_blocking=True).split_with_sizes((documents + 1, rows))
         return Packing(on_device[1], on_device[0], tokens, (batch, length) if batch_first else (length, batch))
 
+    @property
+    def rows(self) -> int:
+        return self.index.shape[0]
+
     def pack(self, x: Tensor) -> Tensor:
         """[*shape, ...] -> [tokens, ...]."""
         return x.flatten(0, 1).index_select(0, self.index)
@@ -56,7 +75,7 @@ class Packing(NamedTuple):
     def unpack(self, packed: Tensor, fill: Tensor | None = None) -> Tensor:
         """[tokens, ...] -> [*shape, ...], with zeros or the row `fill` at padded positions."""
         index = self.index
-        if index.shape[0] != self.tokens:
+        if self.rows != self.tokens:
             index, packed = index[: self.tokens], packed[: self.tokens]
         size = (self.shape[0] * self.shape[1], *packed.shape[1:])
         padded = packed.new_zeros(size) if fill is None else fill.to(packed.dtype).expand(size).clone()

@@ -5,6 +5,7 @@ threads a `Stream` through them; otherwise it calls the children. Both happen on
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +19,7 @@ from fusedformer.kernels.attention.api import attention, self_attention
 from fusedformer.kernels.attention.mask import MaskPlan
 from fusedformer.kernels.feedforward.api import feed_forward, linear
 from fusedformer.kernels.norm.api import add_norm
+from fusedformer.kernels.tape.api import taped
 
 # The exact classes that `Dense.of`, `Norm.of` and `dropout_rate` understand.
 LINEARS = (nn.Linear, nn.modules.linear.NonDynamicallyQuantizableLinear)
@@ -190,27 +192,36 @@ class Stream:
         self._bias: Tensor | None = None
         self._dropout_p = 0.0
         self._norm: Norm | None = None  # not yet applied to the sum
+        self._cast: Tensor | None = None  # `_x` as `read()` last gave it, until something is added
+
+    def state(self) -> tuple[Any, ...]:
+        return self._x, self._update, self._bias, self._dropout_p, self._norm, self._cast
+
+    def resume(self, state: tuple[Any, ...]) -> "Stream":
+        self._x, self._update, self._bias, self._dropout_p, self._norm, self._cast = state
+        return self
 
     def add(self, update: Tensor, bias: Tensor | None = None, dropout_p: float = 0.0) -> None:
         """x += dropout(update + bias). Given here, a projection's bias gets its gradient from the norm's kernel."""
         if self._update is not None or self._norm is not None:
             self._settle()
-        self._update, self._bias, self._dropout_p = update, bias, dropout_p
+        self._update, self._bias, self._dropout_p, self._cast = update, bias, dropout_p, None
 
     def normalize(self, norm: Norm) -> None:
         """x = norm(x)."""
         if self._norm is not None:
             self._settle()
-        self._norm = norm
+        self._norm, self._cast = norm, None
 
     def read(self, norm: Norm | None = None) -> Tensor:
         """A branch's input: x or norm(x), already in the dtype that autocast would cast it to."""
         dtype = self._matmul_dtype
         if norm is None:
             if self._norm is not None and dtype is not None:
-                self._x, cast = self._add_norm(self._norm, also_as=dtype)
-                return cast
-            return autocast(self._settle(), dtype)
+                self._x, self._cast = self._add_norm(self._norm, also_as=dtype)
+            elif self._cast is None:
+                self._cast = autocast(self._settle(), dtype)
+            return self._cast
         if self._norm is not None:
             self._settle()
         if self._update is None:
@@ -230,14 +241,38 @@ class Stream:
         elif self._update is not None:
             update = self._update if self._bias is None else self._update + self._bias.to(self._update.dtype)
             self._x = self._x + (F.dropout(update, self._dropout_p) if self._dropout_p else update)
-            self._update = None
+            self._update, self._bias, self._dropout_p = None, None, 0.0
         return self._x
 
     def _add_norm(self, norm: Norm, **outputs: Any) -> Any:
-        update, self._update, self._norm = self._update, None, None
+        update, x_bias, dropout_p = self._update, self._bias, self._dropout_p
+        self._update, self._bias, self._dropout_p, self._norm = None, None, 0.0, None
         weight, bias, eps, kind = norm
         if update is None:
             return add_norm(self._x, None, weight, bias, eps=eps, norm=kind, **outputs)
         return add_norm(
-            update, self._x, weight, bias, x_bias=self._bias, eps=eps, dropout_p=self._dropout_p, norm=kind, **outputs
+            update, self._x, weight, bias, x_bias=x_bias, eps=eps, dropout_p=dropout_p, norm=kind, **outputs
         )
+
+
+def taped_layer(layer: Callable[..., None]) -> Callable[..., None]:
+    """Replay `layer(stream, norm_first, *arguments)`, a whole layer, as one tape forward and one backward.
+
+    The arguments must be all that it depends on, as tensors and plain values in tuples and lists.
+    """
+
+    def on_state(state: tuple[Any, ...], norm_first: bool, *arguments: Any) -> tuple[Any, ...]:
+        stream = Stream(state[0]).resume(state)
+        layer(stream, norm_first, *arguments)
+        if not norm_first:
+            stream.read()
+        return stream.state()
+
+    replayed = taped(on_state, zeros_for_unused=True)  # all that the layer reads reaches the stream's result
+
+    def call(stream: Stream, norm_first: bool, *arguments: Any) -> None:
+        if not norm_first:  # a post-norm layer starts and ends just read, so that the first shares the others' tape
+            stream.read()
+        stream.resume(replayed(stream.state(), norm_first, *arguments))
+
+    return call

@@ -8,6 +8,7 @@ from fusedformer.kernels import arguments
 from fusedformer.kernels.backend import obstacle, use_kernels
 from fusedformer.kernels.device import HAS_TRITON
 from fusedformer.kernels.feedforward import pytorch
+from fusedformer.kernels.tape.api import taped
 
 if HAS_TRITON:
     from fusedformer.kernels.feedforward import ops
@@ -17,6 +18,7 @@ _SPLIT_MIN_TOKENS = 256
 _SPLIT_MIN_MULTIPLIES = 2**31
 
 
+@taped
 def feed_forward(
     x: Tensor,
     w_in: Tensor,
@@ -56,6 +58,11 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear`, with float32 products on tensor cores at float32 accuracy. Half precision goes to cuBLAS."""
     if x.dtype != torch.float32 or arguments.autocast_dtype(x) is not None or arguments.tf32_allowed():
         return F.linear(x, weight, bias)
+    return _float32_linear(x, weight, bias)
+
+
+@taped
+def _float32_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     _input(x)
     width = _sizes("weight", weight, 2)[0]
     _parameter("weight", weight, (width, x.shape[-1]), x, None)
@@ -66,6 +73,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return _like_rows_of(x, ops.linear(_rows(x), weight, bias))
 
 
+@taped
 def experts(
     x: Tensor,
     indices: Tensor,

@@ -9,6 +9,7 @@ from torch import Tensor
 from fusedformer.kernels.arguments import autocast_dtype, check_device, check_floating, check_probability, check_shape
 from fusedformer.kernels.backend import KERNEL_DTYPES, obstacle, use_kernels
 from fusedformer.kernels.device import HAS_TRITON
+from fusedformer.kernels.tape.api import taped
 
 if HAS_TRITON:
     from fusedformer.kernels.norm import ops
@@ -21,6 +22,7 @@ _AUTOCAST_WIDENS = {
 }
 
 
+@taped
 def add_norm(
     x: Tensor,
     residual: Tensor | None = None,

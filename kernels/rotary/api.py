@@ -6,6 +6,7 @@ from torch import Tensor
 from fusedformer.kernels.arguments import check_device, check_dtype, check_floating, check_shape, needs_grad
 from fusedformer.kernels.backend import obstacle, use_kernels
 from fusedformer.kernels.device import HAS_TRITON
+from fusedformer.kernels.tape.api import taped
 
 if HAS_TRITON:
     from fusedformer.kernels.rotary import ops
@@ -13,6 +14,7 @@ if HAS_TRITON:
 MAX_HEAD_DIM = 1024
 
 
+@taped
 def rotary(q: Tensor, k: Tensor, positions: Tensor, *, inv_freq: Tensor) -> tuple[Tensor, Tensor]:
     """Rotate queries and keys by their positions, as Llama does: element `i` pairs with element `i + len(inv_freq)`.
 
@@ -27,6 +29,7 @@ def rotary(q: Tensor, k: Tensor, positions: Tensor, *, inv_freq: Tensor) -> tupl
     return _rotate_in_pytorch(q, k, positions, inv_freq)
 
 
+@taped
 def rotary_into_cache(
     q: Tensor,
     k: Tensor,

@@ -6,84 +6,82 @@ PyTorch operators and launches, and those of its backward. Later calls run those
 No tensor is kept.
 """
 
-import copy
-import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Iterator
+import threading
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.utils import _device
 
 from fusedformer.kernels.arguments import needs_grad
 from fusedformer.kernels.backend import current_backend
 from fusedformer.kernels.device import HAS_TRITON
 from fusedformer.kernels.watching import watchers
 
+from .nesting import Unreplayable, describe, substitute
+
 if HAS_TRITON:
     from .recorder import record, record_with_backward
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+Shelf = dict[tuple[Any, ...], Any]  # a count of calls, then the replay, or None if there can be none
 
 RECORD_AFTER = 16  # calls; a recording costs about as much as ten replays save
 MAX_TAPES = 512  # for each function
 ON_CPU = False  # the interpreter gains nothing, so only tests set this
 
-_TENSORS = {Tensor, torch.nn.Parameter}
-_ATOMS = {type(None), bool, int, float, str, torch.dtype, torch.device}
-_C = torch._C
-_shelves: list[dict[Any, Any]] = []
+_C: Any = torch._C
+_shelves: list[Shelf] = []
+_recording = threading.Lock()  # a dispatch mode and a rehearsal both touch state that all threads share
 
 
-class _Untapeable(Exception):
-    pass
+def _is_intercepted() -> bool:
+    """Whether anything expects to see, or change, the operators that a replay would skip."""
+    return bool(
+        watchers
+        or _C._len_torch_dispatch_stack()
+        or _C._len_torch_function_stack() > (_device.CURRENT_DEVICE is not None)  # a default device is harmless
+        or _C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+        or _C.is_anomaly_enabled()
+        # Hooks on saved tensors may move them, and checkpointing needs two runs to save the same ones.
+        or (_C.is_grad_enabled() and _C._autograd._top_saved_tensors_default_hooks(True))
+    )
 
 
-def _describe(items: Iterable[Any], key: list[Any], tensors: list[Tensor]) -> None:
-    for item in items:
-        kind = type(item)
-        if kind in _ATOMS:
-            key.append(item)
-        elif kind in _TENSORS:
-            if not (item.is_cuda or ON_CPU):
-                raise _Untapeable
-            tensors.append(item)
-            key += (item.shape, item.stride(), item.dtype, item.get_device(), item.data_ptr() & 15, item.requires_grad)
-        elif isinstance(item, tuple | list):
-            key += (kind, len(item))
-            _describe(item, key, tensors)
-        elif dataclasses.is_dataclass(kind):
-            key.append(kind)
-            _describe(vars(item).values(), key, tensors)
-        else:
-            raise _Untapeable
-
-
-def _substitute(item: Any, tensors: Iterator[Tensor]) -> Any:
-    """`item` with its tensors replaced, in the order that `_describe` met them."""
-    if type(item) in _TENSORS:
-        return next(tensors)
-    if isinstance(item, tuple | list):
-        items = [_substitute(each, tensors) for each in item]
-        return type(item)(*items) if hasattr(item, "_fields") else type(item)(items)
-    if type(item) not in _ATOMS:
-        item = copy.copy(item)
-        vars(item).update({name: _substitute(each, tensors) for name, each in vars(item).items()})
-    return item
-
-
-def _settings() -> list[Any]:
+def _settings() -> tuple[Any, ...]:
     """All besides its arguments that decides what a call runs."""
     device = "cpu" if ON_CPU else "cuda"
-    return [
+    return (
         current_backend(),
         _C.is_grad_enabled(),
+        _C.is_inference_mode_enabled(),
         _C._get_fp32_precision_getter("cuda", "matmul"),
         _C._get_deterministic_algorithms(),
+        _C._get_cudnn_sdp_enabled(),
+        _C._get_flash_sdp_enabled(),
+        _C._get_mem_efficient_sdp_enabled(),
         torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device),
         ON_CPU or _C._cuda_getDevice(),
-    ]
+    )
+
+
+def _can_record(tensors: list[Tensor]) -> bool:
+    if ON_CPU:
+        return True
+    current = torch.cuda.current_device()
+    return all(x.is_cuda and x.get_device() == current for x in tensors) and not _C._cuda_isCurrentStreamCapturing()
+
+
+def _make_room(tapes: Shelf) -> None:
+    """Shapes that never came back go first."""
+    kept = {key: tape for key, tape in tapes.copy().items() if type(tape) is not int}
+    tapes.clear()
+    if len(kept) < MAX_TAPES * 3 // 4:
+        tapes.update(kept)
 
 
 def forget() -> None:
@@ -91,53 +89,53 @@ def forget() -> None:
         tapes.clear()
 
 
-def taped(function: Function) -> Function:
+def taped(function: Function, *, zeros_for_unused: bool = False) -> Function:
     """Replay repeated calls of a function that only computes tensors from its arguments.
 
     Arguments and results are tensors and plain values, in any nesting of tuples and lists. Calls that launch no
     kernel, read a tensor's values or use a tensor that they were not given always run the function itself.
+
+    A replayed backward takes zeros as the gradient of an unused result, and so gives zeros where the function may
+    give None. With several differentiable results there is therefore no replay, unless `zeros_for_unused` allows it.
     """
     if not HAS_TRITON:
         return function
-    tapes: dict[tuple[Any, ...], Any] = {}  # a count of calls, then the replay, or None if there can be none
+    tapes: Shelf = {}
     _shelves.append(tapes)
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
-        if (
-            torch.compiler.is_compiling()
-            or watchers
-            or _C._len_torch_dispatch_stack()
-            or forward_ad._current_level >= 0
-        ):
+        if torch.compiler.is_compiling() or not (ON_CPU or torch.cuda._initialized) or _is_intercepted():
             return function(*args, **kwargs)
         description: list[Any] = [*kwargs]
         tensors: list[Tensor] = []
         try:
-            _describe((*args, *kwargs.values()), description, tensors)
-        except (_Untapeable, RuntimeError):  # nested, sparse and vmapped tensors have no strides or no address
+            describe((*args, *kwargs.values()), description, tensors, True)
+        except (Unreplayable, RuntimeError):  # nested and sparse tensors have no strides or no address
             tensors = []
-        # Hooks on saved tensors may move them, and checkpointing needs two runs to save the same ones.
-        if not tensors or (_C.is_grad_enabled() and _C._autograd._top_saved_tensors_default_hooks(True)):
+        if not tensors:
             return function(*args, **kwargs)
         key = (*description, *_settings())
         tape = tapes.get(key, 0)
         if type(tape) is not int:
             return function(*args, **kwargs) if tape is None else tape(*tensors)
-        if len(tapes) >= MAX_TAPES:
-            tapes.clear()
-        if tape < RECORD_AFTER or (not ON_CPU and torch.cuda.is_current_stream_capturing()):
+        if tape == 0 and len(tapes) >= MAX_TAPES:
+            _make_room(tapes)
+        if tape < RECORD_AFTER or not _can_record(tensors) or not _recording.acquire(blocking=False):
             tapes[key] = tape + 1
             return function(*args, **kwargs)
 
         def call_on(others: list[Tensor]) -> Any:
-            positional, named = _substitute((args, list(kwargs.values())), iter(others))
+            positional, named = substitute((args, list(kwargs.values())), iter(others))
             return function(*positional, **dict(zip(kwargs, named, strict=True)))
 
-        if needs_grad(*tensors):
-            tapes[key] = record_with_backward(call_on, tensors)
-            return function(*args, **kwargs)
-        result, tapes[key] = record(call_on, tensors)
-        return result
+        try:
+            if not needs_grad(*tensors):
+                result, tapes[key] = record(call_on, tensors)
+                return result
+            tapes[key] = record_with_backward(call_on, tensors, zeros_for_unused)
+        finally:
+            _recording.release()
+        return function(*args, **kwargs)
 
     return call  # type: ignore[return-value]

@@ -1,16 +1,17 @@
-"""Writes recorded steps out as a straight-line Python function such as this:
+"""Writes operators and launches, as they run, into a straight-line Python function such as this:
 
 def replay(t0, t1):
     stream = current_stream(0)
     t2 = allocate((4096, 768), (768, 1), bfloat16)
     run(132, 1, 1, stream, kernel, ..., (t0.data_ptr() + 1536, 2304), t2.data_ptr(), 4096)
-    t3 = mm(t2, t1)
+    t3 = mm(t2, reinterpret(t1, (768, 64), (1, 768), 0))
     del t2
     return t3
+
+Only inputs and tensors that own their memory get a name. A view is rebuilt from that root where it is used.
 """
 
 from collections.abc import Callable
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -20,31 +21,25 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from fusedformer.kernels.device import INTERPRETED
 from fusedformer.kernels.launch import Launch, compiled_for
 
+from .nesting import Unreplayable
+
 _aten = torch.ops.aten
 _ALLOCATORS = {_aten.empty, _aten.empty_like, _aten.empty_strided, _aten.new_empty, _aten.new_empty_strided}
-# What compiled PyTorch code allocates with: the caching allocator, without the dispatcher.
+# What compiled PyTorch code allocates and views with, to spare the dispatcher.
 _guards: Any = torch._C._dynamo.guards
 
 
-class Unreplayable(Exception):
-    pass
+class _Root(NamedTuple):
+    name: str
+    geometry: tuple[Any, ...]  # shape, strides and storage offset
+    is_input: bool
 
 
-class Operator(NamedTuple):
-    op: Any
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    result: Any
-
-
-class _Line(NamedTuple):
+class Line(NamedTuple):
     code: str
     reads: set[str]
     defines: list[str]
-    only_views: bool  # then it is dropped unless a later line needs its tensors
-
-
-Step = Operator | Launch
+    launches: bool
 
 
 def tensors_in(value: Any) -> list[Tensor]:
@@ -55,123 +50,160 @@ def tensors_in(value: Any) -> list[Tensor]:
     return [value] if isinstance(value, Tensor) else []
 
 
+def written_by(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
+    if not op._schema.is_mutable:
+        return []
+    parameters = op._schema.arguments
+    given = dict(zip([parameter.name for parameter in parameters], args, strict=False)) | kwargs
+    return tensors_in([given.get(p.name) for p in parameters if p.alias_info and p.alias_info.is_write])
+
+
+def _geometry(tensor: Tensor) -> tuple[Any, ...]:
+    return tuple(tensor.shape), tensor.stride(), tensor.storage_offset()
+
+
+def _view(root: Tensor, shape: tuple[int, ...], strides: tuple[int, ...], offset: int) -> Tensor:
+    """Unlike `reinterpret`, this lets autograd notice a change in place."""
+    return root.as_strided(shape, strides, root.storage_offset() + offset)
+
+
+def _descriptor(fields: dict[str, Any], base: Tensor) -> Any:
+    descriptor = object.__new__(TensorDescriptor)  # its checks passed once, and take longer than the launch
+    descriptor.__dict__ = {**fields, "base": base}
+    return descriptor
+
+
+def _follows_values(op: Any, args: tuple[Any, ...], result: Any) -> bool:
+    if op is _aten.index.Tensor:
+        return any(index.dtype in (torch.bool, torch.uint8) for index in tensors_in(args[1]))
+    return torch.Tag.dynamic_output_shape in op.tags or (result is not None and not tensors_in(result))
+
+
 class Writer:
-    def __init__(self, inputs: list[Tensor]) -> None:
-        self.device = inputs[0].device
-        on_current_device = self.device.type == "cpu" or self.device.index == torch.cuda.current_device()
-        if not on_current_device or any(tensor.device != self.device for tensor in inputs):
-            raise Unreplayable
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
         self.scope: dict[str, Any] = {}
-        self.names: dict[int, str] = {}  # by a tensor's identity; the recording keeps them all alive
-        self.tensors: dict[str, Tensor] = {}
-        self.roots: dict[str, str] = {}  # the tensor that each is a view of
+        self.roots: dict[int, _Root] = {}  # by the identity of a tensor
+        self.identities: list[Any] = []  # weak references: the memory is freed as usual, but no identity is reused
         self.reads: set[str] = set()  # by the line being written
-        for tensor in inputs:
-            self.define(tensor, None)
 
-    def names_of(self, tensors: list[Tensor]) -> list[str]:
-        return [self.name(tensor) for tensor in tensors]
+    def inputs(self, tensors: list[Tensor]) -> list[str]:
+        return [self.define(tensor, is_input=True) for tensor in tensors]
 
-    def tensors_named(self, names: list[str]) -> list[Tensor]:
-        return [self.tensors[name] for name in names]
+    def define(self, tensor: Tensor, viewed: Tensor | None = None, is_input: bool = False) -> str:
+        root = _Root(f"t{len(self.identities)}", _geometry(tensor), is_input) if viewed is None else self.root(viewed)
+        self.roots[tensor._cdata] = root
+        self.identities.append(torch._C._WeakTensorRef(tensor))  # type: ignore[attr-defined]
+        return root.name
 
-    def lines(self, steps: list[Step]) -> list[_Line]:
-        if not any(isinstance(step, Launch) for step in steps):
-            raise Unreplayable  # PyTorch's own path follows settings that a tape does not know
-        return [self.launch(step) if isinstance(step, Launch) else self.operator(step) for step in steps]
-
-    def needs(self, lines: list[_Line], result: Any) -> set[str]:
-        """The tensors that these lines read and do not make."""
-        return self.body(lines, result)[1]
-
-    def body(self, lines: list[_Line], result: Any) -> tuple[list[str], set[str]]:
-        """The lines that matter, freeing each tensor after its last use; and what they need."""
-        last = self.line(f"return {self.expression(result)}")
-        body, live = [last.code], set(last.reads)
-        for line in reversed(lines):
-            if not line.only_views or live.intersection(line.defines):
-                if dead := {*line.reads, *line.defines} - live:
-                    body.append(f"del {', '.join(sorted(dead))}")
-                body.append(line.code)
-                live = live.difference(line.defines) | line.reads
-        return body[::-1], live
-
-    def function(self, parameters: list[str], lines: list[_Line], result: Any) -> Callable[..., Any]:
-        if len(set(parameters)) < len(parameters):
-            raise Unreplayable
-        body = self.body(lines, result)[0]
-        if lines and not INTERPRETED:
-            body.insert(0, f"stream = {self.constant(torch._C._cuda_getCurrentRawStream)}({self.device.index})")
-        # The recorded operators are those below autocast.
-        head = f"def replay({', '.join(parameters)}):\n    with {self.constant(torch._C._DisableAutocast)}():"
-        exec("\n        ".join([head, *body]), self.scope)
-        return self.scope.pop("replay")
-
-    def line(self, code: str, defines: list[str] | None = None, only_views: bool = False) -> _Line:
-        reads, self.reads = self.reads, set()
-        return _Line(code, reads, defines or [], only_views)
-
-    def define(self, tensor: Tensor, viewed: Tensor | None) -> str:
-        name = self.names[tensor._cdata] = f"t{len(self.tensors)}"
-        self.tensors[name], self.roots[name] = tensor, name if viewed is None else self.roots[self.name(viewed)]
-        return name
+    def root(self, tensor: Tensor) -> _Root:
+        if tensor._cdata not in self.roots:
+            raise Unreplayable  # neither given nor made here
+        return self.roots[tensor._cdata]
 
     def constant(self, value: Any) -> str:
         name = f"c{id(value)}"
         self.scope[name] = value
         return name
 
-    def name(self, tensor: Tensor) -> str:
-        if tensor._cdata not in self.names:
-            raise Unreplayable
-        return self.names[tensor._cdata]
+    def tensor(self, tensor: Tensor, view: Any = _guards._reinterpret_tensor) -> str:
+        """With `view=None`, its address."""
+        (name, geometry, _), (shape, strides, offset) = self.root(tensor), _geometry(tensor)
+        self.reads.add(name)
+        if view is None:
+            return f"{name}.data_ptr() + {(offset - geometry[2]) * tensor.itemsize}"
+        if (shape, strides, offset) == geometry:
+            return name
+        return f"{self.constant(view)}({name}, {shape}, {strides}, {offset - geometry[2]})"
 
-    def expression(self, value: Any, as_addresses: bool = False) -> str:
+    def expression(self, value: Any, spell: Callable[[Tensor], str]) -> str:
         if isinstance(value, Tensor):
-            root = self.roots[self.name(value)]
-            address = self.tensors[root].data_ptr()
-            self.reads.add(root if as_addresses else self.name(value))
-            return f"{root}.data_ptr() + {value.data_ptr() - address}" if as_addresses else self.name(value)
-        if isinstance(value, TensorDescriptor):  # checked once already, and the launcher only reads its fields
-            kind, fields = SimpleNamespace if as_addresses else TensorDescriptor, vars(value).copy()
-            return f"{self.constant(kind)}(base={self.expression(fields.pop('base'))}, **{self.constant(fields)})"
+            return spell(value)
+        if isinstance(value, TensorDescriptor):
+            fields = {**vars(value), "base": None}
+            return f"{self.constant(_descriptor)}({self.constant(fields)}, {self.tensor(value.base)})"
         if not tensors_in(value):
             return self.constant(value)
-        items = "".join(f"{self.expression(item, as_addresses)}, " for item in value)
-        if hasattr(value, "_fields") and not as_addresses:
+        items = "".join(f"{self.expression(item, spell)}, " for item in value)
+        if hasattr(value, "_fields") and spell != self.address:
             return f"{self.constant(type(value))}({items})"
         return f"[{items}]" if isinstance(value, list) else f"({items})"
 
-    def launch(self, launch: Launch) -> _Line:
+    def address(self, tensor: Tensor) -> str:
+        return self.tensor(tensor, None)
+
+    def line(self, code: str, defines: list[str] | None = None, launches: bool = False) -> Line:
+        reads, self.reads = self.reads, set()
+        return Line(code, reads, defines or [], launches)
+
+    def launch(self, launch: Launch) -> Line:
         if INTERPRETED:
-            return self.line(f"{self.constant(launch.kernel)}[{launch.programs},](*{self.expression(launch.args)})")
+            code = f"{self.constant(launch.kernel)}[{launch.programs},](*{self.expression(launch.args, self.tensor)})"
+            return self.line(code, launches=True)
         kernel = compiled_for(launch, self.device.index)
         self.constant(kernel)  # keeps its code loaded
+        run = self.constant(kernel.run)  # loads the code, and so sets `function`
         head = f"{launch.programs}, 1, 1, stream, {kernel.function}, {self.constant(kernel.packed_metadata)}"
-        arguments = ", ".join(self.expression(argument, as_addresses=True) for argument in launch.args)
-        return self.line(f"{self.constant(kernel.run)}({head}, None, None, None, {arguments})")
+        arguments = ", ".join(self.expression(argument, self.address) for argument in launch.args)
+        return self.line(f"{run}({head}, None, None, None, {arguments})", launches=True)
 
-    def operator(self, step: Operator) -> _Line:
-        op, args, kwargs, result = step
-        outputs = tensors_in(result)
-        reads_values = (result is not None and not outputs) or torch.Tag.dynamic_output_shape in op.tags
-        if reads_values or any(tensor.device != self.device for tensor in outputs):
+    def operator(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> Line | None:
+        if not tensors_in([result, args, *kwargs.values()]):
+            return None  # such as `promote_types`
+        outputs, written = tensors_in(result), {id(tensor) for tensor in written_by(op, args, kwargs)}
+        leaves_device = outputs and all(tensor.device != self.device for tensor in outputs)
+        if leaves_device or torch.Tag.inplace_view in op.tags or _follows_values(op, args, result):
             raise Unreplayable
-        if op is _aten.detach.default:
-            self.names[result._cdata] = self.name(args[0])
-            return self.line("", only_views=True)
-        viewed = None
-        if op.overloadpacket in _ALLOCATORS:
+        first = args[0] if outputs and args and isinstance(args[0], Tensor) and not written else None
+        if first is not None and all(x.dtype == first.dtype and torch._C._is_alias_of(first, x) for x in outputs):
+            for tensor in outputs:
+                self.define(tensor, first)
+            return None
+
+        def spell(tensor: Tensor) -> str:
+            return self.tensor(tensor, _view) if id(tensor) in written else self.tensor(tensor)
+
+        if op.overloadpacket in _ALLOCATORS and not written:
             allocate = _guards._empty_strided_cuda if result.is_cuda else _guards._empty_strided_cpu
             call = f"{self.constant(allocate)}({tuple(result.shape)}, {result.stride()}, {self.constant(result.dtype)})"
         else:
-            named = (f"{key}={self.expression(value)}" for key, value in kwargs.items())
-            call = f"{self.constant(op)}({', '.join([*map(self.expression, args), *named])})"
-            if outputs and args and isinstance(args[0], Tensor) and not op._schema.is_mutable:
-                viewed = args[0] if all(torch._C._is_alias_of(args[0], tensor) for tensor in outputs) else None
-        defines = [self.define(tensor, viewed) for tensor in outputs if tensor._cdata not in self.names]
-        if defines and isinstance(result, Tensor):
-            call = f"{defines[0]} = {call}"
-        elif defines:
-            call = f"{''.join((self.name(x) if isinstance(x, Tensor) else '_') + ', ' for x in result)}= {call}"
-        return self.line(call, defines, viewed is not None)
+            arguments = [self.expression(value, spell) for value in args]
+            arguments += [f"{key}={self.expression(value, spell)}" for key, value in kwargs.items()]
+            call = f"{self.constant(op._op)}({', '.join(arguments)})"
+        several = isinstance(result, tuple | list)
+        names = [
+            self.define(x) if isinstance(x, Tensor) and x._cdata not in self.roots else "_"
+            for x in (result if several else [result])
+        ]
+        defines = [name for name in names if name != "_"]
+        return self.line(f"{', '.join(names)}{',' * several} = {call}" if defines else call, defines)
+
+    def returning(self, result: Any, names: list[str] | None = None) -> Line:
+        """The last line. With `names`, it returns those roots too."""
+        views: dict[int, str] = {}
+
+        def spell(tensor: Tensor) -> str:  # a tensor that is returned twice stays one object, as autograd expects
+            if tensor._cdata in views:
+                return views[tensor._cdata]
+            name = views[tensor._cdata] = f"r{len(views)}"
+            return f"({name} := {self.tensor(tensor, _view)})"
+
+        self.reads.update(names or ())
+        return self.line(
+            f"return {self.expression(result, spell)}" + ("" if names is None else f", [{', '.join(names)}]")
+        )
+
+    def function(self, parameters: list[str], lines: list[Line]) -> Callable[..., Any]:
+        """Compile lines that end with `returning`, freeing each tensor after its last use."""
+        body, live = [lines[-1].code], set(lines[-1].reads)
+        for line in reversed(lines[:-1]):
+            if dead := {*line.reads, *line.defines} - live:
+                body.append(f"del {', '.join(sorted(dead))}")
+            body.append(line.code)
+            live = live.difference(line.defines) | line.reads
+        if not INTERPRETED:
+            body.append(f"stream = {self.constant(torch._C._cuda_getCurrentRawStream)}({self.device.index})")
+        # The recorded operators are those below autocast.
+        head = f"def replay({', '.join(parameters)}):\n    with {self.constant(torch._C._DisableAutocast)}():"
+        exec("\n        ".join([head, *reversed(body)]), self.scope)
+        return self.scope.pop("replay")

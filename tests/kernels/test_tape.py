@@ -1,12 +1,16 @@
 """A replayed call must be indistinguishable from the call itself."""
 
+import ctypes
 import functools
 import gc
 import weakref
+from types import SimpleNamespace
 
 import pytest
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.checkpoint import checkpoint
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 import fusedformer as ff
 from fusedformer.kernels.launch import record_launches
@@ -14,25 +18,12 @@ from fusedformer.kernels.tape import api as tape
 from fusedformer.kernels.tape import writer
 from support.attention import ints
 from support.judge import DEVICE, randn
+from support.tapes import replaying
 
 
 @pytest.fixture
 def replays(monkeypatch):
-    """Record on the first call, and count the replays that follow."""
-    replayed = []
-
-    write = writer.Writer.function
-
-    def counting(*args):
-        replay = write(*args)
-        return lambda *tensors: (replayed.append(1), replay(*tensors))[1]
-
-    monkeypatch.undo()  # filling new buffers with NaN would be recorded too
-    monkeypatch.setattr(tape, "RECORD_AFTER", 0)
-    monkeypatch.setattr(tape, "ON_CPU", DEVICE == "cpu")
-    monkeypatch.setattr(writer.Writer, "function", counting)
-    yield replayed
-    tape.forget()
+    yield from replaying(monkeypatch)
 
 
 def attention(x, w, lengths):
@@ -56,11 +47,18 @@ def experts(x, w, lengths):
     return ff.experts(x, indices, x[..., 2:4], w.view(3, 32, 32), w.view(3, 32, 32).mT)
 
 
-@pytest.mark.parametrize("mode", ["inference", "training", "autocast", "float32"])
-@pytest.mark.parametrize("function", [attention, decoding, block, experts])
+CASES = [(attention, "autocast"), (decoding, "inference"), (block, "training"), (experts, "training")]
+CASES += [
+    pytest.param(function, mode, marks=pytest.mark.gpu)
+    for function in (attention, decoding, block, experts)
+    for mode in ("inference", "training", "autocast", "float32")
+    if (function, mode) not in CASES
+]
+
+
+@pytest.mark.parametrize(("function", "mode"), CASES)
 def test_replays_equal_the_calls(function, mode, replays):
     dtype = torch.float32 if mode in ("autocast", "float32") else torch.float16
-
     whole = tape.taped(function)
 
     def run(x, w, lengths):
@@ -72,10 +70,149 @@ def test_replays_equal_the_calls(function, mode, replays):
 
     for lengths in ints(40, 7), ints(3, 31):
         x, w = randn(2, 40, 32, dtype=dtype, grad=True), (randn(96, 32, dtype=dtype) / 8).requires_grad_()
+        replays.clear()
         results = run(x, w, lengths)
-    assert replays
+    assert len(replays) == (1 if mode == "inference" else 3)  # the whole, not its parts
     with record_launches():
         assert all(map(torch.equal, results, run(x, w, lengths)))
+
+
+def at_addresses(given, recorded):
+    """Check a launcher's argument against the recorded one, and put tensors where it holds addresses."""
+    if isinstance(recorded, SimpleNamespace):
+        assert type(given) is int and given % 16 == recorded.alignment
+        memory = (ctypes.c_char * recorded.bytes).from_address(given)
+        return torch.frombuffer(memory, dtype=recorded.dtype)
+    if isinstance(recorded, tuple):
+        items = [at_addresses(*pair) for pair in zip(given, recorded, strict=True)]
+        return type(recorded)(*items) if hasattr(recorded, "_fields") else tuple(items)
+    if isinstance(recorded, TensorDescriptor):
+        assert type(given) is TensorDescriptor and vars(given) | {"base": 0} == vars(recorded) | {"base": 0}
+        assert given.base.shape == tuple(given.shape) and given.base.stride() == tuple(given.strides)
+        return given
+    assert given is recorded
+    return given
+
+
+def outline(value):
+    if isinstance(value, torch.Tensor):
+        size = value.untyped_storage().nbytes() - value.storage_offset() * value.itemsize
+        return SimpleNamespace(dtype=value.dtype, alignment=value.data_ptr() % 16, bytes=size)
+    if isinstance(value, tuple):
+        return type(value)(*map(outline, value)) if hasattr(value, "_fields") else tuple(map(outline, value))
+    return value
+
+
+@pytest.mark.interpreter
+def test_the_launcher_of_a_gpu_gets_the_right_addresses(replays, monkeypatch):
+    descriptors = []
+
+    def compiled_for(launch, index):
+        recorded, kernel = outline(launch.args), launch.kernel
+
+        def run(x, y, z, stream, function, metadata, *arguments):
+            assert (y, z, stream, function, metadata, *arguments[:3]) == (1, 1, 7, 8, (9,), None, None, None)
+            descriptors.extend(argument for argument in arguments if isinstance(argument, TensorDescriptor))
+            with _disable_current_modes():
+                kernel[x,](*at_addresses(arguments[3:], recorded))
+
+        return SimpleNamespace(run=run, function=8, packed_metadata=(9,))
+
+    monkeypatch.setattr(writer, "INTERPRETED", False)
+    monkeypatch.setattr(writer, "compiled_for", compiled_for)
+    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda index: 7, raising=False)
+
+    @tape.taped
+    def whole(x, w):
+        update = ff.feed_forward(x[1:], w, w.T, dropout_p=0.1)
+        return ff.self_attention(update[:8].view(1, 8, 3, 1, 16))
+
+    def run(x, w):
+        torch.manual_seed(1)
+        out = whole(x, w)
+        return out, *torch.autograd.grad(out, (x, w), out)
+
+    for offset in 3, 0:
+        x = randn(270, 48, dtype=torch.float16)[offset : offset + 260].requires_grad_()
+        w = (randn(64, 48, dtype=torch.float16) / 8).requires_grad_()
+        results = run(x, w)
+    with record_launches():
+        assert descriptors and all(map(torch.equal, results, run(x, w)))
+
+
+def test_an_unused_result_leaves_no_gradient(replays):
+    x, residual, weight = randn(4, 16, grad=True), randn(4, 16, grad=True), randn(16, grad=True)
+    for _ in range(2):
+        ff.add_norm(x, residual, weight, return_sum=True)[1].sum().backward()
+        assert weight.grad is None
+
+
+def test_one_gradient_for_two_inputs_is_not_shared(replays):
+    for _ in range(2):
+        x, residual = randn(2, 4, 16, grad=True), randn(2, 4, 16, grad=True)
+        ff.add_norm(x, residual).backward(randn(2, 4, 16))
+        assert x.grad.data_ptr() != residual.grad.data_ptr()
+    assert replays
+
+
+def test_frozen_arguments_choose_another_tape(replays):
+    x, weight, upstream = randn(4, 16), randn(16), randn(4, 16)
+    for trained in [[x], [weight], [x, weight]] * 2:
+        for tensor in x, weight:
+            tensor.requires_grad_(any(tensor is each for each in trained))
+        gradients = torch.autograd.grad(ff.add_norm(x, None, weight), trained, upstream)
+        with record_launches():
+            assert all(
+                map(torch.equal, gradients, torch.autograd.grad(ff.add_norm(x, None, weight), trained, upstream))
+            )
+    assert len(replays) >= 9
+
+
+@pytest.mark.parametrize("grad", [False, True])
+def test_an_argument_is_written_once_a_call(grad, replays):
+    counted = tape.taped(lambda x, counts: ff.add_norm(x) * counts[1:].add_(1))
+    x, counts = randn(4, 16, grad=grad), torch.zeros(2, device=DEVICE)
+    for _ in range(3):
+        counted(x, counts)
+    assert counts.tolist() == [0, 3] and counts._version == 3
+
+
+def test_views_follow_their_argument(replays):
+    def cut(x):
+        return ff.add_norm(x.as_strided((2, 16), (32, 1), x.storage_offset() + 16)), x[1:, 2], x
+
+    replayed, buffer = tape.taped(cut), randn(12, 16)
+    for x in buffer[:4], buffer[4:8]:
+        results = replayed(x)
+        assert results[2] is x and results[1].data_ptr() == x[1:, 2].data_ptr()
+        with record_launches():
+            assert all(map(torch.equal, results, cut(x)))
+    assert replays
+
+
+def test_recording_frees_memory_as_the_call_does(replays):
+    @tape.taped
+    def chain(x):
+        first = ff.add_norm(x)
+        storage = weakref.ref(first.untyped_storage())
+        second = ff.add_norm(first)
+        del first
+        gc.collect()  # the interpreter leaves cycles
+        assert storage() is None
+        return second
+
+    chain(randn(4, 16)), chain(randn(4, 16))
+    assert replays == [1]
+
+
+def test_shapes_that_never_return_do_not_evict_a_tape(replays, monkeypatch):
+    monkeypatch.setattr(tape, "MAX_TAPES", 4)
+    normed = tape.taped(lambda x, n: ff.add_norm(x) if n == 0 else x)
+    normed(x := randn(1, 16), 0)
+    monkeypatch.setattr(tape, "RECORD_AFTER", 2)
+    for n in [*range(1, 10), 0]:
+        normed(x, n)
+    assert replays == [1]
 
 
 def test_a_training_replay_behaves_like_the_call(replays):
@@ -116,24 +253,28 @@ def test_settings_and_alignment_choose_another_tape(replays):
     ff.attention(shifted, x[0], x[0])
     with torch.autocast(DEVICE, torch.float16):
         assert ff.attention(x[0], x[0], x[0]).dtype == torch.float16
-    with ff.backend("torch"):
-        ff.attention(x[0], x[0], x[0])
+    anomaly = functools.partial(torch.autograd.set_detect_anomaly, True)
+    for setting in functools.partial(ff.backend, "torch"), anomaly, torch.overrides.BaseTorchFunctionMode:
+        with setting():
+            ff.attention(x[0], x[0], x[0])
     assert not replays
 
 
-@pytest.mark.parametrize("hazard", ["reads a value", "closes over a tensor"])
+@pytest.mark.parametrize("hazard", ["reads a value", "closes over a tensor", "hides its result"])
 def test_what_cannot_be_replayed_is_not(hazard, replays):
     outside = randn(4, 16)
 
     @tape.taped
     def scaled(x):
-        return ff.add_norm(x) * (x[0, 0].item() if hazard == "reads a value" else outside)
+        if hazard == "hides its result":
+            return {0: ff.add_norm(x)}
+        return [ff.add_norm(x) * (x[0, 0].item() if hazard == "reads a value" else outside)]
 
     for _ in range(2):
         x, outside = randn(4, 16), randn(4, 16)
         with record_launches():
             expected = scaled(x)
-        assert torch.equal(scaled(x), expected)
+        assert torch.equal(scaled(x)[0], expected[0])
 
 
 def test_a_tape_keeps_no_tensor(replays):

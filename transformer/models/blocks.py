@@ -1,10 +1,11 @@
 """Attention, feed-forward and experts, and the blocks and stack made of them.
 
-Each branch can run two ways. `fused` reads its children's weights and leaves the last bias to the next norm's kernel.
+Each branch can run two ways. `read` gives its children's weights as plain data, on which a whole block runs fused.
 `forward` calls the children, and runs when one of them has hooks or was replaced, as LoRA and sharding do.
 """
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -13,11 +14,11 @@ from torch import Tensor, nn
 from fusedformer import sublayers
 from fusedformer.kernels.arguments import autocast, autocast_dtype
 from fusedformer.kernels.attention.api import attention, self_attention
-from fusedformer.kernels.attention.mask import Mask
+from fusedformer.kernels.attention.mask import Mask, MaskPlan
 from fusedformer.kernels.feedforward.api import experts, linear
 from fusedformer.kernels.feedforward.pytorch import ACTIVATIONS
 from fusedformer.kernels.rotary.api import rotary, rotary_into_cache
-from fusedformer.sublayers import LINEARS, NORMS, Dense, Norm, Stream, has_global_hooks, is_plain
+from fusedformer.sublayers import LINEARS, NORMS, Dense, Norm, Stream, has_global_hooks, is_plain, taped_layer
 
 from .cache import Cache
 from .config import Config
@@ -25,6 +26,18 @@ from .layout import Layout
 from .positions import Positions
 
 Update = tuple[Tensor, Tensor | None]  # a branch's output, and the bias still to be added to it
+Projection = Dense | nn.Module
+
+
+class Scope(NamedTuple):
+    """What one attention needs beside its weights and inputs."""
+
+    mask: MaskPlan
+    keys: Layout  # of the tokens that give keys and values
+    dropout_p: float
+    inv_freq: Tensor | None = None
+    slopes: Tensor | None = None
+    keep_weights: Callable[[Tensor], None] | None = None
 
 
 class Context:
@@ -34,28 +47,122 @@ class Context:
         self, stack: "Stack", layout: Layout, source: Layout | None, cache: Cache | None, weights: list[Tensor] | None
     ) -> None:
         config, device, lengths = stack.config, layout.positions.device, layout.cached_lengths
-        self.layout, self.source, self.cache, self.cross_weights = layout, source, cache, weights
-        self.dropout = self.embedding_dropout = self.attention_dropout = 0.0
+        self.cache = cache
+        self.dropout = self.embedding_dropout = attention_dropout = 0.0
         if stack.training and not layout.generating:
-            self.dropout, self.attention_dropout = config.dropout, config.attention_dropout
+            self.dropout, attention_dropout = config.dropout, config.attention_dropout
             self.embedding_dropout = config.dropout if config.embedding_dropout is None else config.embedding_dropout
-        self.inv_freq = stack.positions.rates(device) if config.positions == "rotary" else None
-        self.slopes = stack.positions.rates(device) if config.positions == "alibi" else None
+        inv_freq = stack.positions.rates(device) if config.positions == "rotary" else None
+        slopes = stack.positions.rates(device) if config.positions == "alibi" else None
 
         queries = layout.positions.shape[-1]
         window = None if config.window is None else (config.window - 1, config.window - 1)
         if cache is not None and lengths is not None:
-            self.mask = Mask(stack.causal, window, layout.positions[:, 0], lengths).plan(1, cache.own.shape[4])
+            plan = Mask(stack.causal, window, layout.positions[:, 0], lengths).plan(1, cache.own.shape[4])
         else:
-            self.mask = Mask(stack.causal, window, cu_seqlens=layout.cu_seqlens).plan(queries, queries)
+            plan = Mask(stack.causal, window, cu_seqlens=layout.cu_seqlens).plan(queries, queries)
+        self.own = Scope(plan, layout, attention_dropout, inv_freq, slopes)
         if source is not None:
             keys = source.positions.shape[-1] if cache is None or lengths is None else cache.memory.shape[4]
             mask = Mask(key_lengths=source.cached_lengths, cu_seqlens=layout.cu_seqlens, cu_seqlens_k=source.cu_seqlens)
-            self.memory_mask = mask.plan(queries, keys)
+            keep = None if weights is None else lambda layer_weights: weights.append(layer_weights)
+            self.cross = Scope(mask.plan(queries, keys), source, attention_dropout, keep_weights=keep)
 
 
-def project(layer: nn.Module, x: Tensor) -> Tensor:
+def project(layer: Projection, x: Tensor) -> Tensor:
+    if isinstance(layer, Dense):
+        return linear(x, *layer)
     return linear(x, *Dense.of(layer)) if is_plain(layer, LINEARS) and not has_global_hooks() else layer(x)
+
+
+class _Heads(NamedTuple):
+    """One attention: self-attention if `kv` is None, and then `q` projects to all three."""
+
+    q: Projection
+    kv: Projection | None
+    out: Any
+    heads: int
+    kv_heads: int
+    dim: int
+    scope: Scope
+    cache: Tensor | None  # [keys and values, batch, kv heads, capacity, dim]
+
+    def update(self, x: Tensor, memory: Tensor | None) -> Update:
+        return linear(self.attend(x, memory), self.out.weight), self.out.bias
+
+    def attend(self, x: Tensor, memory: Tensor | None) -> Tensor:
+        projected = project(self.q, x)
+        return (self.to_itself(projected) if self.kv is None else self.to_memory(projected, memory)).flatten(2)
+
+    def split(self, projected: Tensor, *heads: int) -> tuple[Tensor, ...]:
+        """Views [batch, heads, length, dim] of one projection."""
+        return projected.unflatten(2, (sum(heads), self.dim)).transpose(1, 2).split_with_sizes(heads, 1)
+
+    def to_itself(self, qkv: Tensor) -> Tensor:
+        mask, layout, dropout_p, inv_freq, slopes, _ = self.scope
+        options: dict[str, Any] = {"dropout_p": dropout_p, "alibi_slopes": slopes}
+        if self.cache is None and inv_freq is None and self.heads == self.kv_heads:
+            return self_attention(qkv.unflatten(2, (3, self.heads, self.dim)), mask, **options)
+        q, k, v = self.split(qkv, self.heads, self.kv_heads, self.kv_heads)
+        if self.cache is not None:
+            keys, values = self.cache.unbind()
+            q, k = rotary_into_cache(
+                q, k, v, layout.positions, keys, values, inv_freq=inv_freq, sequences=layout.sequences
+            )
+            if layout.cached_lengths is not None:
+                k, v = keys, values
+        elif inv_freq is not None:
+            q, k = rotary(q, k, layout.positions, inv_freq=inv_freq)
+        return attention(q, k, v, mask, **options).transpose(1, 2)
+
+    def to_memory(self, projected: Tensor, memory: Tensor | None) -> Tensor:
+        (q,), (mask, source, dropout_p, _, _, keep_weights) = self.split(projected, self.heads), self.scope
+        cached: Any = None if self.cache is None else self.cache.unbind()
+        if memory is None or self.kv is None:  # a step: the prefill left them in the cache
+            k, v = cached
+        else:
+            k, v = self.split(project(self.kv, memory), self.kv_heads, self.kv_heads)
+            if cached is not None:
+                rotary_into_cache(k, k, v, source.positions, *cached, inv_freq=None, sequences=source.sequences)
+        out = attention(q, k, v, mask, dropout_p=dropout_p, return_weights=keep_weights is not None)
+        if keep_weights is not None:
+            out, weights = out
+            keep_weights(weights)
+        return out.transpose(1, 2)
+
+
+class _Mixture(NamedTuple):
+    router: Projection
+    up: Tensor
+    gate: Tensor | None
+    out: Tensor
+    activation: str
+    choices: int
+
+    def update(self, x: Tensor, memory: Tensor | None) -> Update:
+        scores = project(self.router, x)
+        shares, chosen = scores.softmax(-1, dtype=torch.promote_types(scores.dtype, torch.float32)).topk(self.choices)
+        if self.choices > 1:  # a lone share scaled to 1 would leave the router without a gradient
+            shares = shares / shares.sum(-1, keepdim=True)
+        return experts(x, chosen, shares, self.up, self.out, w_gate=self.gate, activation=self.activation), None
+
+
+@taped_layer
+def _run_block(
+    stream: Stream, norm_first: bool, branches: list[tuple[Norm, Any]], memory: Tensor | None, dropout_p: float
+) -> None:
+    for norm, branch in branches:
+        x = stream.read(norm if norm_first else None)
+        if isinstance(branch, sublayers.FeedForward):
+            stream.add(sublayers.transform(x, branch, with_bias=False), branch.out.bias, dropout_p)
+        else:
+            stream.add(*branch.update(x, memory), dropout_p)
+        if not norm_first:
+            stream.normalize(norm)
+
+
+def _as_it_is(module: nn.Module) -> Projection:
+    return module
 
 
 def _linear(inputs: int, outputs: int, bias: bool) -> nn.Linear:
@@ -80,19 +187,10 @@ class Attention(nn.Module):
         self.out = _linear(self.heads * self.dim, config.d_model, config.bias)
 
     def forward(self, x: Tensor, memory: Tensor | None, context: Context) -> Tensor:
-        return project(self.out, self.attend(x, memory, context).flatten(2))
+        return project(self.out, self.read(context, _as_it_is).attend(x, memory))
 
-    def fused(self, x: Tensor, memory: Tensor | None, context: Context) -> Update:
-        weight, bias = Dense.of(self.out)
-        return linear(self.attend(x, memory, context).flatten(2), weight), bias
-
-    def attend(self, x: Tensor, memory: Tensor | None, context: Context) -> Tensor:
-        """[batch, length, heads, dim]."""
+    def read(self, context: Context, of: Callable[[nn.Module], Projection] = Dense.of) -> _Heads:
         raise NotImplementedError
-
-    def split(self, projected: Tensor, *heads: int) -> tuple[Tensor, ...]:
-        """Views [batch, heads, length, dim] of one projection."""
-        return projected.unflatten(2, (sum(heads), self.dim)).transpose(1, 2).split_with_sizes(heads, 1)
 
 
 class SelfAttention(Attention):
@@ -100,22 +198,9 @@ class SelfAttention(Attention):
         super().__init__(config, layer)
         self.qkv = _linear(config.d_model, (self.heads + 2 * self.kv_heads) * self.dim, config.bias)
 
-    def attend(self, x: Tensor, memory: Tensor | None, context: Context) -> Tensor:
-        qkv, layout, inv_freq = project(self.qkv, x), context.layout, context.inv_freq
-        options: dict[str, Any] = {"dropout_p": context.attention_dropout, "alibi_slopes": context.slopes}
-        if context.cache is None and inv_freq is None and self.heads == self.kv_heads:
-            return self_attention(qkv.unflatten(2, (3, self.heads, self.dim)), context.mask, **options)
-        q, k, v = self.split(qkv, self.heads, self.kv_heads, self.kv_heads)
-        if context.cache is not None:
-            keys, values = context.cache.own[self.layer].unbind()
-            q, k = rotary_into_cache(
-                q, k, v, layout.positions, keys, values, inv_freq=inv_freq, sequences=layout.sequences
-            )
-            if layout.cached_lengths is not None:
-                k, v = keys, values
-        elif inv_freq is not None:
-            q, k = rotary(q, k, layout.positions, inv_freq=inv_freq)
-        return attention(q, k, v, context.mask, **options).transpose(1, 2)
+    def read(self, context: Context, of: Callable[[nn.Module], Projection] = Dense.of) -> _Heads:
+        cache = None if context.cache is None else context.cache.own[self.layer]
+        return _Heads(of(self.qkv), None, of(self.out), self.heads, self.kv_heads, self.dim, context.own, cache)
 
 
 class CrossAttention(Attention):
@@ -124,23 +209,9 @@ class CrossAttention(Attention):
         self.q = _linear(config.d_model, self.heads * self.dim, config.bias)
         self.kv = _linear(config.d_model, 2 * self.kv_heads * self.dim, config.bias)
 
-    def attend(self, x: Tensor, memory: Tensor | None, context: Context) -> Tensor:
-        (q,), source = self.split(project(self.q, x), self.heads), context.source
-        cached: Any = None if context.cache is None else context.cache.memory[self.layer].unbind()
-        if memory is None or source is None:  # a step: the prefill left them in the cache
-            k, v = cached
-        else:
-            k, v = self.split(project(self.kv, memory), self.kv_heads, self.kv_heads)
-            if cached is not None:
-                rotary_into_cache(k, k, v, source.positions, *cached, inv_freq=None, sequences=source.sequences)
-        weights = context.cross_weights
-        out = attention(
-            q, k, v, context.memory_mask, dropout_p=context.attention_dropout, return_weights=weights is not None
-        )
-        if weights is not None:
-            out, layer_weights = out
-            weights.append(layer_weights)
-        return out.transpose(1, 2)
+    def read(self, context: Context, of: Callable[[nn.Module], Projection] = Dense.of) -> _Heads:
+        cache = None if context.cache is None else context.cache.memory[self.layer]
+        return _Heads(of(self.q), of(self.kv), of(self.out), self.heads, self.kv_heads, self.dim, context.cross, cache)
 
 
 class FeedForward(nn.Module):
@@ -155,10 +226,9 @@ class FeedForward(nn.Module):
         activate = ACTIVATIONS[self.activation]
         return self.out(activate(self.up(x)) if self.gate is None else activate(self.gate(x)) * self.up(x))
 
-    def fused(self, x: Tensor, memory: Tensor | None, context: Context) -> Update:
+    def read(self, context: Context) -> sublayers.FeedForward:
         gate = None if self.gate is None else Dense.of(self.gate)
-        weights = sublayers.FeedForward(Dense.of(self.up), Dense.of(self.out), self.activation, gate=gate)
-        return sublayers.transform(x, weights, with_bias=False), weights.out.bias
+        return sublayers.FeedForward(Dense.of(self.up), Dense.of(self.out), self.activation, gate=gate)
 
 
 class Experts(nn.Module):
@@ -177,14 +247,10 @@ class Experts(nn.Module):
         self.out = stacked(config.d_model, config.d_ff)
 
     def forward(self, x: Tensor, memory: Tensor | None, context: Context) -> Tensor:
-        scores = project(self.router, x)
-        shares, chosen = scores.softmax(-1, dtype=torch.promote_types(scores.dtype, torch.float32)).topk(self.choices)
-        if self.choices > 1:  # a lone share scaled to 1 would leave the router without a gradient
-            shares = shares / shares.sum(-1, keepdim=True)
-        return experts(x, chosen, shares, self.up, self.out, w_gate=self.gate, activation=self.activation)
+        return self.read(context, _as_it_is).update(x, memory)[0]
 
-    def fused(self, x: Tensor, memory: Tensor | None, context: Context) -> Update:
-        return self.forward(x, memory, context), None
+    def read(self, context: Context, of: Callable[[nn.Module], Projection] = Dense.of) -> _Mixture:
+        return _Mixture(of(self.router), self.up, self.gate, self.out, self.activation, self.choices)
 
 
 class Block(nn.Module):
@@ -211,12 +277,8 @@ class Block(nn.Module):
         return x
 
     def fused(self, stream: Stream, memory: Tensor | None, context: Context) -> Stream:
-        for module, branch in self.branches():
-            norm = Norm.of(module)
-            update, bias = branch.fused(stream.read(norm if self.norm_first else None), memory, context)
-            stream.add(update, bias, context.dropout)
-            if not self.norm_first:
-                stream.normalize(norm)
+        branches = [(Norm.of(norm), branch.read(context)) for norm, branch in self.branches()]
+        _run_block(stream, self.norm_first, branches, memory, context.dropout)
         return stream
 
 
@@ -264,7 +326,14 @@ _KINDS = (*LINEARS, *NORMS, *_BRANCHES, Block, Stack, Positions, nn.Embedding, n
 
 def has_plain_children(module: nn.Module) -> bool:
     """Whether reading the weights of everything below `module` is the same as calling it."""
-    return not has_global_hooks() and all(_is_readable(child, _KINDS) for child in list(module.modules())[1:])
+    return not has_global_hooks() and _are_readable(module._modules)
+
+
+def _are_readable(children: dict[str, Any]) -> bool:
+    for child in children.values():
+        if child is not None and not (_is_readable(child, _KINDS) and _are_readable(child._modules)):
+            return False
+    return True
 
 
 def _is_readable(module: nn.Module, kinds: tuple[type, ...]) -> bool:

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fusedformer.kernels.arguments import check_device, check_shape
-from fusedformer.packing import Packing, can_sync, to_host
+from fusedformer.packing import Packing, can_sync, rounding_for, to_host
 
 
 class Layout(NamedTuple):
@@ -36,7 +36,7 @@ class Batch:
             self.x, self.layout = x, Layout(torch.arange(x.shape[1], device=x.device))
             return
         if can_sync(padding):
-            packing = Packing.of(to_host(padding)[0], x.device)
+            packing = Packing.of(to_host(padding)[0], x.device, round_up=rounding_for(x))
         else:  # compiled or captured, shapes cannot follow values: padding only moves past the last sequence
             order, ends = padding.flatten().argsort(stable=True), (~padding).sum(1).cumsum(0)
             packing = Packing(order, F.pad(ends, (1, 0)), padding.numel(), (x.shape[0], x.shape[1]))

@@ -12,7 +12,7 @@ from fusedformer.kernels.attention.mask import Mask, MaskPlan
 from fusedformer.kernels.feedforward.api import linear
 from fusedformer.nn.attention import MultiheadAttention, count_extra_keys, input_weights, read_attention
 from fusedformer.nn.masks import Masks, Ragged, check_tokens, extent
-from fusedformer.packing import HIDDEN, Packing
+from fusedformer.packing import HIDDEN, Packing, Rounding, rounding_for
 from fusedformer.sublayers import (
     DROPOUTS,
     LINEARS,
@@ -26,6 +26,7 @@ from fusedformer.sublayers import (
     attend,
     dropout_rate,
     has_global_hooks,
+    taped_layer,
     transform,
     why_not_plain,
 )
@@ -119,13 +120,35 @@ class Sublayer(NamedTuple):
     reads_memory: bool
     dropout_p: float
     norm: Norm
-    norm_first: bool
+
+
+@taped_layer
+def _run_layer(
+    stream: Stream,
+    norm_first: bool,
+    sublayers: list[Sublayer],
+    mask: MaskPlan,
+    memory: Tensor | None,
+    memory_mask: MaskPlan | None,
+    batch_first: bool,
+    ends_bare: bool,  # no norm is left to add the last bias
+) -> None:
+    for branch, reads_memory, dropout_p, norm in sublayers:
+        x, bias = stream.read(norm if norm_first else None), branch.out.bias
+        if isinstance(branch, Attention):
+            x = attend(x, branch, *((memory_mask, memory) if reads_memory else (mask, None)), batch_first)
+            x = linear(x, branch.out.weight)
+        else:
+            x, bias = transform(x, branch, with_bias=ends_bare), None if ends_bare else bias
+        stream.add(x, bias, dropout_p)
+        if not norm_first:
+            stream.normalize(norm)
 
 
 class Stack(NamedTuple):
     """The weights of some layers at the time of one call."""
 
-    sublayers: list[Sublayer]
+    layers: list[tuple[bool, list[Sublayer]]]  # whether each is pre-norm, and its sublayers
     final_norm: Norm | None
     heads: int
     batch_first: bool
@@ -133,9 +156,9 @@ class Stack(NamedTuple):
     @staticmethod
     def of(layers: Iterable[Any], final_norm: nn.Module | None = None) -> "Stack":
         """Read layers and a norm that have passed the checks above."""
-        sublayers = []
+        read = []
         for layer in layers:
-            children = layer._modules
+            children, sublayers = layer._modules, []
             for attention, dropout, norm in _parts(layer)[1]:
                 branch: Attention | FeedForward
                 if attention is None:
@@ -145,30 +168,20 @@ class Stack(NamedTuple):
                 else:
                     branch = read_attention(children[attention])
                 reads_memory, dropout_p = attention == "multihead_attn", dropout_rate(children[dropout])
-                sublayers.append(Sublayer(branch, reads_memory, dropout_p, Norm.of(children[norm]), layer.norm_first))
+                sublayers.append(Sublayer(branch, reads_memory, dropout_p, Norm.of(children[norm])))
+            read.append((layer.norm_first, sublayers))
         _, heads, batch_first = _layout(children["self_attn"])
-        return Stack(sublayers, None if final_norm is None else Norm.of(final_norm), heads, batch_first)
+        return Stack(read, None if final_norm is None else Norm.of(final_norm), heads, batch_first)
 
     def run(
         self, x: Tensor, mask: MaskPlan, memory: Tensor | None = None, memory_mask: MaskPlan | None = None
     ) -> Tensor:
-        stream, last, batch_first = Stream(x), self.sublayers[-1], self.batch_first
+        stream = Stream(x)
         if memory is not None:
             memory = autocast(memory, autocast_dtype(memory))  # once for all layers
-        for sublayer in self.sublayers:
-            branch, reads_memory, dropout_p, norm, norm_first = sublayer
-            x = stream.read(norm if norm_first else None)
-            bias = branch.out.bias
-            if isinstance(branch, Attention):
-                x = attend(x, branch, *((memory_mask, memory) if reads_memory else (mask, None)), batch_first)
-                x = linear(x, branch.out.weight)
-            elif sublayer is last and norm_first and self.final_norm is None:  # no norm is left to add the bias
-                x, bias = transform(x, branch), None
-            else:
-                x = transform(x, branch, with_bias=False)
-            stream.add(x, bias, dropout_p)
-            if not norm_first:
-                stream.normalize(norm)
+        for count, (norm_first, sublayers) in enumerate(self.layers, 1):
+            ends_bare = norm_first and count == len(self.layers) and self.final_norm is None
+            _run_layer(stream, norm_first, sublayers, mask, memory, memory_mask, self.batch_first, ends_bare)
         return stream.result(self.final_norm)
 
     def run_masked(
@@ -203,13 +216,13 @@ class Stack(NamedTuple):
             return self.run_masked(x, masks, memory, memory_masks and memory_masks._replace(padding=None))
 
         packing = packing_for(x, ragged, self.batch_first)
-        tokens, cu_seqlens, count = packing.pack(x), packing.cu_seqlens, packing.tokens
+        tokens, cu_seqlens, count = packing.pack(x), packing.cu_seqlens, packing.rows
         if memory is None or not memory_ragged:
             tokens = self.run_documents(tokens, cu_seqlens, ragged.causal)
         else:
             keys = packing_for(memory, memory_ragged, self.batch_first)
             plan = Mask(causal=ragged.causal, cu_seqlens=cu_seqlens).plan(count, count)
-            memory_plan = Mask(cu_seqlens=cu_seqlens, cu_seqlens_k=keys.cu_seqlens).plan(count, keys.tokens)
+            memory_plan = Mask(cu_seqlens=cu_seqlens, cu_seqlens_k=keys.cu_seqlens).plan(count, keys.rows)
             tokens = self.run(tokens, plan, keys.pack(memory), memory_plan)
         return packing.unpack(tokens, None if self.final_norm is None else self.final_norm.bias)
 
@@ -223,9 +236,9 @@ def read_stack(module: Any, kind: type, whole: bool = False) -> Stack | None:
     return Stack.of(layers, None if calls_norm else norm)
 
 
-def packing_for(x: Tensor, ragged: Ragged, batch_first: bool, round_up: Any = None) -> Packing:
+def packing_for(x: Tensor, ragged: Ragged, batch_first: bool, round_up: Rounding | None = None) -> Packing:
     padding = np.zeros(extent(x, batch_first), bool) if ragged.padding is None else ragged.padding
-    return Packing.of(padding, x.device, batch_first, round_up)
+    return Packing.of(padding, x.device, batch_first, round_up or rounding_for(x))
 
 
 def check_inputs(

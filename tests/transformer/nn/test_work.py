@@ -29,7 +29,7 @@ class _Operators(TorchDispatchMode):
         return out
 
 
-LENGTHS = (70, 31, 2)
+LENGTHS = (70, 40, 2)  # a GPU rounds their sum up to itself
 TOKENS = sum(LENGTHS)
 
 
