@@ -10,21 +10,35 @@ from fusedformer.huggingface.attention import read_mask
 from fusedformer.huggingface.children import Reader
 from fusedformer.huggingface.layouts import Attend, Layer, Mlp, RmsNorm
 from fusedformer.kernels.arguments import autocast, autocast_dtype
-from fusedformer.kernels.attention.api import self_attention
+from fusedformer.kernels.attention.api import attention, self_attention
 from fusedformer.kernels.feedforward.api import linear
+from fusedformer.kernels.tape.api import taped
 from fusedformer.sublayers import NORMS, Dense, FeedForward, Norm, Stream, transform, weight_of, why_not_plain
 
 
 class Heads(NamedTuple):
-    layout: Attend
-    module: Any
-    qkv: list[Dense] | None  # None where `module` has to be called
-    out: Dense | None  # None where that call includes it
+    """An attention module's weights and settings."""
+
+    cross: bool
+    qkv: list[Dense]
+    out: Dense
+    heads: int
+    scale: float
+    causal: bool  # where there is no mask
     dropout_p: float
 
 
+class Call(NamedTuple):
+    """An attention module that has to be called."""
+
+    cross: bool
+    layout: Attend
+    module: Any
+    out: Dense | None  # None where the call includes it
+
+
 class Sublayer(NamedTuple):
-    branch: Heads | FeedForward
+    branch: Heads | Call | FeedForward
     dropout_p: float
     norm: Norm
 
@@ -43,7 +57,7 @@ def read_layer(layer: nn.Module, layout: Layer, has_memory: bool, cached: bool) 
     for branch, dropout, norm in layout.steps:
         if isinstance(branch, Mlp):
             weights = reader.mlp(branch)
-        elif branch.qkv or has_memory:
+        elif has_memory or not branch.memory:
             weights = _read_heads(reader, layer, branch, cached)
         else:
             continue
@@ -60,13 +74,14 @@ def _read_heads(reader: Reader, layer: nn.Module, layout: Attend, cached: bool) 
         reader.refuse(layout.module, f'does not use attn_implementation="{NAME}"')
         return None
     out = None if layout.out.startswith(f"{layout.module}.") else reader.dense(layout.out)
-    if layout.qkv and not cached:
-        inside = Reader(layer)  # an adapter in here costs only the merged projection
+    if not cached:
+        inside = Reader(layer)  # an adapter in here costs the rest of the layer nothing
         *qkv, own_out = [inside.dense(path) for path in (*layout.qkv, layout.out)]
         dropout_p = inside.rate(layout.inner)
         if not inside.obstacle:
-            return Heads(layout, module, qkv, own_out, dropout_p)
-    return Heads(layout, module, None, out, 0.0)
+            heads = getattr(module, layout.heads)
+            return Heads(bool(layout.memory), qkv, own_out, heads, module.scaling, module.is_causal, dropout_p)
+    return Call(bool(layout.memory), layout, module, out)
 
 
 def _read_norm(reader: Reader, path: str) -> Any:
@@ -84,49 +99,76 @@ def run_layer(
     sublayers: list[Sublayer], layout: Layer, x: Tensor, own: Source, cross: Source, keywords: dict[str, Any]
 ) -> tuple[Tensor, Tensor | None]:
     """The layer's result, and the bias that its self-attention used."""
-    stream, bias = Stream(x), None
-    for branch, dropout_p, norm in sublayers:
-        x = stream.read(norm if layout.norm_first else None)
-        out_bias = None if branch.out is None else branch.out.bias
-        if isinstance(branch, FeedForward) and layout.norm_first:  # no norm is left to add the bias
-            x, out_bias = transform(x, branch), None
-        elif isinstance(branch, FeedForward):
-            x = transform(x, branch, with_bias=False)
-        elif branch.layout.qkv:
-            x, bias = _attend(x, branch, own, keywords)
-        else:
-            x, _ = _attend(x, branch, cross, keywords)
-        stream.add(x, out_bias, dropout_p)
-        if not layout.norm_first:
-            stream.normalize(norm)
-    x = stream.result()
+    sources, calls = [own, cross], False
+    for branch, _, _ in sublayers:
+        if isinstance(branch, Heads):
+            memory, mask, bias = sources[int(branch.cross)]
+            sources[int(branch.cross)] = Source(
+                memory, *read_mask(mask, keywords.get("is_causal", branch.causal), bias)
+            )
+        calls = calls or isinstance(branch, Call)
+    if calls:
+        x, bias = _run(sublayers, layout.norm_first, x, sources, keywords)
+    else:  # tensors and plain values only, so a tape can replay the whole layer
+        x, bias = _replayed(sublayers, layout.norm_first, x, sources[: len(sublayers) - 1], None)
     if layout.clamps and x.dtype == torch.float16:
         limit = torch.finfo(x.dtype).max - 1000
         x = x.clamp(-limit, limit)
-    return x, bias
+    return x, own.bias if bias is None else bias
 
 
-def _attend(x: Tensor, heads: Heads, source: Source, keywords: dict[str, Any]) -> tuple[Tensor, Tensor | None]:
-    layout, module, qkv, out, dropout_p = heads
+def _run(
+    sublayers: list[Sublayer], norm_first: bool, x: Tensor, sources: list[Source], keywords: Any
+) -> tuple[Tensor, Tensor | None]:
+    stream, bias = Stream(x), None
+    for branch, dropout_p, norm in sublayers:
+        x = stream.read(norm if norm_first else None)
+        out_bias = None if branch.out is None else branch.out.bias
+        if isinstance(branch, FeedForward):  # after a pre-norm layer's last product, no norm is left to add its bias
+            x, out_bias = transform(x, branch, with_bias=norm_first), None if norm_first else out_bias
+        else:
+            memory, mask, scores_bias = sources[int(branch.cross)]
+            memory = None if memory is None else autocast(memory, autocast_dtype(memory))  # once for keys and values
+            if isinstance(branch, Heads):
+                x = _attend(x, branch, Source(memory, mask, scores_bias))
+            else:
+                x, scores_bias = _call(x, branch, Source(memory, mask, scores_bias), keywords)
+                bias = bias if branch.cross else scores_bias
+            x = x if branch.out is None else linear(x, branch.out.weight)
+        stream.add(x, out_bias, dropout_p)
+        if not norm_first:
+            stream.normalize(norm)
+    return stream.result(), bias
+
+
+_replayed = taped(_run)
+
+
+def _attend(x: Tensor, weights: Heads, source: Source) -> Tensor:
     memory, mask, bias = source
-    relative = vars(module).get("has_relative_attention_bias")  # None outside T5
-    if qkv is None:
-        keywords = {**keywords, layout.mask: mask}
-        if memory is not None:
-            keywords[layout.memory] = autocast(memory, autocast_dtype(memory))  # once for keys and values
-        if relative is None:
-            x = module(x, **keywords)[0]
-        elif relative or bias is not None:
-            x, bias = module(x, position_bias=bias, **keywords)[:2]
-        else:  # given None, it would make [1, heads, L, S] zeros for the kernel to read
-            x = module(x, position_bias=x.new_zeros(0), **keywords)[0]
-    else:
-        if relative and bias is None:
-            bias = module.compute_bias(x.shape[1], x.shape[1], device=x.device)
-        plan, scores_bias = read_mask(mask, keywords.get("is_causal", module.is_causal), bias)
-        projected = linear(x, *_stacked(qkv)).unflatten(2, (3, getattr(module, layout.heads), -1))
-        x = self_attention(projected, plan, bias=scores_bias, scale=module.scaling, dropout_p=dropout_p).flatten(2)
-    return (x if out is None else linear(x, out.weight)), bias
+    options: Any = {"bias": bias, "scale": weights.scale, "dropout_p": weights.dropout_p}
+    if memory is None:
+        qkv = linear(x, *_stacked(weights.qkv)).unflatten(2, (3, weights.heads, -1))
+        return self_attention(qkv, mask, **options).flatten(2)
+    q, k, v = (
+        linear(tokens, *dense).unflatten(2, (weights.heads, -1)).transpose(1, 2)
+        for tokens, dense in zip((x, memory, memory), weights.qkv, strict=True)
+    )
+    return attention(q, k, v, mask, **options).transpose(1, 2).flatten(2)
+
+
+def _call(x: Tensor, call: Call, source: Source, keywords: dict[str, Any]) -> tuple[Tensor, Tensor | None]:
+    memory, mask, bias = source
+    keywords = {**keywords, call.layout.mask: mask}
+    if call.cross:
+        keywords[call.layout.memory] = memory
+    relative = vars(call.module).get("has_relative_attention_bias")  # None outside T5
+    if relative is None:
+        return call.module(x, **keywords)[0], None
+    if relative or bias is not None:
+        return call.module(x, position_bias=bias, **keywords)[:2]
+    # Given None, it would make [1, heads, L, S] zeros for the kernel to read.
+    return call.module(x, position_bias=x.new_zeros(0), **keywords)[0], None
 
 
 def _stacked(parts: list[Dense]) -> Dense:

@@ -24,12 +24,12 @@ class RelativeBias(NamedTuple):
 
 
 class Attend(NamedTuple):
-    module: str  # called as it is when its projections cannot be read, and for caches and cross-attention
-    qkv: tuple[str, ...]  # empty for cross-attention
+    module: str  # called as it is with a cache, or when its projections cannot be read
+    qkv: tuple[str, ...]
     out: str  # inside `module`, or applied after it
-    heads: str = ""  # an attribute of `module`
-    inner: str = ""
-    memory: str = "key_value_states"  # the module's keywords
+    heads: str  # an attribute of `module`
+    inner: str
+    memory: str = ""  # the module's keyword for what cross-attention reads
     mask: str = "attention_mask"
 
 
@@ -63,13 +63,19 @@ def _self(module: str, projections: str, heads: str, inner: str, out: str = "") 
     return Attend(module, (q, k, v), out or own_out[0], heads, f"{module}.{inner}")
 
 
+def _cross(own: Attend, old: str, new: str, memory: str = "key_value_states") -> Attend:
+    """The same attention with `new` for `old` in its paths, reading the encoder's result."""
+    module, out, inner, *qkv = (path.replace(old, new, 1) for path in (own.module, own.out, own.inner, *own.qkv))
+    return own._replace(module=module, qkv=tuple(qkv), out=out, inner=inner, memory=memory)
+
+
 def _under(prefix: str, mlp: Mlp) -> Mlp:
     return Mlp(*(path and f"{prefix}.{path}" for path in mlp))
 
 
 def _bert(name: str) -> dict[str, Layout]:
     own = _self("attention.self", "query key value", "num_attention_heads", "dropout", "attention.output.dense")
-    cross = Attend("crossattention.self", (), "crossattention.output.dense", memory="encoder_hidden_states")
+    cross = _cross(own, "attention", "crossattention", "encoder_hidden_states")
     mlp = Mlp("intermediate.dense", "intermediate.intermediate_act_fn", "output.dense")
     steps = (
         Step(own, "attention.output.dropout", "attention.output.LayerNorm"),
@@ -82,7 +88,7 @@ def _bert(name: str) -> dict[str, Layout]:
 def _bart(name: str, norm_first: bool) -> dict[str, Layout]:
     own = _self("self_attn", "q_proj k_proj v_proj out_proj", "num_heads", "dropout")
     first = Step(own, "dropout", "self_attn_layer_norm")
-    cross = Step(Attend("encoder_attn", (), "encoder_attn.out_proj"), "dropout", "encoder_attn_layer_norm")
+    cross = Step(_cross(own, "self_attn", "encoder_attn"), "dropout", "encoder_attn_layer_norm")
     last = Step(Mlp("fc1", "activation_fn", "fc2", inner="activation_dropout"), "dropout", "final_layer_norm")
     return {
         f"{name}EncoderLayer": Layer((first, last), norm_first, clamps=True),
@@ -113,7 +119,7 @@ _T5_GATED_MLP = Mlp("wi_1", "act", "wo", "wi_0", inner="dropout")
 
 def _t5_block(is_decoder: bool, mlp: Mlp) -> Layer:
     own = _self("layer.0.SelfAttention", "q k v o", "n_heads", "dropout")._replace(mask="mask")
-    cross = [Attend("layer.1.EncDecAttention", (), "layer.1.EncDecAttention.o", mask="mask")] if is_decoder else []
+    cross = [_cross(own, "0.SelfAttention", "1.EncDecAttention")] if is_decoder else []
     branches: list[Attend | Mlp] = [own, *cross, _under(f"layer.{1 + is_decoder}.DenseReluDense", mlp)]
     steps = (Step(branch, f"layer.{i}.dropout", f"layer.{i}.layer_norm") for i, branch in enumerate(branches))
     return RelativeLayer(tuple(steps), norm_first=True)

@@ -14,12 +14,12 @@ from torch import Tensor, nn
 from fusedformer.huggingface import layouts
 from fusedformer.huggingface.attention import launches_dominate
 from fusedformer.huggingface.children import Reader, is_recorder, suits
-from fusedformer.huggingface.layers import Source, Sublayer, read_layer, run_layer
+from fusedformer.huggingface.layers import Heads, Source, Sublayer, read_layer, run_layer
 from fusedformer.huggingface.masks import PlannedMask, recorded_outputs, wants_weights
 from fusedformer.kernels.attention.mask import Mask
 from fusedformer.kernels.backend import is_plain
 from fusedformer.kernels.norm.api import add_norm
-from fusedformer.packing import Packing
+from fusedformer.packing import Packing, rounding_for
 from fusedformer.sublayers import has_global_hooks, transform, weight_of
 
 
@@ -115,6 +115,9 @@ class FusedRelativeLayer(FusedLayer):
             x, mask, bias, memory, memory_mask, memory_bias = args
             own, cross = Source(None, mask, bias), Source(memory, memory_mask, memory_bias)
             if (sublayers := self._read(x, own, cross, keywords)) is not None:
+                attention = self._modules["layer"][0].SelfAttention  # type: ignore[index]
+                if bias is None and attention.has_relative_attention_bias and isinstance(sublayers[0].branch, Heads):
+                    own = own._replace(bias=attention.compute_bias(x.shape[1], x.shape[1], device=x.device))
                 return *run_layer(sublayers, self._layout(), x, own, cross, keywords), memory_bias
         return super().forward(*args, **keywords)
 
@@ -146,9 +149,10 @@ class FusedEncoder(Fused):
             result = super().forward(hidden_states, attention_mask, *args, **keywords)
             result.last_hidden_state = torch.where(real[..., None], result.last_hidden_state, 0)
             return result
-        packing = Packing.of(padding, hidden_states.device)
+        packing = Packing.of(padding, hidden_states.device, round_up=rounding_for(hidden_states))
+        count = packing.index.shape[0]
         mask = Mask(causal=attention_mask.plan.intervals.right == 0, cu_seqlens=packing.cu_seqlens)
-        planned = PlannedMask(mask.plan(packing.tokens, packing.tokens), 1)
+        planned = PlannedMask(mask.plan(count, count), 1)
         result = super().forward(packing.pack(hidden_states)[None], planned, **keywords)
         tokens = result.last_hidden_state[0]  # on another device, if the layers are spread over several
         result.last_hidden_state = packing.unpack(tokens.to(hidden_states.device))

@@ -5,6 +5,7 @@ import torch
 from transformers import GenerationMixin
 
 import fusedformer as ff
+from fusedformer import packing
 from support.huggingface import (
     DECODERS,
     MODELS,
@@ -18,6 +19,7 @@ from support.huggingface import (
     text,
 )
 from support.judge import DEVICE, on_kernels
+from support.tapes import replaying
 
 
 def kernels_of(family):
@@ -153,3 +155,21 @@ def test_half_precision_checkpoints(family, dtype, tmp_path):
         expected, truth = real_logits(eager, halved), real_logits(exact, inputs)
     assert result.dtype == expected.dtype
     assert (result - truth).abs().max() <= 2 * (expected - truth).abs().max()
+
+
+@pytest.fixture
+def replays(monkeypatch):
+    yield from replaying(monkeypatch)
+
+
+@pytest.mark.parametrize(("family", "training"), [("bert", False), ("bert", True), ("t5", True)])
+def test_each_layer_is_replayed_as_one_tape(family, training, replays, monkeypatch):
+    monkeypatch.setattr("fusedformer.huggingface.modules.rounding_for", lambda x: packing.round_slightly)
+    eager = build(family, use_cache=False)
+    fused, run = fused_copy(eager, drop_padding=family == "bert"), step if training else real_logits
+    with ff.backend("triton"), torch.set_grad_enabled(training):
+        real_logits(fused, inputs_for(family))
+        replays.clear()
+        inputs = inputs_for(family)
+        assert_same(run(fused, inputs), run(eager, inputs))
+    assert len(replays) == (3 if training else 1) * (4 if family == "t5" else 1)  # two layers and two final norms

@@ -96,7 +96,7 @@ def test_dropping_padding_computes_real_tokens_only(family, side):
     assert_same(result, step(eager, inputs))
     assert [path.op for path in paths].count("add_norm") == 2
     hidden_rows = {shape[0] for _, shape in shapes.seen if len(shape) == 2 and shape[1] == 48}
-    assert 13 in hidden_rows and 27 not in hidden_rows
+    assert (13 if DEVICE == "cpu" else 16) in hidden_rows and 27 not in hidden_rows  # a GPU rounds the count up
 
 
 @pytest.mark.parametrize("obstacle", [None, "hook", "hidden states", "earlier hidden states", "no tokens", "decoder"])
