@@ -18,7 +18,7 @@ from fusedformer.kernels.tape.api import taped
 from . import fallback
 from .configs import TORCH_FASTER, torch_is_faster
 from .mask import Mask, MaskPlan, over_scores
-from .problem import MAX_HEAD_DIM, Problem
+from .problem import MAX_BIAS_ROW, MAX_HEAD_DIM, Problem
 
 if HAS_TRITON:
     from . import ops
@@ -109,7 +109,7 @@ def _attend(
         scale = 1 / math.sqrt(dim) if dim else 1.0
     if slopes is not None and slopes.dim() == 1:
         slopes = slopes[None]
-    softcap = None if softcap is None else float(softcap)
+    softcap, dropout_p = None if softcap is None else float(softcap), float(dropout_p)
     tf32 = q.dtype == torch.float32 and arguments.tf32_allowed()
     problem = Problem(
         q,
@@ -134,10 +134,16 @@ def _attend(
         reason = obstacle(q, k, v, plan.bias, plan.keep, sinks, slopes)
         if not reason and max(dim, v_dim) > MAX_HEAD_DIM:
             reason = f"head dims are limited to {MAX_HEAD_DIM}, got {max(dim, v_dim)}"
+        if not reason and plan.bias is not None and plan.bias.shape[2] > 1 and plan.bias.shape[3] > MAX_BIAS_ROW:
+            reason = f"a bias with a row for each query is limited to {MAX_BIAS_ROW} keys"
         if not reason and needs_grad(slopes):
             reason = "the kernels give no gradient for alibi_slopes"
         plain = not (reason or dropout_p or return_lse or return_weights) and plan.keep is None
-        torch_faster = plain and fallback.is_plain_sdpa(problem) and torch_is_faster(q, k, v)
+        # At small head dims PyTorch gains less than it would lose by copying a projection's three gradients together.
+        plain = plain and not (qkv is not None and dim <= 64 and needs_grad(qkv))
+        torch_faster = (
+            plain and fallback.is_plain_sdpa(problem) and torch_is_faster(q, k, v, plan.intervals.right is not None)
+        )
         if use_kernels("attention", reason, TORCH_FASTER if torch_faster else ""):
             return _on_kernels(problem, qkv, plan.keep, dropout_p, return_lse, return_weights)
         if reason and q.is_cuda and current_backend() == "auto" and not torch.compiler.is_compiling():
@@ -152,6 +158,8 @@ def _on_kernels(
     problem: Problem, qkv: Tensor | None, keep: Tensor | None, dropout_p: float, lse: bool, weights: Weights
 ) -> tuple[Tensor, ...]:
     q, k, v, bias = problem.q, problem.k, problem.v, problem.bias
+    if bias is not None and bias.dtype == torch.float64:
+        problem = problem._replace(bias=(bias := bias.float()))
     if keep is not None and problem.tiles.by_query is None:
         visible = q.new_zeros(()) if bias is None else bias
         problem = problem._replace(bias=torch.where(keep, visible, -torch.inf))

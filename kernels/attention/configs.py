@@ -9,7 +9,7 @@ from fusedformer.kernels.arguments import needs_grad, next_power_of_2
 from fusedformer.kernels.device import Target, target
 from fusedformer.kernels.tuned import tuned
 
-from .problem import MAX_HEAD_DIM, Problem
+from .problem import MAX_HEAD_DIM, PLAN_TILE, Problem
 
 Kernel = Literal["forward", "decode", "dq", "dkv", "pairs"]
 SHORT = 1024  # up to this many keys, a program's start-up counts as much as its loop
@@ -63,7 +63,9 @@ def _widest(problem: Problem) -> int:
 
 def choose_tile(kernel: Kernel, problem: Problem, gpu: Target) -> Tile:
     row_bytes = _widest(problem) * problem.q.element_size()
-    return tuned(gpu, table_key(kernel, problem), _default(kernel, row_bytes, problem, gpu))
+    tile = tuned(gpu, table_key(kernel, problem), _default(kernel, row_bytes, problem, gpu))
+    assert problem.tiles.by_query is None or max(tile.m, tile.n) <= PLAN_TILE, f"{tile} spans tiles of the plan"
+    return tile
 
 
 def _default(kernel: Kernel, row_bytes: int, problem: Problem, gpu: Target) -> Tile:
@@ -83,6 +85,8 @@ def _default(kernel: Kernel, row_bytes: int, problem: Problem, gpu: Target) -> T
     busy = problem.bias is not None or problem.softcap is not None or problem.slopes is not None
     if kernel == "pairs":
         return Tile(64, 64, 4, 1)
+    if kernel == "dkv" and busy and row_bytes > 128:
+        return Tile(64, 16, 4, 4, tma=True, one_loop=True)
     if kernel == "dkv" and (busy or row_bytes > 128):
         return Tile(64, 32, 4, 2)
     return Tile(64, 64, 4, 3 if row_bytes <= 128 and not busy else 2)
@@ -96,11 +100,13 @@ TORCH_FASTER = "PyTorch's kernel is faster for dense half precision"
 _UNMEASURED = {False: Routing(0), True: Routing(128)}  # by whether the head dim is above 64
 
 
-def torch_is_faster(q: Tensor, k: Tensor, v: Tensor) -> bool:
+def torch_is_faster(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> bool:
     """For a call with nothing but a positive scale and perhaps SDPA's `is_causal`."""
     dim = q.shape[3]
     if not q.is_cuda or q.element_size() != 2 or dim % 8 or dim > MAX_HEAD_DIM or dim != v.shape[3]:
         return False
+    if q.stride(3) != 1 or k.stride(3) != 1 or v.stride(3) != 1 or (causal and q.shape[2] != k.shape[2]):
+        return False  # PyTorch may have only its quadratic kernel for these
     return 0 < _torch_from(q.device, dim > 64, needs_grad(q, k, v)) <= q.shape[2]
 
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention as torch_sdpa  # bound now: users may patch ours over it
 
 from fusedformer.kernels.arguments import needs_grad
 
@@ -22,12 +23,13 @@ class Result(NamedTuple):
 
 def attend(problem: Problem, keep: Tensor | None, dropout_p: float, lse: bool, weights: bool) -> Result:
     """Split the scores into the blocks that can hold a visible one, and compute each densely."""
-    q, k, v, intervals = problem.q, problem.k, problem.v, problem.intervals
+    q, k, intervals = problem.q, problem.k, problem.intervals
     queries, keys = q.shape[2], k.shape[2]
-    if intervals.key_lengths is not None:
-        unused = (torch.arange(keys, device=k.device) >= intervals.key_lengths[:, None])[:, None, :, None]
-        problem = problem._replace(k=k.masked_fill(unused, 0), v=v.masked_fill(unused, 0))
     blocks = None if weights or torch.compiler.is_compiling() or q.is_meta else _blocks(intervals, queries, keys)
+    for lengths in intervals.key_lengths, None if blocks or intervals.cu_keys is None else intervals.cu_keys[-1:]:
+        if lengths is not None:  # later keys may hold NaN
+            unused = (torch.arange(keys, device=k.device) >= lengths[:, None])[:, None, :, None]
+            problem = problem._replace(k=problem.k.masked_fill(unused, 0), v=problem.v.masked_fill(unused, 0))
     if not blocks:
         return _attend_block(problem, keep, dropout_p, lse, weights)
     # One split each, not a slice a block: a slice's gradient is as large as the whole tensor.
@@ -136,7 +138,7 @@ def _attend_block(problem: Problem, keep: Tensor | None, dropout_p: float, lse: 
 
     def sdpa(mask: Tensor | None, causal: bool) -> Tensor:
         grouped = True if q.shape[1] != k.shape[1] else False  # noqa: SIM210 - a symbolic bool would not do
-        return F.scaled_dot_product_attention(q, k, v, mask, dropout_p, causal, scale=problem.scale, enable_gqa=grouped)
+        return torch_sdpa(q, k, v, mask, dropout_p, causal, scale=problem.scale, enable_gqa=grouped)
 
     if fused and keep is None and is_plain_sdpa(problem):
         return Result(sdpa(None, problem.intervals.right is not None), None, None)

@@ -9,7 +9,7 @@ from fusedformer.kernels.arguments import ceil_div, next_power_of_2, pin
 from fusedformer.kernels.device import Target, kernel_target
 from fusedformer.kernels.opaque import opaque
 
-from .configs import Tile, choose_tile
+from .configs import Tile, choose_tile, is_split
 from .memory import load_owned, load_rows, load_visited, row_numbers, row_pointers, store_rows
 from .presplit import for_visits
 from .problem import Problem, Softmax
@@ -28,8 +28,9 @@ def attention_forward(problem: Problem, out: Tensor, softmax: Softmax, lse: Tens
     problem = readable(problem)
     gpu, (batch, heads, queries, _) = kernel_target(out), out.shape
     fold, splits, chunk, partials, visited = 1, 1, 0, None, (problem.k, problem.v)
-    if queries <= _DECODE_QUERIES and problem.dropout.seed is None and problem.intervals.cu_queries is None:
-        # Each key is read once, so float32 is split inside the dots.
+    decodes = queries <= _DECODE_QUERIES and problem.dropout.seed is None and problem.intervals.cu_queries is None
+    # Decoding reads each key once, so it splits float32 inside the dots. Other kernels would not repeat its scores.
+    if decodes and not (is_split(problem) and softmax.top is not None):
         tile, fold, splits, chunk = _decode_schedule(problem, gpu)
     else:
         tile, visited = choose_tile("forward", problem, gpu), for_visits(problem, *visited)
@@ -110,7 +111,7 @@ def _finish(
         tl.store(softmax.log_total + numbers, log_total, mask=live)
         tl.store(softmax.top + numbers, top, mask=live)
     elif softmax.top is not None:
-        tl.store(softmax.top + numbers, top * inputs.to_log2 + log_total, mask=live)
+        tl.store(softmax.top + numbers, top + log_total / inputs.to_log2, mask=live)
 
 
 @triton.jit

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -45,6 +46,8 @@ class Mask:
             pair = isinstance(self.window, tuple | list) and len(self.window) == 2
             if not pair or not all(side is None or (isinstance(side, int) and side >= 0) for side in self.window):
                 raise ValueError(f"window must be (left, right), each None or an int from 0 up, got {self.window}")
+        if isinstance(self.q_offset, np.integer):
+            object.__setattr__(self, "q_offset", int(self.q_offset))
         if isinstance(self.q_offset, int | torch.SymInt):
             if not -MAX_LENGTH <= self.q_offset <= MAX_LENGTH:
                 raise ValueError(f"q_offset must be within ±{MAX_LENGTH}, got {self.q_offset}")

@@ -8,6 +8,7 @@ from fusedformer.kernels.seed import Dropout
 
 MAX_LENGTH = 2**27  # positions and window bounds then add up within int32
 MAX_HEAD_DIM = 256
+MAX_BIAS_ROW = 2**24  # offsets inside one tile of a bias are 32-bit
 PLAN_TILE = 64  # no tile of a planned call is larger
 
 
@@ -62,7 +63,7 @@ class Problem(NamedTuple):
 class Softmax(NamedTuple):
     """What the forward keeps of each row, float32 [batch, heads, L]: p = 2 ** ((score - top) * c - log_total).
 
-    Where scores are small enough to add the two without loss, `top` holds top * c + log_total and `log_total` is None.
+    For plain half-precision scores, `top` holds top + log_total / c and `log_total` is None.
     """
 
     top: Tensor | None

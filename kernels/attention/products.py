@@ -12,16 +12,18 @@ def operand(tile: tl.tensor, cfg: tl.constexpr) -> tuple:
 
 
 @triton.jit
-def _three_products(a: tl.tuple, b_high: tl.tensor, b_low: tl.tensor) -> tl.tensor:
+def _three_products(a: tl.tuple, b: tl.tuple, FIRST: tl.constexpr) -> tl.tensor:
     # Tensor cores truncate as they accumulate: start from zero, with the small terms.
-    return tl.dot(a[0], b_high, tl.dot(a[1], b_high, tl.dot(a[0], b_low))) * a[2][:, None]
+    small = tl.dot(a[1 - FIRST], b[FIRST], tl.dot(a[FIRST], b[1 - FIRST]))
+    return tl.dot(a[0], b[0], small) * a[2][:, None]
 
 
 @triton.jit
 def row_products(a: tl.tuple, b: tl.tuple, cfg: tl.constexpr) -> tl.tensor:
     """a @ b.T"""
     if cfg.split:
-        products = _three_products(a, tl.trans(b[0]), tl.trans(b[1])) * b[2][None, :]
+        # A transposed tile adds the same terms in the same order, and so repeats the forward's scores.
+        products = _three_products(a, (tl.trans(b[0]), tl.trans(b[1])), 1 if cfg.by_key else 0) * b[2][None, :]
     else:
         products = tl.dot(a[0], tl.trans(b[0]), input_precision=cfg.precision)
     return products
@@ -31,7 +33,7 @@ def row_products(a: tl.tuple, b: tl.tuple, cfg: tl.constexpr) -> tl.tensor:
 def add_weighted(sums: tl.tensor, weights: tl.tensor, b: tl.tuple, cfg: tl.constexpr) -> tl.tensor:
     """sums + weights @ b, for float32 `weights`."""
     if cfg.split:
-        sums += _three_products(split_rows(weights * b[2][None, :]), b[0], b[1])
+        sums += _three_products(split_rows(weights * b[2][None, :]), b, 0)
     else:
         sums = tl.dot(weights.to(b[0].dtype), b[0], sums, input_precision=cfg.precision)
     return sums

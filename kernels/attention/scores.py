@@ -16,7 +16,7 @@ def _tanh(x: tl.tensor) -> tl.tensor:
     # The exponential form cancels near zero, where the series is exact to float32.
     x2 = x * x
     series = x + x * x2 * (-1 / 3 + x2 * (2 / 15 + x2 * (-17 / 315 + x2 * (62 / 2835))))
-    return tl.where(x2 < 0.0625, series, 1 - 2 / (tl.exp2(tl.minimum(x, 20.0) * (2 * LOG2_E)) + 1))
+    return tl.where(x2 < 0.0625, series, 1 - 2 / (tl.exp2(x * (2 * LOG2_E)) + 1))
 
 
 @triton.jit
@@ -95,10 +95,9 @@ def dropped(
 def probabilities(
     scores: tl.tensor, top: tl.tensor, log_total: tl.tensor, inputs: tl.tuple, cfg: tl.constexpr
 ) -> tl.tensor:
-    if cfg.natural:  # subtracting first keeps finfo.min from overflowing
-        exponent = (scores - top) * inputs.to_log2 - log_total
-    else:
-        exponent = scores * inputs.to_log2 - top
+    exponent = (scores - top) * inputs.to_log2  # subtracting first is exact for huge scores and for finfo.min
+    if cfg.natural:
+        exponent -= log_total
     # A huge score may round far above the forward's top.
     return tl.exp2(tl.minimum(exponent, 0.0, propagate_nan=tl.PropagateNan.ALL))
 

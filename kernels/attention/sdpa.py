@@ -3,7 +3,6 @@
 import math
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.bias import CausalBias, CausalVariant
 
@@ -13,6 +12,7 @@ from fusedformer.kernels.tape.api import taped
 
 from .api import attention
 from .configs import TORCH_FASTER, torch_is_faster
+from .fallback import torch_sdpa
 from .mask import Mask
 
 _TOP_LEFT = Mask(causal=True, q_offset=0)
@@ -34,14 +34,14 @@ def scaled_dot_product_attention(
     # Decided before any translation, so that handing a call to PyTorch costs next to nothing.
     if attn_mask is None and not dropout_p and (scale is None or scale > 0) and _goes_to_torch(query, key, value):
         note_path("attention", TORCH_FASTER)
-        return F.scaled_dot_product_attention(query, key, value, is_causal=is_causal, scale=scale)
+        return torch_sdpa(query, key, value, is_causal=is_causal, scale=scale)
     return _translate(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
 
 
 def _goes_to_torch(query: Tensor, key: Tensor, value: Tensor) -> bool:
     if current_backend() != "auto" or not (type(query) is type(key) is type(value) is Tensor) or query.is_nested:
         return False
-    return query.dim() == 4 and query.shape == key.shape == value.shape and torch_is_faster(query, key, value)
+    return query.dim() == 4 and query.shape == key.shape == value.shape and torch_is_faster(query, key, value, False)
 
 
 @taped
@@ -61,13 +61,13 @@ def _translate(
             raise ValueError(f"{name} must be [..., length, dim], got {list(x.shape)}")
     if not (is_plain(query) and is_plain(key) and is_plain(value)):
         use_kernels("scaled_dot_product_attention", "the kernels do not take nested tensors or tensor subclasses")
-        return F.scaled_dot_product_attention(
-            query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
-        )
+        return torch_sdpa(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
     mask, bias = _TOP_LEFT if is_causal else None, None
     if isinstance(attn_mask, CausalBias):
         mask, attn_mask = _causal_bias(attn_mask, is_causal, query.shape[-2], key.shape[-2]), None
     elif attn_mask is not None:
+        if not isinstance(attn_mask, Tensor):
+            raise TypeError(f"attn_mask must be a tensor, got {type(attn_mask).__name__}")
         dtype = autocast_dtype(query)
         attn_mask = autocast(attn_mask, dtype)
         if attn_mask.dtype not in (torch.bool, torch.float32, dtype, query.dtype):
@@ -119,7 +119,7 @@ def _as_four_axes(
     heads, k_heads, v_heads = query.shape[-3], key.shape[-3], value.shape[-3]
     if not grouped:
         (heads,) = _broadcast("without enable_gqa, the head counts", (heads,), (k_heads,), (v_heads,))
-    elif heads % k_heads or heads % v_heads:
+    elif not k_heads or not v_heads or heads % k_heads or heads % v_heads:
         raise ValueError(f"query's {heads} heads must be a multiple of key's {k_heads} and value's {v_heads}")
     kv_heads = k_heads if k_heads == v_heads else math.lcm(k_heads, v_heads)
 

@@ -18,6 +18,8 @@ from .problem import PLAN_TILE, Problem
 
 _L2_SHARE = 24 * 2**20  # bytes of visited tensors that running programs may hold in the cache together
 _MAX_ROW_STRIDE = 2**22  # offsets inside one tile are 32-bit
+_MAX_FIXED_STRIDES = 6
+_fixed_strides: dict[tuple[int, torch.dtype], set[int]] = {}
 
 
 class View(NamedTuple):
@@ -138,9 +140,17 @@ def _descriptors(tile: Tile, visited: tuple[Tensor, ...], *dims: int) -> list[An
 
 
 def _fixed_stride(x: Tensor) -> int:
-    """A row stride known at compile time saves a pair of registers a load. Sequence-first, it varies with the batch."""
+    """A row stride known at compile time saves a pair of registers a load. 0 leaves it to run time.
+
+    A model has few, but in some layouts the stride varies with the input, so only the first few get variants.
+    """
     batch, _, row, _ = x.stride()
-    return row if (batch >= row or x.shape[0] == 1) and x.shape[2] > 1 else 0
+    if x.shape[2] == 1 or (batch < row and x.shape[0] > 1):
+        return 0
+    known = _fixed_strides.setdefault((x.shape[3], x.dtype), set())
+    if len(known) < _MAX_FIXED_STRIDES:
+        known.add(row)
+    return row if row in known else 0
 
 
 def _dense(x: Tensor | None) -> Tensor | None:

@@ -31,7 +31,7 @@ CASES = {
     "documents, dropout": lambda: call(batch=1, mask=ff.Mask(cu_seqlens=lengths(9)), dropout_p=0.1),
     "trainable bias, padding": lambda: call(128, mask=keep(2, 1, 1, 2001), bias=meta(1, 4, 2001, 2001, grad=True)),
     "additive mask": lambda: call(bias=meta(2001, 2001, dtype=torch.float32), train=False),
-    "float32": lambda: call(dtype=torch.float32, mask=ff.Mask(causal=True), train=False),
+    "float32": lambda: call(dtype=torch.float32, mask=ff.Mask(causal=True)),
     "decoding": lambda: call(128, 1, 9000, kv_heads=1, mask=ff.Mask(key_lengths=lengths()), train=False),
     "score features, weights": lambda: call(
         40,
@@ -45,5 +45,8 @@ CASES = {
     ),
     "size 1 everywhere": lambda: call(16, 1, 1, batch=1, kv_heads=1, dtype=torch.float16, bias=meta(1, grad=True)),
     "dim 256": lambda: call(256, mask=keep(2001, 2001)),
+    "float32 bias, mask tensor, dropout": lambda: call(
+        128, mask=keep(2001, 2001), bias=meta(2001, 2001, dtype=torch.float32), dropout_p=0.1
+    ),
 }
 PORTABLE = ["dim 256"]

@@ -83,6 +83,28 @@ def test_extreme_scores_pick_the_largest(dtype, sign):
     assert all(grad.isfinite().all() for grad in grads)
 
 
+@pytest.mark.parametrize(("dtype", "queries"), [(torch.bfloat16, 40), (torch.float32, 20)])
+def test_huge_scores_keep_their_gradients(dtype, queries):
+    inputs = qkv(1, 1, queries, 100, dtype=dtype, grad=False)
+    q, k = ((x * 20).round() * 256 for x in (inputs["q"], inputs["k"]))  # their products are exact in any order
+    check_attention(q=q, k=k, v=inputs["v"].requires_grad_(), scale=0.125)
+
+
+def test_nan_passes_through_the_soft_cap():
+    inputs = qkv(1, 1, 40, grad=False)
+    inputs["q"][0, 0, 3, 0] = torch.nan
+    with on_kernels():
+        assert ff.attention(**inputs, softcap=30.0).isnan().all(-1).flatten().tolist() == [i == 3 for i in range(40)]
+
+
+def test_merging_log_sum_exps_of_an_empty_row_gives_finite_gradients():
+    inputs = qkv(1, 1, 9, 7)
+    with on_kernels("key_gradients"):
+        lse = ff.attention(**inputs, mask=ff.Mask(causal=True), return_lse=True)[1]
+        grads = torch.autograd.grad(torch.logaddexp(lse, lse).exp().sum(), [inputs["q"], inputs["k"]])
+    assert all(grad.isfinite().all() for grad in grads)
+
+
 DECODING = {
     "ragged": lambda: {"mask": ff.Mask(key_lengths=ints(700, 0))},
     "causal window": lambda: {"mask": ff.Mask(True, (550, 0), ints(697, 97), ints(700, 100)), "return_lse": True},

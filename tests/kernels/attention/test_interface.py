@@ -172,6 +172,14 @@ def variant(launch):
     return launch.name, describe(launch.args[:-1]), repr(launch.args[-1]) if launch.name != "list_tiles" else ""
 
 
+def test_strides_that_follow_the_batch_soon_stop_compiling():
+    with ff.backend("triton"), record_launches(execute=False) as launches:
+        for batch in range(1, 30):
+            x = randn(50, batch * 4, 48, dtype=torch.float16).transpose(0, 1)
+            ff.scaled_dot_product_attention(x, x, x)
+    assert len(set(map(variant, launches))) <= 7
+
+
 def test_new_lengths_soon_stop_compiling():
     x = torch.empty(2, 4, 1000, 64, dtype=torch.float16, device=DEVICE)
     keep = torch.empty(2, 1, 1, 1000, dtype=torch.bool, device=DEVICE)

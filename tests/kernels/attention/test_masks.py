@@ -173,6 +173,15 @@ def test_one_document_cannot_spoil_another():
     assert all(x[:, :, :40].isfinite().all() and not x[:, :, 90:].any() for x in (out, *grads))
 
 
+def test_pytorch_path_ignores_what_follows_the_last_document():
+    inputs = qkv(1, 1, 40, grad=False)
+    for x in inputs.values():
+        x[:, :, 30:] = torch.nan
+    with ff.backend("torch"):
+        out, weights = ff.attention(**inputs, mask=ff.Mask(cu_seqlens=ints(0, 10, 30)), return_weights=True)
+    assert out.isfinite().all() and weights.isfinite().all()
+
+
 @pytest.mark.interpreter
 @pytest.mark.parametrize("form", ["bool", -torch.inf, -1e9, torch.finfo(torch.bfloat16).min])
 def test_hidden_tiles_cost_no_matrix_work(form):

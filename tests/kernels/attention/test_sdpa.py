@@ -80,6 +80,14 @@ def test_nested_meta_and_vmap_go_to_pytorch():
     assert ff.scaled_dot_product_attention(*[first.to("meta")] * 3).shape == first.shape
 
 
+def test_it_can_be_patched_over_pytorch(monkeypatch):
+    inputs = tensors()
+    expected = math_backend(**inputs)
+    monkeypatch.setattr(F, "scaled_dot_product_attention", ff.scaled_dot_product_attention)
+    with ff.backend("torch"):
+        torch.testing.assert_close(F.scaled_dot_product_attention(**inputs), expected)
+
+
 ERRORS = {
     "attn_mask must be bool": lambda: tensors() | {"attn_mask": torch.ones(5, 9, dtype=torch.int64, device=DEVICE)},
     "must broadcast": lambda: tensors() | {"attn_mask": randn(3, 1, 5, 9)},
