@@ -88,7 +88,10 @@ def jobs() -> Iterator[Job]:
             "sparse": sparse,
             "sparse+dropout": [replace(work, dropout=0.1) for work in sparse[1:3]],
             "sparse+bias16": [replace(base, mask="padding", bias=True, length=1024)],
-            "dense": [replace(base, length=4096, batch=4), replace(base, dtype="fp32", batch=4)],
+            "dense": [
+                replace(base, length=4096, batch=4),
+                *(replace(base, dtype="fp32", batch=4, mask=mask) for mask in ("none", "causal")),
+            ],
             "causal": [replace(base, mask="causal", length=4096)],
             "dense/short": [replace(base, length=512)],
             "causal/short": [replace(base, mask="causal", length=512)],
