@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from fusedformer.kernels.arguments import autocast_dtype, next_power_of_2
+from fusedformer.kernels.attention.configs import TORCH_FASTER
 from fusedformer.kernels.backend import current_backend, obstacle, record_paths
 from fusedformer.packing import can_sync
 from fusedformer.sublayers import has_global_hooks
@@ -138,8 +139,8 @@ class Graphs:
             buffers = [x.clone(memory_format=torch.contiguous_format) for x in inputs]
             with record_paths() as paths:
                 function(*buffers)  # compiles the kernels
-            if any(path.op == "attention" and path.backend == "torch" for path in paths):
-                return None  # it may read the masks on the host
+            if any(path.op == "attention" and path.reason not in ("", TORCH_FASTER) for path in paths):
+                return None  # PyTorch's path may read the masks on the host; it is only faster where there are none
             replay, output = self._recorders[device].record(lambda: function(*buffers))
         return Graph(replay, buffers, output)
 

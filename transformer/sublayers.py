@@ -11,12 +11,14 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
 from torch.nn.modules import module as torch_module
 from torch.utils.module_tracker import ModuleTracker
 
 from fusedformer.kernels.arguments import autocast, autocast_dtype
 from fusedformer.kernels.attention.api import attention, self_attention
 from fusedformer.kernels.attention.mask import MaskPlan
+from fusedformer.kernels.backend import obstacle
 from fusedformer.kernels.feedforward.api import feed_forward, linear
 from fusedformer.kernels.norm.api import add_norm
 from fusedformer.kernels.tape.api import taped
@@ -175,6 +177,47 @@ def transform(x: Tensor, weights: FeedForward, with_bias: bool = True) -> Tensor
         activation=activation,
         dropout_p=dropout_p,
     )
+
+
+def _converted(tensors: tuple[Tensor, ...], dtype: torch.dtype) -> list[Tensor]:
+    copies = [torch.empty_like(tensor, dtype=dtype) for tensor in tensors]
+    torch._foreach_copy_(copies, tensors)
+    return copies
+
+
+class _CastTogether(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, dtype: torch.dtype, *weights: Tensor) -> tuple[Tensor, ...]:
+        return tuple(_converted(weights, dtype))
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        return None, *_converted(gradients, torch.float32)
+
+
+def cast_together(branches: list[Any]) -> list[Any]:
+    """Do autocast's work on the `Dense` fields of a training layer's branches in one launch each way.
+
+    The bias of the field `out` stays: `Stream.add` takes it in any dtype.
+    """
+    if torch.compiler.is_compiling() or not torch.is_grad_enabled():
+        return branches
+    fields = [{name: part for name, part in branch._asdict().items() if type(part) is Dense} for branch in branches]
+    tensors = [x for parts in fields for name, part in parts.items() for x in part[: 1 if name == "out" else 2]]
+    weights = [x for x in tensors if x is not None]
+    dtype = autocast_dtype(weights[0])
+    if dtype is None or not all(x.requires_grad and x.dtype == torch.float32 for x in weights) or obstacle(*weights):
+        return branches
+    cast = iter(_CastTogether.apply(dtype, *weights))
+
+    def recast(name: str, part: Dense) -> Dense:
+        return Dense(next(cast), part.bias if part.bias is None or name == "out" else next(cast))
+
+    return [
+        branch._replace(**{name: recast(name, part) for name, part in parts.items()})
+        for branch, parts in zip(branches, fields, strict=True)
+    ]
 
 
 class Stream:

@@ -120,7 +120,8 @@ def _rehearse(call: Call, leaves: list[Tensor], zeros_for_unused: bool) -> Repla
         [gradient.stride() for gradient in upstream],
     )
     assemble = writer.function(writer.inputs(outputs) + names, [writer.returning(result)])
-    return lambda *inputs: assemble(*_Replayed.apply(tapes, *inputs), *inputs)
+    apply = super(torch.autograd.Function, _Replayed).apply  # type: ignore[misc]  # without torch.func's unwrapping
+    return lambda *inputs: assemble(*apply(tapes, *inputs), *inputs)
 
 
 class _Tapes(NamedTuple):

@@ -23,10 +23,11 @@ from fusedformer.kernels.launch import Launch, compiled_for
 
 from .nesting import Unreplayable
 
+_C: Any = torch._C
 _aten = torch.ops.aten
 _ALLOCATORS = {_aten.empty, _aten.empty_like, _aten.empty_strided, _aten.new_empty, _aten.new_empty_strided}
 # What compiled PyTorch code allocates and views with, to spare the dispatcher.
-_guards: Any = torch._C._dynamo.guards
+_guards = _C._dynamo.guards
 
 
 class _Root(NamedTuple):
@@ -93,7 +94,7 @@ class Writer:
     def define(self, tensor: Tensor, viewed: Tensor | None = None, is_input: bool = False) -> str:
         root = _Root(f"t{len(self.identities)}", _geometry(tensor), is_input) if viewed is None else self.root(viewed)
         self.roots[tensor._cdata] = root
-        self.identities.append(torch._C._WeakTensorRef(tensor))  # type: ignore[attr-defined]
+        self.identities.append(_C._WeakTensorRef(tensor))
         return root.name
 
     def root(self, tensor: Tensor) -> _Root:
@@ -155,7 +156,7 @@ class Writer:
         if leaves_device or torch.Tag.inplace_view in op.tags or _follows_values(op, args, result):
             raise Unreplayable
         first = args[0] if outputs and args and isinstance(args[0], Tensor) and not written else None
-        if first is not None and all(x.dtype == first.dtype and torch._C._is_alias_of(first, x) for x in outputs):
+        if first is not None and all(x.dtype == first.dtype and _C._is_alias_of(first, x) for x in outputs):
             for tensor in outputs:
                 self.define(tensor, first)
             return None
@@ -202,8 +203,8 @@ class Writer:
             body.append(line.code)
             live = live.difference(line.defines) | line.reads
         if not INTERPRETED:
-            body.append(f"stream = {self.constant(torch._C._cuda_getCurrentRawStream)}({self.device.index})")
+            body.append(f"stream = {self.constant(_C._cuda_getCurrentRawStream)}({self.device.index})")
         # The recorded operators are those below autocast.
-        head = f"def replay({', '.join(parameters)}):\n    with {self.constant(torch._C._DisableAutocast)}():"
+        head = f"def replay({', '.join(parameters)}):\n    with {self.constant(_C._DisableAutocast)}():"
         exec("\n        ".join([head, *reversed(body)]), self.scope)
         return self.scope.pop("replay")

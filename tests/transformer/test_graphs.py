@@ -12,6 +12,7 @@ from torch import nn
 
 import fusedformer as ff
 from fusedformer import graphs
+from fusedformer.kernels.attention import api as attention
 from support.judge import DEVICE, on_kernels, randn
 from support.modules import WIDTH, as_float, encoder, fused_copy, future, ordinary_path, pattern, right_padding
 
@@ -159,6 +160,15 @@ def test_what_is_not_small_inference_runs_eagerly(captures, monkeypatch):
     monkeypatch.setattr(ff.nn.replay, "MAX_TOKENS", 4)
     assert_right(model, randn(1, 5, WIDTH))
     assert not captures
+
+
+def test_attention_that_is_only_faster_in_pytorch_is_captured(captures, monkeypatch):
+    monkeypatch.setattr(attention, "torch_is_faster", lambda *args: True)
+    model = graphed().half()
+    with ff.record_paths() as paths:
+        for _ in range(2):
+            assert_right(model, randn(1, 64, WIDTH, dtype=torch.float16), tolerance=2e-2)
+    assert len(captures) == 1 and any(path.reason == attention.TORCH_FASTER for path in paths)
 
 
 def test_the_number_of_graphs_is_bounded(captures, monkeypatch):

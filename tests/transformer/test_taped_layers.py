@@ -1,7 +1,10 @@
 """Whole models under replay: each layer is one tape, and gives the same bits as the layer itself."""
 
+import threading
+
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import fusedformer as ff
 from fusedformer import packing
@@ -66,6 +69,54 @@ def test_a_full_size_encoder(training, lengths, replays):
     model, dtype = (model, torch.float32) if training else (model.bfloat16(), torch.bfloat16)
     batches = [(randn(4, 512, 768, dtype=dtype, grad=True), None, right_padding(512, *lengths)) for _ in range(2)]
     assert_replayed(model, batches, replays, 9 if training else 3)
+
+
+def test_gradients_arrive_layer_by_layer_inside_a_checkpoint(replays):
+    model, src, arrivals = fused_copy(encoder(2)).half(), randn(1, 3, WIDTH, dtype=torch.float16, grad=True), []
+    for layer in model.layers:
+        layer.linear1.weight.register_post_accumulate_grad_hook(lambda weight: arrivals.append(len(replays)))
+    gradients = []
+    for _ in range(2):  # the first records in the middle of a backward
+        src.grad = None
+        checkpoint(model, src, use_reentrant=True).backward(src.detach())
+        gradients.append(src.grad)
+    assert torch.equal(*gradients) and arrivals[-1] == arrivals[-2] + 1
+
+
+@gpu
+def test_threads_record_and_replay_on_their_own_streams(replays):
+    model, outputs = fused_copy(encoder(2)).half().eval(), {}
+    inputs = [randn(2, 20 + index % 2, WIDTH, dtype=torch.float16) for index in range(4)]
+    with torch.no_grad(), record_launches():
+        expected = [model(src) for src in inputs]
+    torch.cuda.synchronize()
+
+    def serve(index):
+        with torch.no_grad(), torch.cuda.stream(torch.cuda.Stream()):
+            outputs[index] = [model(inputs[index]) for _ in range(30)]
+
+    threads = [threading.Thread(target=serve, args=(index,)) for index in range(4)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    torch.cuda.synchronize()
+    assert replays and all(torch.equal(out, expected[index]) for index in range(4) for out in outputs[index])
+
+
+@gpu
+def test_a_replay_can_be_captured(replays):
+    model, src = fused_copy(encoder(2)).half().eval(), randn(2, 20, WIDTH, dtype=torch.float16)
+    graph = torch.cuda.CUDAGraph()
+    with torch.no_grad():
+        model(src)
+        replays.clear()
+        with torch.cuda.graph(graph):
+            out = model(src)
+        src.normal_()
+        graph.replay()
+        with record_launches():
+            assert len(replays) == 2 and torch.equal(out, model(src))
 
 
 @gpu

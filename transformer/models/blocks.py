@@ -149,14 +149,15 @@ class _Mixture(NamedTuple):
 
 @taped_layer
 def _run_block(
-    stream: Stream, norm_first: bool, branches: list[tuple[Norm, Any]], memory: Tensor | None, dropout_p: float
+    stream: Stream, norm_first: bool, norms: list[Norm], branches: list[Any], memory: Tensor | None, dropout_p: float
 ) -> None:
-    for norm, branch in branches:
+    for norm, branch in zip(norms, sublayers.cast_together(branches), strict=True):
         x = stream.read(norm if norm_first else None)
         if isinstance(branch, sublayers.FeedForward):
-            stream.add(sublayers.transform(x, branch, with_bias=False), branch.out.bias, dropout_p)
+            update, bias = sublayers.transform(x, branch, with_bias=False), branch.out.bias
         else:
-            stream.add(*branch.update(x, memory), dropout_p)
+            update, bias = branch.update(x, memory)
+        stream.add(update, bias, dropout_p)
         if not norm_first:
             stream.normalize(norm)
 
@@ -277,8 +278,9 @@ class Block(nn.Module):
         return x
 
     def fused(self, stream: Stream, memory: Tensor | None, context: Context) -> Stream:
-        branches = [(Norm.of(norm), branch.read(context)) for norm, branch in self.branches()]
-        _run_block(stream, self.norm_first, branches, memory, context.dropout)
+        modules = self.branches()
+        norms, branches = [Norm.of(norm) for norm, _ in modules], [branch.read(context) for _, branch in modules]
+        _run_block(stream, self.norm_first, norms, branches, memory, context.dropout)
         return stream
 
 

@@ -24,6 +24,7 @@ from fusedformer.sublayers import (
     Stream,
     activation_name,
     attend,
+    cast_together,
     dropout_rate,
     has_global_hooks,
     taped_layer,
@@ -133,7 +134,8 @@ def _run_layer(
     batch_first: bool,
     ends_bare: bool,  # no norm is left to add the last bias
 ) -> None:
-    for branch, reads_memory, dropout_p, norm in sublayers:
+    branches = cast_together([sublayer.branch for sublayer in sublayers])
+    for branch, (_, reads_memory, dropout_p, norm) in zip(branches, sublayers, strict=True):
         x, bias = stream.read(norm if norm_first else None), branch.out.bias
         if isinstance(branch, Attention):
             x = attend(x, branch, *((memory_mask, memory) if reads_memory else (mask, None)), batch_first)

@@ -85,6 +85,7 @@ def test_autocast_training_casts_no_activation_and_sums_one_bias(norm_first):
     layer, _ = per_layer(call, norm_first=norm_first, dropout=0.1)
     passes = {name: count for name, count in layer.items() if name.endswith("of tokens") and "mm" not in name}
     assert passes == {"sum of tokens": 1}, layer  # the QKV bias
+    assert layer["_foreach_copy_"] == 2 and not layer["_to_copy"], layer  # all the weights, and all their gradients
 
 
 @pytest.mark.filterwarnings("ignore:Support for mismatched")
