@@ -6,7 +6,7 @@ from torch import Tensor
 
 from fusedformer.kernels import arguments
 from fusedformer.kernels.backend import obstacle, use_kernels
-from fusedformer.kernels.device import HAS_TRITON
+from fusedformer.kernels.device import HAS_TRITON, target
 from fusedformer.kernels.feedforward import pytorch
 from fusedformer.kernels.tape.api import taped
 
@@ -14,7 +14,7 @@ if HAS_TRITON:
     from fusedformer.kernels.feedforward import ops
 
 # Splitting float32 operands costs two more launches and a pass over the weight. Estimated, not measured.
-_SPLIT_MIN_TOKENS = 256
+_SPLIT_MIN_SIDE = 256
 _SPLIT_MIN_MULTIPLIES = 2**31
 
 
@@ -49,7 +49,7 @@ def feed_forward(
     b_gate = None if b_gate is None else _parameter("b_gate", b_gate, (hidden,), x, cast)
     b_out = None if b_out is None else _parameter("b_out", b_out, (width,), x, cast)
     parameters = (w_in, b_in, w_gate, b_gate, w_out, b_out)
-    if not _on_kernels("feed_forward", x, parameters, _too_small_to_split(x, w_in)):
+    if not _on_kernels("feed_forward", x, parameters, _too_small_to_split(x, w_in) or _unmeasured(x.device, x.dtype)):
         return pytorch.feed_forward(x, *parameters, activation, dropout_p)
     return _like_rows_of(x, ops.feed_forward(_rows(x), *parameters, activation, dropout_p))
 
@@ -116,8 +116,16 @@ def _on_kernels(op: str, x: Tensor, others: tuple[Tensor | None, ...], torch_fas
 def _too_small_to_split(x: Tensor, weight: Tensor) -> str:
     if x.dtype != torch.float32 or arguments.tf32_allowed():
         return ""
-    small = x.numel() < _SPLIT_MIN_TOKENS * x.shape[-1] or x.numel() * weight.shape[0] < _SPLIT_MIN_MULTIPLIES
+    thin = x.numel() < _SPLIT_MIN_SIDE * x.shape[-1] or any(side < _SPLIT_MIN_SIDE for side in weight.shape)
+    small = thin or x.numel() * weight.shape[0] < _SPLIT_MIN_MULTIPLIES
     return "cuBLAS is faster on a float32 product this small" if small else ""
+
+
+@torch.compiler.assume_constant_result
+def _unmeasured(device: torch.device, dtype: torch.dtype) -> str:
+    gpu = target(device)
+    newer = gpu is not None and gpu.arch >= 100 and dtype != torch.float32
+    return "our half-precision tiles have not been measured against cuBLAS on this GPU" if newer else ""
 
 
 def _rows(x: Tensor) -> Tensor:

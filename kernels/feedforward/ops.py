@@ -181,7 +181,8 @@ class Experts(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, d_out: Tensor) -> Gradients:
-        x, w_in, w_gate, w_out, pre, pre_gate, starts, owners, slots, row_weights, rows = ctx.saved_tensors
+        x, w_in, w_gate, w_out, pre, pre_gate, *routing = ctx.saved_tensors
+        starts, owners, slots, row_weights, rows = (each.contiguous() for each in routing)  # a hook may stride them
         want_x, _, want_weights, want_w_in, want_w_gate, want_w_out, _ = ctx.needs_input_grad
         groups = Groups(starts, owners, ctx.size)
         routes = Routes(groups, slots, row_weights, rows)

@@ -23,9 +23,13 @@ def rotary(q: Tensor, k: Tensor, positions: Tensor, *, inv_freq: Tensor) -> tupl
         positions: int32 or int64, [length], [1, length] or [batch, length].
         inv_freq: [pairs], the radians that each pair turns per position. Elements from `2 * pairs` on pass through.
     """
+    check_floating("inv_freq", inv_freq)
     _check(q, k, positions, inv_freq)
     if use_kernels("rotary", obstacle(q, k, positions, inv_freq) or _beyond_limits(q, q, inv_freq)):
-        return ops.rotary(q, k, positions, inv_freq)
+        q_out, k_out = ops.rotary(q, k, positions, inv_freq)
+        if q.requires_grad == k.requires_grad:
+            return q_out, k_out
+        return (q_out, k_out.detach()) if q.requires_grad else (q_out.detach(), k_out)  # the frozen one stays so
     return _rotate_in_pytorch(q, k, positions, inv_freq)
 
 

@@ -8,6 +8,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fusedformer as ff
 from fusedformer import packing
+from fusedformer.kernels.attention import api as attention
 from fusedformer.kernels.launch import record_launches
 from support import models
 from support.judge import DEVICE, randn
@@ -69,6 +70,18 @@ def test_a_full_size_encoder(training, lengths, replays):
     model, dtype = (model, torch.float32) if training else (model.bfloat16(), torch.bfloat16)
     batches = [(randn(4, 512, 768, dtype=dtype, grad=True), None, right_padding(512, *lengths)) for _ in range(2)]
     assert_replayed(model, batches, replays, 9 if training else 3)
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_a_layer_is_one_tape_with_pytorchs_attention_too(training, replays, monkeypatch):
+    monkeypatch.setattr(attention, "torch_is_faster", lambda *args: True)
+    layer = torch.nn.TransformerEncoderLayer(80, 1, 16, dropout=0.0, batch_first=True, device=DEVICE)
+    model, dtype = ff.fuse(layer).train(training), torch.float32 if training else torch.float16
+    batches = [(randn(2, 8, 80, dtype=dtype),) for _ in range(2)]
+    assert_replayed(model.to(dtype), batches, replays, 3 if training else 1)
+    with ff.record_paths() as paths, torch.autocast(DEVICE, torch.float16):
+        model(*batches[0])
+    assert any(path.reason == attention.TORCH_FASTER for path in paths)
 
 
 def test_gradients_arrive_layer_by_layer_inside_a_checkpoint(replays):

@@ -142,3 +142,8 @@ def test_large_repeatable_and_never_waiting_for_the_device(tokens, dtype):
             finally:
                 torch.cuda.set_sync_debug_mode("default")
             assert all(map(torch.equal, again, first))
+
+
+def test_a_hook_may_change_the_layout_of_saved_tensors():
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: x, lambda x: relaid(x, "spaced").detach()):
+        holds(expert_inputs())

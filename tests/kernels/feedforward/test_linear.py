@@ -1,8 +1,10 @@
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 
 import fusedformer as ff
+from fusedformer.kernels.device import Target, pretend
 from fusedformer.kernels.launch import record_launches
 from support import feedforward as textbook
 from support.feedforward import dense_inputs, every_tile, relaid, weight
@@ -78,9 +80,19 @@ def test_auto_leaves_small_products_and_half_precision_to_pytorch():
         assert ff.linear(small["x"].half(), small["weight"].half()).dtype == torch.float16
         with torch.autocast(DEVICE, torch.bfloat16):
             assert ff.linear(**small).dtype == torch.bfloat16
+        ff.linear(randn(2**14, 1024), randn(128, 1024))  # many multiplications, but as narrow as a router
         assert not launches
         ff.linear(**large)
-    assert [path.backend for path in paths] == ["torch", "triton"]
+    assert [path.backend for path in paths] == ["torch", "torch", "triton"]
+
+
+def test_auto_leaves_half_precision_feed_forward_to_pytorch_on_unmeasured_gpus():
+    x, weight = randn(4, 32, dtype=torch.float16), randn(32, 32, dtype=torch.float16)
+    with ff.record_paths() as paths, record_launches(execute=False):
+        for arch in 90, 100:
+            with pretend(Target.of(arch)):
+                ff.feed_forward(x, weight, weight, dropout_p=np.float32(0.1))
+    assert [path.backend for path in paths] == ["triton", "torch"]
 
 
 @pytest.fixture

@@ -208,3 +208,18 @@ def test_a_cuda_graph_follows_the_positions(backend):
     positions += 3
     graph.replay()
     torch.testing.assert_close(caches[0, [0, 1], :, [3, 5]], textbook(q, k, positions, inv_freq)[1][:, :, 0])
+
+
+def test_rotary_needs_its_frequencies():
+    with pytest.raises(TypeError, match="inv_freq"):
+        ff.rotary(randn(1, 2, 3, 8), randn(1, 2, 3, 8), indices([0, 1, 2]), inv_freq=None)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("trained", [(True, False), (False, True)])
+def test_a_frozen_input_gives_a_frozen_result(backend, trained):
+    with ff.backend(backend):
+        results = ff.rotary(
+            *(randn(1, 2, 3, 8, grad=grad) for grad in trained), indices([0, 1, 2]), inv_freq=frequencies(4)
+        )
+    assert tuple(result.requires_grad for result in results) == trained
