@@ -134,7 +134,8 @@ def _fits_sdpa(problem: Problem) -> bool:
 
 def _attend_block(problem: Problem, keep: Tensor | None, dropout_p: float, lse: bool, weights: bool) -> Result:
     q, k, v, bias = problem.q, problem.k, problem.v, problem.bias
-    fused = not (lse or weights) and _fits_sdpa(problem)
+    # On a GPU, SDPA gives NaN when it drops everything.
+    fused = dropout_p < 1 and not (lse or weights) and _fits_sdpa(problem)
 
     def sdpa(mask: Tensor | None, causal: bool) -> Tensor:
         grouped = True if q.shape[1] != k.shape[1] else False  # noqa: SIM210 - a symbolic bool would not do

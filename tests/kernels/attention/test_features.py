@@ -177,7 +177,12 @@ def test_dropout_is_fresh_on_each_call_and_follows_the_seed():
         first, second = (ff.attention(**inputs, dropout_p=0.5) for _ in range(2))
         torch.manual_seed(1)
         assert torch.equal(first, ff.attention(**inputs, dropout_p=0.5)) and not torch.equal(first, second)
-        assert not ff.attention(**inputs, dropout_p=1.0).any()
+
+
+@pytest.mark.parametrize("backend", ["triton", "torch"])
+def test_dropping_everything_gives_zeros(backend):
+    with ff.backend(backend):
+        assert not ff.attention(**qkv(1, 1, 40, grad=False), dropout_p=1.0).any()
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
