@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from fusedformer.benchmarks.runner import check_writable
 from fusedformer.benchmarks.selection import matching
 from fusedformer.benchmarks.tuning.worker import Failure
 from fusedformer.benchmarks.workloads.rows import ROWS
@@ -117,11 +118,11 @@ def compile(
         raise typer.BadParameter(f"expected one of {', '.join(known)}, got {arch}", param_hint="--arch")
     try:
         names = matching(workloads or ["*"], ROWS, "workload")
+        check_writable(json_file)
     except ValueError as error:
         raise typer.BadParameter(str(error)) from None
     entries, errors = compile_workloads(names, known[arch])
     if json_file:
-        json_file.parent.mkdir(parents=True, exist_ok=True)
         json_file.write_text(json.dumps(entries, indent=1) + "\n")
 
     table = Table("workload", "kernel", "registers", "spill B", "shared B", "tensor-core", "", title=arch, box=None)

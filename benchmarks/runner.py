@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -28,12 +29,20 @@ def usage_errors() -> Iterator[None]:
         raise typer.Exit(2) from None
 
 
+def check_writable(*paths: Path | None) -> None:
+    """Make each file's folder and try it, to fail before the run and not after it."""
+    for path in filter(None, paths):
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=path.parent).close()
+        except OSError as error:
+            raise ValueError(f"cannot write {path}: {error.strerror}: {path.parent}") from None
+
+
 def check_destination(results: Results, path: Path | None) -> None:
-    """Fail before the run, not after its first case."""
     if results.device and results.device != clock.device_name():
         raise ValueError(f"{path} holds results from {results.device}, and this is {clock.device_name()}")
-    if path:
-        path.parent.mkdir(parents=True, exist_ok=True)
+    check_writable(path)
 
 
 def _current_commit() -> str:

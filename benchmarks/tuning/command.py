@@ -6,6 +6,7 @@ from typing import Annotated
 import torch
 import typer
 
+from fusedformer.benchmarks.runner import check_writable
 from fusedformer.benchmarks.tuning.table import TableFile
 from fusedformer.kernels.device import target
 from fusedformer.kernels.tuned import table_path
@@ -33,6 +34,7 @@ def tune(
     families = sorted(named) if named <= set(FAMILIES) else FAMILIES
     try:
         contests = tuner.contests({name: f"{__package__}.{name}" for name in families}, patterns or [], table)
-    except LookupError as error:
+        check_writable(log, out if gpu is None else table.path)
+    except (LookupError, ValueError) as error:
         raise typer.BadParameter(str(error)) from None
     session.run(contests, table, arch, gpu is not None, max_spill, log, seconds)

@@ -92,6 +92,22 @@ def test_bad_arguments_get_a_message(args, message):
     assert message in fusedformer(*args, status=2)
 
 
+@pytest.mark.parametrize(
+    "args",
+    [
+        ["bench", "add-norm", "--json"],
+        ["scale", "--out"],
+        ["compile", "add-norm", "--json"],
+        ["tune", "norm", "--log"],
+        ["tune", "norm", "--out"],
+    ],
+    ids=" ".join,
+)
+def test_a_file_that_cannot_be_written_is_refused_before_the_run(args, tmp_path):
+    (tmp_path / "file").touch()
+    assert "cannot write" in fusedformer(*args, tmp_path / "file" / "result", status=2)
+
+
 def test_cases_and_providers_can_be_chosen():
     choice = ["--case", "window d64", "--length", 1000, "--dtype", "fp16", "-p", "fl*", "--skip", "mask-*/flash*"]
     (line,) = fusedformer("bench", "mask-f*", "--list", *choice).split("mask-fresh: ")[1:]
