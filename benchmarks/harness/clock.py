@@ -1,6 +1,7 @@
 """Time, memory and ceilings, measured on the device that this process uses."""
 
 import itertools
+import os
 import platform
 import time
 from collections.abc import Callable
@@ -14,6 +15,10 @@ from fusedformer.kernels.device import HAS_TRITON
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda", 0) if ON_GPU else torch.device("cpu")
+if (
+    not ON_GPU
+):  # the profiler measures memory then, and would log each start and stop, and the lack of a GPU as an error
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")
 
 
 def synchronize() -> None:
