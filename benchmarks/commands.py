@@ -104,6 +104,7 @@ def scale(
     with runner.usage_errors():
         cases = scaling.choose_cases(series or ["*"], own, longest, provider or [], quick)
         results = Results.read(path) if resume and path.exists() else Results()
+        scaling.check_same_shapes(cases, results)
         runner.check_destination(results, path)
     runner.run(selection.unfinished(cases, results), results, path, workers, seconds, 0.03, commit, details=False)
     curves = scaling.curves(results)

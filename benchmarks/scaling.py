@@ -55,6 +55,14 @@ def choose_cases(
     return [trimmed(case) for case in cases]
 
 
+def check_same_shapes(cases: list[Case], results: Results) -> None:
+    """A curve that went on with other settings would join points of two different workloads."""
+    labels = {(case.workload, case.tags["length"]): case.work.label for case in cases}
+    for entry in results.rows + results.untimed:
+        if (label := labels.get((entry["workload"], entry["length"]), entry["case"])) != entry["case"]:
+            raise ValueError(f"--resume needs the earlier run's settings: it has {entry['case']!r}, not {label!r}")
+
+
 @dataclass
 class Curve:
     series: str

@@ -157,6 +157,9 @@ def test_scale_writes_curves_and_a_plot(tmp_path):
     assert {row["length"] for row in results["rows"]} == {128, 256}
     assert len(results["curves"]) >= 3 and all(math.isfinite(curve["time_exponent"]) for curve in results["curves"])
     assert (tmp_path / "scale-causal.png").read_bytes().startswith(b"\x89PNG")
+    again = ["scale", "causal", "--longest", 256, "--out", tmp_path, "--resume"]
+    assert "needs the earlier run's settings" in fusedformer(*again, "--heads", 2, status=2)
+    assert "Nothing is left to run" in fusedformer(*again, "--heads", 1)
 
 
 def test_profile_writes_kernels_and_traces(tmp_path):
