@@ -15,9 +15,8 @@ from fusedformer.kernels.device import HAS_TRITON
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda", 0) if ON_GPU else torch.device("cpu")
-if (
-    not ON_GPU
-):  # the profiler measures memory then, and would log each start and stop, and the lack of a GPU as an error
+if not ON_GPU:
+    # The profiler measures memory then. It would log each start and stop, and the lack of a GPU as an error.
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")
 
 
