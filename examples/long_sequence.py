@@ -43,7 +43,7 @@ def train(device: torch.device) -> None:
     print(f"rank {rank}: {piece.shape[1]} of {whole.shape[1]} tokens, {error:.1e} from the unsplit result")
 
     model = DistributedDataParallel(layer)  # averages the pieces' gradients, as a mean loss needs
-    optimizer = torch.optim.Adam(model.parameters(), lr=1e-2)
+    optimizer = torch.optim.Adam(model.parameters(), lr=1e-3)
     for step in range(3):
         loss = nn.functional.mse_loss(model(piece), piece)
         optimizer.zero_grad()
