@@ -91,6 +91,8 @@ def device_obstacle(device: torch.device) -> str:
     if not torch.compiler.is_compiling():
         if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
             return "a torch.func transform or forward-mode differentiation is active"
+        if torch._C._is_tracing():
+            return "torch.jit.trace cannot record the kernels"
     return _hardware_obstacle(device)
 
 

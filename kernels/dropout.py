@@ -6,8 +6,6 @@ The generator is Philox-2x32 with seven rounds. One call decides four elements, 
 import triton
 import triton.language as tl
 
-from fusedformer.kernels.seed import NO_DROPOUT, Dropout, new_dropout  # noqa: F401
-
 
 @triton.jit
 def open_stream(dropout: tl.tuple, stream: tl.tensor) -> tuple:

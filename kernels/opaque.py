@@ -42,7 +42,8 @@ def opaque(*writes: str) -> Callable[[Launcher], Launcher]:
 
     def register(launcher: Any) -> Any:
         hints = {name: hint for name, hint in typing.get_type_hints(launcher).items() if name != "return"}
-        parameters, written = [], []
+        parameters: list[str] = []
+        written: list[str] = []
         for argument, argument_hint in hints.items():
             for name, hint in _leaves(argument, argument_hint):
                 base, *none = typing.get_args(hint) or (hint,)

@@ -16,13 +16,10 @@ class Dropout(NamedTuple):
     gain: float  # scales the kept elements
 
 
-NO_DROPOUT = Dropout(None, pin(0), 1.0)
-
-
 def new_dropout(p: float, device: torch.device) -> Dropout:
     """Draw a fresh seed from PyTorch's generator. The backward must reuse the result."""
     if p == 0.0:
-        return Dropout(None, pin(0), 1.0)  # not the global, whose float torch.compile would make symbolic
+        return Dropout(None, pin(0), 1.0)  # not a shared constant, whose float torch.compile would make symbolic
     p = float(p)
     seed = torch.randint(2**63 - 1, (1,), dtype=torch.int64, device=device)
     return Dropout(seed, pin(min(round(p * 65536), 65535)), 1 / (1 - p) if p < 1 else 0.0)

@@ -78,18 +78,19 @@ def _default(kernel: Kernel, row_bytes: int, problem: Problem, gpu: Target) -> T
         return Tile(rows, columns, 4, 2, separate=row_bytes > 256)
     if kernel == "decode":
         return Tile(64, 64 if row_bytes <= 256 else 32, 4, 3 if roomy else 2)
-    if row_bytes > 256:
-        if kernel == "forward":
-            return Tile(64, 32, 4, 2)
-        return Tile(64, 32, 4, 2, separate=True) if roomy else Tile(32, 16, 4, 2, separate=True)
-    busy = problem.bias is not None or problem.softcap is not None or problem.slopes is not None
     if kernel == "pairs":
-        return Tile(64, 64, 4, 1)
-    if kernel == "dkv" and busy and row_bytes > 128:
-        return Tile(64, 16, 4, 4, tma=True, one_loop=True)
+        return Tile(64, 64, 4, 1) if row_bytes <= 256 else Tile(64, 32, 4, 1) if roomy else Tile(32, 16, 4, 1)
+    lean = Tile(64, 32, 4, 2, tma=True, one_loop=True)  # descriptors and a single loop need the fewest registers
+    if row_bytes > 256:
+        if kernel != "forward" and not roomy:
+            return Tile(32, 16, 4, 2, separate=True)
+        return lean._replace(n=16, stages=3, separate=True) if kernel == "dkv" else lean
+    busy = problem.bias is not None or problem.softcap is not None or problem.slopes is not None
+    if busy and row_bytes > 128:
+        return lean._replace(n=16, stages=4) if kernel == "dkv" else lean._replace(stages=3 if roomy else 2)
     if kernel == "dkv" and (busy or row_bytes > 128):
-        return Tile(64, 32, 4, 2)
-    return Tile(64, 64, 4, 3 if row_bytes <= 128 and not busy else 2)
+        return lean._replace(stages=3)
+    return Tile(64, 64, 4, 3 if row_bytes <= 128 and not busy else 2, one_loop=True)
 
 
 class Routing(NamedTuple):

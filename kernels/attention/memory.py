@@ -66,7 +66,7 @@ def load_visited(
     start = column + (sequence.q_start if cfg.by_key else sequence.k_start)
     live = present(sequence, column, cfg, EDGE)
     rows = row_pointers(view, sequence.batch, head, start) + lanes * (STRIDE if STRIDE else (view.row >> 3) * 8)
-    parts = ()
+    parts: tl.tuple = ()
     for PART in tl.static_range(2 if cfg.split else 1):
         if descriptor is None or (EDGE and RAGGED):
             parts += (load_rows(rows[:, None] + PART * BLOCK, live[:, None], DIM, BLOCK),)

@@ -106,7 +106,9 @@ class _Attention(torch.autograd.Function):
             d_qkv = d_inputs = [_empty_like(x, x.shape[3]) if needed[i] else None for i, x in enumerate((q, k, v))]
         d_bias = bias.new_empty(bias.shape) if needed[3] else None
         row_terms = top.new_empty((*top.shape, 4))
-        attention_backward(problem, out, Softmax(top, log_total), d_out, d_lse, row_terms, Gradients(*d_qkv, d_bias))
+        attention_backward(
+            problem, out, Softmax(top, log_total), d_out, d_lse, row_terms, Gradients._make((*d_qkv, d_bias))
+        )
         d_sinks = None
         if needed[4]:
             share = torch.exp(sinks.float()[:, None] - top) * torch.exp2(-log_total)

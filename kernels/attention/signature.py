@@ -182,7 +182,12 @@ def launch_sweep(
         tuple(map(view, owned)),
         tuple(map(view, visited)),
         bias_view,
-        *map(_dense, (sinks, slopes, offsets, key_lengths, cu_queries, cu_keys)),  # type: ignore[arg-type]
+        _dense(sinks),
+        _dense(slopes),
+        _dense(offsets),
+        _dense(key_lengths),
+        _dense(cu_queries),
+        _dense(cu_keys),
         tiles.by_key if by_key else tiles.by_query,
         tiles.hidden_bits,
         dropout,

@@ -47,6 +47,7 @@ def _is_intercepted() -> bool:
         or _C._are_functorch_transforms_active()
         or forward_ad._current_level >= 0
         or _C.is_anomaly_enabled()
+        or _C._is_tracing()
         # Hooks on saved tensors may move them, and checkpointing needs two runs to save the same ones.
         or (_C.is_grad_enabled() and _C._autograd._top_saved_tensors_default_hooks(True))
     )

@@ -48,7 +48,9 @@ def _evaluate(function, inputs, upstream):
         upstream.extend(torch.randn_like(out) for out in outputs)
     seeds = [grad.to(out.dtype) for grad, out in zip(upstream, outputs, strict=True) if out.requires_grad]
     before = [seed.clone() for seed in seeds]
-    grads = torch.autograd.grad([out for out in outputs if out.requires_grad], list(leaves.values()), seeds, materialize_grads=True)
+    grads = torch.autograd.grad(
+        [out for out in outputs if out.requires_grad], list(leaves.values()), seeds, materialize_grads=True
+    )
     assert all(map(torch.equal, seeds, before)), "an upstream gradient was changed"
     return outputs, dict(zip(leaves, grads, strict=True))
 

@@ -210,3 +210,11 @@ def test_fuse_says_when_it_has_nothing_to_do():
         ff.fuse(nn.Linear(2, 2))
     with pytest.raises(TypeError, match=r"model must be a torch\.nn\.Module, got dict"):
         ff.fuse({})
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_jit_trace_records_the_pytorch_path():
+    stock = nn.TransformerEncoderLayer(32, 2, 48, batch_first=True, device=DEVICE).eval()
+    x, other = torch.randn(2, 2, 5, 32, device=DEVICE)
+    traced = torch.jit.trace(ff.fuse(copy.deepcopy(stock)), x)
+    torch.testing.assert_close(traced(other), stock(other), atol=1e-5, rtol=1e-5)
