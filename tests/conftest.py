@@ -39,7 +39,8 @@ def seeded_and_poisoned(monkeypatch):
     def poisoned(allocate):
         def allocate_poisoned(*args, **kwargs):
             tensor = allocate(*args, **kwargs)
-            if not torch.compiler.is_compiling() and tensor.is_floating_point() and tensor.numel() < 2**28:
+            is_real = not torch.compiler.is_compiling() and type(tensor) is torch.Tensor  # not one of a trace
+            if is_real and tensor.is_floating_point() and tensor.numel() < 2**28:
                 tensor.detach().fill_(torch.nan)
             return tensor
 

@@ -101,7 +101,7 @@ def _attend(
     return_weights: Weights,
 ) -> tuple[Tensor, ...]:
     q, k, v = _checked_inputs(q, k, v)
-    (batch, heads, queries, dim), (_, _, keys, v_dim) = q.shape, v.shape
+    (batch, heads, queries, dim), keys = q.shape, k.shape[2]
     plan = _plan(mask, bias, queries, keys)
     plan.check_fits(batch, heads, queries, keys, q.device)
     _check_options(q, plan, scale, dropout_p, softcap, sinks, slopes, return_weights)
@@ -126,32 +126,40 @@ def _attend(
         tf32,
     )
 
+    reason, survivors = _obstacle(problem, plan.keep), None
     if q.numel() == 0 or v.numel() == 0:
         note_path("attention", "an input is empty")
     elif return_weights and needs_grad(q, k, v, plan.bias, sinks, slopes):
         note_path("attention", "differentiable weights were asked for")
+        if dropout_p and not reason:  # reentrant checkpointing ran this call on the kernels, and needs the same draws
+            with torch.no_grad():
+                survivors = _on_kernels(problem, None, plan.keep, dropout_p, False, True)[1] != 0
     else:
-        reason = obstacle(q, k, v, plan.bias, plan.keep, sinks, slopes)
-        if not reason and max(dim, v_dim) > MAX_HEAD_DIM:
-            reason = f"head dims are limited to {MAX_HEAD_DIM}, got {max(dim, v_dim)}"
-        if not reason and plan.bias is not None and plan.bias.shape[2] > 1 and plan.bias.shape[3] > MAX_BIAS_ROW:
-            reason = f"a bias with a row for each query is limited to {MAX_BIAS_ROW} keys"
-        if not reason and needs_grad(slopes):
-            reason = "the kernels give no gradient for alibi_slopes"
         plain = not (reason or dropout_p or return_lse or return_weights) and plan.keep is None
         # At small head dims PyTorch gains less than it would lose by copying a projection's three gradients together.
         plain = plain and not (qkv is not None and dim <= 64 and needs_grad(qkv))
-        torch_faster = (
-            plain and fallback.is_plain_sdpa(problem) and torch_is_faster(q, k, v, plan.intervals.right is not None)
-        )
+        causal = plan.intervals.right is not None
+        torch_faster = plain and fallback.is_plain_sdpa(problem) and torch_is_faster(q, k, v, causal)
         if use_kernels("attention", reason, TORCH_FASTER if torch_faster else ""):
             return _on_kernels(problem, qkv, plan.keep, dropout_p, return_lse, return_weights)
         if reason and q.is_cuda and current_backend() == "auto" and not torch.compiler.is_compiling():
-            warnings.warn(f"attention runs on PyTorch, whose memory may be quadratic in length: {reason}", stacklevel=3)
-    out, lse, weights = fallback.attend(problem, plan.keep, dropout_p, return_lse, bool(return_weights))
+            warnings.warn(f"attention runs on PyTorch, whose memory may be quadratic in length: {reason}", stacklevel=4)
+    out, lse, weights = fallback.attend(problem, plan.keep, dropout_p, return_lse, bool(return_weights), survivors)
     if weights is not None and return_weights == "mean":
         weights = weights.mean(1)
     return tuple(x for x in (out, lse, weights) if x is not None)
+
+
+def _obstacle(problem: Problem, keep: Tensor | None) -> str:
+    q, k, v, bias, sinks, slopes = problem[:6]
+    if reason := obstacle(q, k, v, bias, keep, sinks, slopes):
+        return reason
+    if q.shape[3] > MAX_HEAD_DIM or v.shape[3] > MAX_HEAD_DIM:
+        return f"head dims are limited to {MAX_HEAD_DIM}"
+    if bias is not None and bias.shape[2] > 1 and bias.shape[3] > MAX_BIAS_ROW:
+        return f"a bias with a row for each query is limited to {MAX_BIAS_ROW} keys"
+    # Whether or not gradients are on, so that checkpointing repeats the path.
+    return "the kernels give no gradient for alibi_slopes" if slopes is not None and slopes.requires_grad else ""
 
 
 def _on_kernels(

@@ -98,7 +98,7 @@ class Routing(NamedTuple):
 
 
 TORCH_FASTER = "PyTorch's kernel is faster for dense half precision"
-_UNMEASURED = {False: Routing(0), True: Routing(128)}  # by whether the head dim is above 64
+_UNMEASURED = {64: Routing(0), 128: Routing(128)}  # for head dims up to 64, and above
 
 
 def torch_is_faster(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> bool:
@@ -108,11 +108,11 @@ def torch_is_faster(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> bool:
         return False
     if q.stride(3) != 1 or k.stride(3) != 1 or v.stride(3) != 1 or (causal and q.shape[2] != k.shape[2]):
         return False  # PyTorch may have only its quadratic kernel for these
-    return 0 < _torch_from(q.device, dim > 64, needs_grad(q, k, v)) <= q.shape[2]
+    return 0 < _torch_from(q.device, 128 if dim > 64 else 64, needs_grad(q, k, v)) <= q.shape[2]
 
 
 @torch.compiler.assume_constant_result
-def _torch_from(device: torch.device, wide: bool, train: bool) -> int:
-    key = f"attention/auto/d{128 if wide else 64}/{'train' if train else 'forward'}"
+def _torch_from(device: torch.device, dim: int, train: bool) -> int:
+    key = f"attention/auto/d{dim}/{'train' if train else 'forward'}"
     gpu = target(device)
-    return tuned(gpu, key, _UNMEASURED[wide]).torch_from if gpu else 0
+    return tuned(gpu, key, _UNMEASURED[dim]).torch_from if gpu else 0

@@ -21,8 +21,13 @@ class Result(NamedTuple):
     weights: Tensor | None
 
 
-def attend(problem: Problem, keep: Tensor | None, dropout_p: float, lse: bool, weights: bool) -> Result:
-    """Split the scores into the blocks that can hold a visible one, and compute each densely."""
+def attend(
+    problem: Problem, keep: Tensor | None, dropout_p: float, lse: bool, weights: bool, survivors: Tensor | None
+) -> Result:
+    """Split the scores into the blocks that can hold a visible one, and compute each densely.
+
+    With `weights`, the bool `survivors` [batch, heads, L, S] may stand in for a draw of dropout.
+    """
     q, k, intervals = problem.q, problem.k, problem.intervals
     queries, keys = q.shape[2], k.shape[2]
     blocks = None if weights or torch.compiler.is_compiling() or q.is_meta else _blocks(intervals, queries, keys)
@@ -31,7 +36,7 @@ def attend(problem: Problem, keep: Tensor | None, dropout_p: float, lse: bool, w
             unused = (torch.arange(keys, device=k.device) >= lengths[:, None])[:, None, :, None]
             problem = problem._replace(k=problem.k.masked_fill(unused, 0), v=problem.v.masked_fill(unused, 0))
     if not blocks:
-        return _attend_block(problem, keep, dropout_p, lse, weights)
+        return _attend_block(problem, keep, dropout_p, lse, weights, survivors)
     # One split each, not a slice a block: a slice's gradient is as large as the whole tensor.
     q_parts = q.split([rows.stop - rows.start for rows, _, _ in blocks], dim=2)
     k_parts, v_parts = (_key_parts(x, [columns for _, columns, _ in blocks]) for x in (problem.k, problem.v))
@@ -132,10 +137,13 @@ def _fits_sdpa(problem: Problem) -> bool:
     return problem.scale > 0 and k.numel() > 0 and (bias is None or not needs_grad(q, k, v, bias))
 
 
-def _attend_block(problem: Problem, keep: Tensor | None, dropout_p: float, lse: bool, weights: bool) -> Result:
+def _attend_block(
+    problem: Problem, keep: Tensor | None, dropout_p: float, lse: bool, weights: bool, survivors: Tensor | None = None
+) -> Result:
     q, k, v, bias = problem.q, problem.k, problem.v, problem.bias
-    # On a GPU, SDPA gives NaN when it drops everything.
-    fused = dropout_p < 1 and not (lse or weights) and _fits_sdpa(problem)
+    # On a GPU, SDPA gives NaN when it drops everything. And with a bias, needing gradients must not change the draws.
+    own_dropout = dropout_p == 1 or (dropout_p > 0 and bias is not None)
+    fused = not (own_dropout or lse or weights) and _fits_sdpa(problem)
 
     def sdpa(mask: Tensor | None, causal: bool) -> Tensor:
         grouped = True if q.shape[1] != k.shape[1] else False  # noqa: SIM210 - a symbolic bool would not do
@@ -156,11 +164,17 @@ def _attend_block(problem: Problem, keep: Tensor | None, dropout_p: float, lse: 
         mask = mask.expand(*mask.shape[:-1], k.shape[2]).masked_fill(blind, bias is None)
         return Result(sdpa(mask, False).masked_fill(blind, 0), None, None)
     with torch.autocast("cpu" if q.is_meta else q.device.type, enabled=False):
-        return _attend_explicitly(problem, keep, position, dropout_p, lse, weights)
+        return _attend_explicitly(problem, keep, position, dropout_p, lse, weights, survivors)
 
 
 def _attend_explicitly(
-    problem: Problem, keep: Tensor | None, position: Tensor, dropout_p: float, lse: bool, weights: bool
+    problem: Problem,
+    keep: Tensor | None,
+    position: Tensor,
+    dropout_p: float,
+    lse: bool,
+    weights: bool,
+    survivors: Tensor | None,
 ) -> Result:
     dtype = torch.promote_types(problem.q.dtype, torch.float32)
     q, k, v = problem.q.to(dtype), problem.k.to(dtype), problem.v.to(dtype)
@@ -180,7 +194,8 @@ def _attend_explicitly(
         scores = torch.cat([scores, problem.sinks.to(dtype)[:, None, None].expand(batch, heads, queries, 1)], dim=-1)
     blind = (scores == -torch.inf).all(-1, keepdim=True)
     scores = scores.masked_fill(blind, 0)
-    p = F.dropout(scores.softmax(-1)[..., :keys].masked_fill(blind, 0), dropout_p)
+    p = scores.softmax(-1)[..., :keys].masked_fill(blind, 0)
+    p = F.dropout(p, dropout_p) if survivors is None else p * survivors / (1 - dropout_p if dropout_p < 1 else 1)
     out = (p.reshape(batch, kv_heads, rows, keys) @ v).view(batch, heads, queries, v_dim)
     return Result(
         out.to(problem.q.dtype),

@@ -186,18 +186,22 @@ def test_dropping_everything_gives_zeros(backend):
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_checkpointing_replays_dropout(reentrant):
+@pytest.mark.parametrize(("backend", "weights"), [("triton", False), ("triton", True), ("torch", False)])
+def test_checkpointing_replays_dropout(reentrant, backend, weights):
     def block(x):
-        return ff.attention(x, x, x, dropout_p=0.5)
+        results = ff.attention(x, x, x, bias=x[..., 0], dropout_p=0.5, return_weights=weights)
+        return results[0] if weights else results
 
-    grads = []
+    results = []
     for run in (block, lambda x: checkpoint(block, x, use_reentrant=reentrant)):
         torch.manual_seed(3)
         x = randn(1, 1, 40, 32, dtype=torch.float16, grad=True)
-        with on_kernels("key_gradients"):
-            run(x).sum().backward()
-        grads.append(x.grad)
-    assert torch.equal(*grads)
+        with on_kernels() if backend == "triton" else ff.backend("torch"):
+            (out := run(x)).sum().backward()
+        results.append((out, x.grad))
+    (out, grad), (repeated_out, repeated_grad) = results
+    assert torch.equal(grad, repeated_grad)
+    torch.testing.assert_close(out, repeated_out, atol=4e-3, rtol=2e-3)  # other draws would differ by about 1
 
 
 @st.composite

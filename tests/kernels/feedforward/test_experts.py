@@ -135,6 +135,7 @@ def test_large_repeatable_and_never_waiting_for_the_device(tokens, dtype):
     holds(inputs)
     with on_kernels(*KERNELS):
         first = results(ff.experts, inputs)
+    with ff.backend("triton"):  # a record of the launches would keep every result alive
         for _ in range(100):
             torch.cuda.set_sync_debug_mode("error")
             try:

@@ -297,6 +297,7 @@ def test_large_and_repeatable(sizes, dtype, gated):
     holds({name: x.detach() for name, x in inputs.items()}, ["hidden_forward"], activation=activation)
     with on_kernels(*KERNELS):
         first = results(ff.feed_forward, inputs, activation=activation)
+    with ff.backend("triton"):  # a record of the launches would keep every result alive
         for _ in range(100):
             assert all(map(torch.equal, results(ff.feed_forward, inputs, activation=activation), first))
 
