@@ -67,8 +67,9 @@ def _section(name: str, results: Results, scale: Results | None, images: Path) -
     plots.scoreboard_plot(results, images / "scoreboard.png")
     parts = [f"### {name}", tables.about(results), f"![Each row's ratios](images/{name}/scoreboard.png)"]
     parts += [tables.rows_table(results).markdown(), _folded("Every case", tables.cases_table(results))]
-    if (automatic := tables.cases_table(results, "fusedformer-auto")).lines:
-        parts.append(_folded("Where the default backend takes another path (fusedformer-auto)", automatic))
+    for variant, title in ("auto", "Where the default backend takes another path"), ("graphs", "With CUDA graphs"):
+        if (cases := tables.cases_table(results, f"fusedformer-{variant}")).lines:
+            parts.append(_folded(f"{title} (fusedformer-{variant})", cases))
     parts += [_folded("Every peer", _peers_table(results)), _folded("Cells with no time", _untimed_table(results))]
     if scale:
         curves = scaling.curves(scale)

@@ -16,7 +16,6 @@ from fusedformer.kernels.backend import current_backend, obstacle, record_paths
 from fusedformer.packing import can_sync
 from fusedformer.sublayers import has_global_hooks
 
-MAX_TOKENS = 8192  # beyond this the GPU's work outlasts the launches
 MAX_GRAPHS = 48  # for each module. Further shapes run eagerly: evicting would capture again and again
 
 Function = Callable[..., Tensor]

@@ -53,10 +53,11 @@ def candidates(dim: int, precision: str, shape: str) -> dict[str, Tiles]:
     key = f"attention/{{}}/{precision}/d{dim}/{shape}".format
     chosen = {key(kernel): tiles(kernel, dim, precision, shape) for kernel in ("forward", "dq", "dkv")}
     if "bias" in shape:
+        chosen[key("dkv")] += [tile | {"turn_bias": True} for tile in chosen[key("dkv")]]
         chosen[key("dkv")] += product(
-            m=[64], n=[32], stages=[2, 3], tma=[True], one_loop=[True], separate=[False, True]
+            m=[64], n=[32], stages=[3], tma=[True], one_loop=[False], separate=[True], turn_bias=[True]
         )
-        chosen[key("pairs")] = product(m=[64], n=[32, 64], registers=[0, 168])
+        chosen[key("pairs")] = product(m=[64], n=[32, 64], stages=[1, 2, 3], tma=[False, True])
     return chosen
 
 

@@ -13,7 +13,7 @@ from torch.autograd.profiler import profile
 import fusedformer as ff
 from fusedformer.benchmarks.workloads import layers, masks
 from fusedformer.benchmarks.workloads.model import Model
-from fusedformer.benchmarks.workloads.work import Inputs, Provider, Unsupported, twin
+from fusedformer.benchmarks.workloads.work import OURS, Inputs, Provider, Unsupported, twin
 
 # On a GPU the fast path computes GELU's tanh approximation, which shows in float32.
 FAST_PATH_SLACK = 10
@@ -69,6 +69,14 @@ class Encoder(Model):
             lambda model: ff.fuse(twin(model), drop_padding=self.train, cuda_graphs=self.cuda_graphs)
         )
         return self.autocast(lambda x: self.stock(fused(x.model), x))
+
+    def providers(self, on_gpu: bool = True) -> dict[str, Provider]:
+        providers = super().providers(on_gpu)
+        if on_gpu and self.mask == "padding" and not (self.train or self.cuda_graphs or self.dtype == "fp32"):
+            providers[f"{OURS}-graphs"] = providers[OURS]._replace(
+                forward=replace(self, cuda_graphs=True).fusedformer()
+            )
+        return providers
 
     def keep(self, x: Inputs) -> Tensor | None:
         return ~x.paddings[0][:, None, None] if self.mask == "padding" else x.near

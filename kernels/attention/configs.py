@@ -24,6 +24,7 @@ class Tile(NamedTuple):
     one_loop: bool = False  # branch round the mask in one loop, rather than start a second pipeline for the edge tiles
     registers: int = 0  # a cap that lets one more program share a processor; 0 for none
     separate: bool = False  # "dkv": one launch for dK and one for dV, with half the accumulators each
+    turn_bias: bool = False  # "dkv": turn the scores to meet the bias, whose load Triton then pipelines
     occupancy: int = 8  # "decode": programs to make for each processor
 
 
@@ -75,11 +76,13 @@ def _default(kernel: Kernel, row_bytes: int, problem: Problem, gpu: Target) -> T
         if row_bytes > (512 if roomy else 256):
             return Tile(16, 16, 4, 1)
         rows, columns = 16 if kernel == "decode" else 64, 32 if row_bytes <= 256 or kernel == "forward" else 16
-        return Tile(rows, columns, 4, 2, separate=row_bytes > 256)
+        return Tile(rows, columns, 4, 1 if kernel == "pairs" else 2, separate=row_bytes > 256)
     if kernel == "decode":
         return Tile(64, 64 if row_bytes <= 256 else 32, 4, 3 if roomy else 2)
     if kernel == "pairs":
-        return Tile(64, 64, 4, 1) if row_bytes <= 256 else Tile(64, 32, 4, 1) if roomy else Tile(32, 16, 4, 1)
+        if row_bytes > 256:
+            return Tile(64, 32, 4, 1) if roomy else Tile(32, 16, 4, 1)
+        return Tile(64, 64 if row_bytes <= 128 else 32, 4, 2 if roomy else 1)
     lean = Tile(64, 32, 4, 2, tma=True, one_loop=True)  # descriptors and a single loop need the fewest registers
     if row_bytes > 256:
         if kernel != "forward" and not roomy:

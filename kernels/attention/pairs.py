@@ -17,7 +17,7 @@ from .memory import load_owned, load_row_terms, load_softmax, load_visited, row_
 from .presplit import for_visits
 from .problem import Problem, Softmax
 from .products import operand, row_products
-from .ranges import band_of, column_at, locate, owned_sequence, tile_bounds, unpin, walks
+from .ranges import Walk, band_of, locate, owned_sequence, tile_bounds, unpin, walks
 from .scores import dropout_stream, dropped, probabilities, score_gradient, score_tile
 from .signature import count_slots, launch_sweep, readable
 
@@ -50,13 +50,71 @@ def launch_pairs(
         return
     if problem.intervals.cu_queries is not None:
         result.zero_()  # no program owns a pair from two documents
-    tile = choose_tile("pairs", problem, kernel_target(result))
+    tile = choose_tile("pairs", problem, kernel_target(result))._replace(one_loop=True)
     sum_queries, sum_keys = rows < queries, columns < keys
     slots = count_slots(problem, keys, tile.n) if sum_queries else count_slots(problem, queries, tile.m)
     key_tiles = 1 if sum_queries or sum_keys else ceil_div(keys, tile.n)
     shape = (pin(batch), pin(heads), pin(rows), columns, pin(key_tiles))
     own = (softmax, row_terms, result, shape, factor, sum_queries, sum_keys)
     launch_sweep(sum_pairs, problem, tile, slots, batch * heads * slots * key_tiles, owned, visited, *own)
+
+
+@triton.jit
+def _visit(
+    inputs: tl.tuple,
+    sizes: tl.tuple,
+    home: tl.tuple,
+    group: tl.tuple,
+    member: tl.tensor,
+    row: tl.tensor,
+    column: tl.tensor,
+    cfg: tl.constexpr,
+) -> tuple:
+    """A member's sequence, head, and walk over the one tile at (`row`, `column`). `member` may be a vector."""
+    batch, head = group[0] + member // group[2], group[1] + member % group[2]
+    sequence = home if inputs.cu_queries is not None else locate(inputs, sizes, batch, 0, cfg)[0]
+    first, inner, inner_end, end = tile_bounds(
+        band_of(sequence, sizes, cfg), row, tl.minimum(row + cfg.m, sequence.queries), cfg
+    )
+    end = tl.minimum(end, column // cfg.n + 1)
+    first = tl.minimum(tl.maximum(first, column // cfg.n), end)
+    return sequence, head, walks(inputs, sizes, batch, head, row, (first, inner, inner_end, end), cfg)[1]
+
+
+@triton.jit
+def _pair_values(
+    inputs: tl.tuple,
+    sizes: tl.tuple,
+    descriptors: tl.tuple,
+    softmax: tl.tuple,
+    row_terms: tl.tensor,
+    sequence: tl.tuple,
+    head: tl.tensor,
+    walk: tl.tuple,
+    row: tl.tensor,
+    column: tl.tensor,
+    cfg: tl.constexpr,
+) -> tl.tensor:
+    queries = row + tl.arange(0, cfg.m)
+    rows, numbers = queries[:, None], row_numbers(sizes, sequence, head, queries)
+    live, stored = rows < sequence.queries, sequence.q_start + rows
+    q = operand(load_owned(inputs, sequence.batch, head, stored, live, cfg, 0), cfg)
+    k = load_visited(inputs, descriptors[0], sequence, head // cfg.group, column, cfg, True, 0)
+    if row_terms is not None:
+        d_out = operand(load_owned(inputs, sequence.batch, head, stored, live, cfg, 1), cfg)
+        v = load_visited(inputs, descriptors[1], sequence, head // cfg.group, column, cfg, True, 1)
+        top, log_total, delta = load_row_terms(row_terms, numbers, queries < sequence.queries)
+    else:
+        top, log_total = load_softmax(softmax, numbers, queries < sequence.queries)
+    stream, band = dropout_stream(inputs, sizes, sequence, head), band_of(sequence, sizes, cfg)
+    scores = score_tile(row_products(q, k, cfg), inputs, sizes, sequence, band, walk, 0, head, rows, column, cfg, True)
+    p = probabilities(scores[0], top[:, None], log_total[:, None], inputs, cfg)
+    if row_terms is None:
+        values = dropped(p, inputs, stream, row, column, cfg)
+    else:
+        dp = dropped(row_products(d_out, v, cfg), inputs, stream, row, column, cfg)
+        values = score_gradient(p, dp, delta[:, None], inputs)
+    return values  # rows past the end have no gradient, and their weights are not stored
 
 
 @triton.jit
@@ -86,41 +144,47 @@ def sum_pairs(
         return
     row_steps = tl.cdiv(home.queries, cfg.m) if SUM_QUERIES else (start < home.queries).to(tl.int32)
 
+    key_steps = tl.cdiv(home.key_room, cfg.n) if SUM_KEYS else 1
+    # The result's matrix sums `members` pairs of (batch, head), of which `span` in a row share a batch.
+    members, span = sizes.batch // batches * (sizes.heads // heads), sizes.heads // heads
+    group = (matrix // heads, matrix % heads, span)
+
     sums = tl.zeros((cfg.m, cfg.n), tl.float32)
-    for other in range(sizes.batch // batches * (sizes.heads // heads)):
-        batch, head = matrix // heads + other // (sizes.heads // heads), matrix % heads + other % (sizes.heads // heads)
-        sequence = home if inputs.cu_queries is not None else locate(inputs, sizes, batch, slot, cfg)[0]
-        band = band_of(sequence, sizes, cfg)
-        for row_step in range(row_steps):
-            row = first_row + row_step * cfg.m
-            first, _, _, end = tile_bounds(band, row, tl.minimum(row + cfg.m, sequence.queries), cfg)
-            if not SUM_KEYS:
-                first, end = tl.minimum(tl.maximum(first, key_tile), end), tl.minimum(end, key_tile + 1)
-                first = tl.minimum(first, end)
-            walk = walks(inputs, sizes, batch, head, row, (first, first, first, end), cfg)[1]
-            for step in range(walk.steps):
-                column, queries = column_at(inputs, walk, step, cfg), row + tl.arange(0, cfg.m)
-                rows = queries[:, None]
-                live, stored = rows < sequence.queries, sequence.q_start + rows
-                numbers = row_numbers(sizes, sequence, head, queries)
-                q = operand(load_owned(inputs, batch, head, stored, live, cfg, 0), cfg)
-                k = load_visited(inputs, k_descriptor, sequence, head // cfg.group, column, cfg, True, 0)
-                if row_terms is not None:
-                    d_out = operand(load_owned(inputs, batch, head, stored, live, cfg, 1), cfg)
-                    v = load_visited(inputs, v_descriptor, sequence, head // cfg.group, column, cfg, True, 1)
-                    top, log_total, delta = load_row_terms(row_terms, numbers, queries < sequence.queries)
-                else:
-                    top, log_total = load_softmax(softmax, numbers, queries < sequence.queries)
-                stream = dropout_stream(inputs, sizes, sequence, head)
-                products = row_products(q, k, cfg)
-                scores = score_tile(products, inputs, sizes, sequence, band, walk, step, head, rows, column, cfg, True)
-                p = probabilities(scores[0], top[:, None], log_total[:, None], inputs, cfg)
-                if row_terms is None:
-                    values = dropped(p, inputs, stream, row, column, cfg)
-                else:
-                    dp = dropped(row_products(d_out, v, cfg), inputs, stream, row, column, cfg)
-                    values = score_gradient(p, dp, delta[:, None], inputs)
-                sums += tl.where(live, values, 0.0)
+    for tile in range(row_steps * key_steps):
+        row = first_row + tile // key_steps * cfg.m
+        column = (tile % key_steps if SUM_KEYS else key_tile) * cfg.n
+        for first in range(0, members, 32):
+            # Asking 32 members at once leaves a loop with no hidden tile in it, whose loads can be pipelined.
+            lanes = tl.arange(0, 32)
+            walk = _visit(inputs, sizes, home, group, tl.minimum(first + lanes, members - 1), row, column, cfg)[2]
+            sees, flags = (
+                (walk.steps > 0) & (first + lanes < members),
+                tl.full((32,), 1, tl.int64) << lanes.to(tl.int64),
+            )
+            pending, partial = tl.sum(tl.where(sees, flags, 0)), tl.sum(tl.where(walk.partial_step == 0, flags, 0))
+            for _ in tl.range(tl.sum(sees.to(tl.int32)), num_stages=cfg.stages):
+                flag = pending & -pending
+                pending ^= flag
+                member = first + (flag.to(tl.float32).to(tl.int32, bitcast=True) >> 23) - 127  # the flag's exponent
+                sequence, head, own = _visit(inputs, sizes, home, group, member, row, column, cfg)
+                # The kind of tile is known already, so that the plan's lists need not be read again.
+                known = Walk(
+                    1,
+                    0,
+                    0,
+                    0,
+                    ((partial & flag) == 0).to(tl.int32),
+                    0,
+                    0,
+                    own.bits,
+                    own.bits_stride,
+                    own.inner,
+                    own.inner_end,
+                )
+                descriptors = (k_descriptor, v_descriptor)
+                sums += _pair_values(
+                    inputs, sizes, descriptors, softmax, row_terms, sequence, head, known, row, column, cfg
+                )
 
     result += matrix.to(tl.int64) * (shape[2] >> 2) * shape[3]
     i, j = first_row + tl.arange(0, cfg.m)[:, None], key_tile * cfg.n + tl.arange(0, cfg.n)[None, :]

@@ -23,8 +23,8 @@ def _tanh(x: tl.tensor) -> tl.tensor:
 def _load_bias(
     inputs: tl.tuple, sequence: tl.tuple, head: tl.tensor, rows: tl.tensor, column: tl.tensor, cfg: tl.constexpr
 ) -> tl.tensor:
-    """The tile's address is a part that loops keep, plus one scalar that moves with `column`."""
-    bias, lanes = inputs.bias, tl.arange(0, cfg.n)[None, :]
+    """Shaped like the scores or, with `cfg.turn_bias`, like their transpose."""
+    bias, lanes = inputs.bias, tl.expand_dims(tl.arange(0, cfg.n), 1 if cfg.turn_bias else 0)
     # Rows are padded to 8, and a mask in such steps keeps the loads wide. Documents start anywhere.
     keys = (sequence.key_room + 7) // 8 * 8 if inputs.cu_keys is None else sequence.key_room
     if not cfg.bias_by_query:
@@ -35,7 +35,7 @@ def _load_bias(
     else:
         pointers, live = row_pointers(bias, sequence.batch, head, sequence.q_start + rows), rows < sequence.queries
     if cfg.bias_by_key:
-        j = rows if cfg.by_key else tl.multiple_of(column, cfg.n) + lanes
+        j = tl.trans(rows) if cfg.turn_bias else rows if cfg.by_key else tl.multiple_of(column, cfg.n) + lanes
         pointers, live = pointers + (j if inputs.cu_keys is None else sequence.k_start + j), (j < keys) & live
     return tl.load(pointers, mask=live, other=0.0).to(tl.float32)
 
@@ -60,15 +60,20 @@ def score_tile(
     if inputs.softcap is not None:
         scores, factor = _tanh(scores * (inputs.scale / inputs.softcap)), inputs.softcap
         cap_slope = 1 - scores * scores
-    if inputs.bias is not None and (EDGE or not cfg.bias_planned):
+    BIASED: tl.constexpr = inputs.bias is not None and (EDGE or not cfg.bias_planned)
+    TURNED: tl.constexpr = BIASED and cfg.turn_bias
+    if BIASED:
         addend = _load_bias(inputs, sequence, head, rows, column, cfg)
     if inputs.slopes is not None:
         columns = column + tl.arange(0, cfg.n)[None, :]
         i, j = (columns, rows) if cfg.by_key else (rows, columns)
         slope = tl.load(inputs.slopes + sequence.batch * sizes.slope_stride + head).to(tl.float32)
-        addend -= slope * tl.abs((i + sequence.offset - j).to(tl.float32))
-    if cfg.natural:
-        # A bare product would be fused into the later `score - top`, and a huge score would differ from itself.
+        distance = tl.abs((i + sequence.offset - j).to(tl.float32))
+        addend -= slope * (tl.trans(distance) if TURNED else distance)
+    # A bare product would be fused into the later `score - top`, and a huge score would differ from itself.
+    if TURNED:
+        scores = tl.trans(tl.fma(tl.trans(scores), factor, addend))
+    elif cfg.natural:
         scores = tl.fma(scores, factor, addend)
     if EDGE:
         scores = hide(scores, inputs, band, walk, step, rows, column, cfg)

@@ -74,6 +74,7 @@ class Sizes(NamedTuple):
 class Settings(NamedTuple):
     m: int
     n: int
+    stages: int
     by_key: bool  # the program owns keys and visits queries
     one_loop: bool
     dim: int
@@ -91,6 +92,7 @@ class Settings(NamedTuple):
     bias_by_query: bool
     bias_by_key: bool
     bias_planned: bool  # full tiles have a bias of zero
+    turn_bias: bool
     batch_first: bool  # neighbouring programs share a head, and so a bias
     span: int  # visited tiles for each tile of the plan
     first_stride: int  # row strides of the two visited tensors, or 0 to read them at run time
@@ -212,6 +214,7 @@ def launch_sweep(
     settings = Settings(
         tile.m,
         tile.n,
+        tile.stages,
         by_key,
         tile.one_loop,
         dim,
@@ -229,6 +232,7 @@ def launch_sweep(
         bias is not None and bias.shape[2] > 1,
         bias is not None and bias.shape[3] > 1,
         tiles.by_query is not None and tiles.hidden_bits is None,
+        tile.turn_bias and by_key,
         bias is not None and bias.shape[0] == 1 and bias.shape[1] > 1,
         span,
         *map(_fixed_stride, visited),

@@ -180,9 +180,12 @@ def test_the_number_of_graphs_is_bounded(captures, monkeypatch):
 
 
 def test_token_counts_round_up_to_few_sizes():
-    counts = {tokens: graphs.round_up(tokens, 1)[0] for tokens in range(graphs.MAX_TOKENS + 1)}
+    counts = {tokens: graphs.round_up(tokens, 1)[0] for tokens in range(8193)}
     assert all(tokens <= size <= max(128, 1.5 * tokens) for tokens, size in counts.items())
     assert len(set(counts.values())) <= 16
+    counts = {tokens: ff.nn.replay.replayed_counts(tokens, 1)[0] for tokens in range(ff.nn.replay.MAX_TOKENS + 1)}
+    assert all(tokens <= size <= tokens + 512 for tokens, size in counts.items())
+    assert len(set(counts.values())) <= graphs.MAX_GRAPHS
 
 
 @pytest.mark.gpu

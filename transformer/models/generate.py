@@ -14,9 +14,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from fusedformer.graphs import MAX_TOKENS, Graphs, can_replay, round_up
+from fusedformer.graphs import Graphs, can_replay, round_up
 from fusedformer.kernels.arguments import autocast, autocast_dtype
 
+MAX_PREFILL_TOKENS = 8192  # to replay as a graph; beyond this the GPU's work outlasts the launches
 from .blocks import has_plain_children, project
 from .cache import Cache, Workspace
 from .config import check_count
@@ -106,7 +107,7 @@ class Generation:
                     )
                 return function(*tensors) if state is None else state
 
-            small = replay and sum(side.count for side in sides) <= MAX_TOKENS
+            small = replay and sum(side.count for side in sides) <= MAX_PREFILL_TOKENS
             packed = [tensor for side in sides for tensor in side.packed(device, rounded=small)]
             state = advance(workspace.prefills if small else None, prefill, 0, *packed)
             yield state

@@ -5,10 +5,19 @@ from typing import Any
 
 from torch import Tensor
 
-from fusedformer.graphs import MAX_TOKENS, Function, round_up
+from fusedformer.graphs import Function, round_up
+from fusedformer.kernels.arguments import ceil_div
 from fusedformer.nn.layers import TransformerEncoderLayer
 from fusedformer.nn.masks import Masks, Ragged, extent
 from fusedformer.nn.stack import packing_for, read_stack
+
+MAX_TOKENS = 16384  # beyond this the GPU's work outlasts the launches
+
+
+def replayed_counts(tokens: int, documents: int) -> tuple[int, int]:
+    """Few sizes while spare tokens are nearly free, then steps of 512."""
+    coarse, documents = round_up(tokens, documents)
+    return min(coarse, ceil_div(tokens, 512) * 512) if tokens > 2048 else coarse, documents
 
 
 def replay(encoder: Any, src: Tensor, masks: Masks, drops: bool, batch_first: bool) -> Tensor | None:
@@ -21,7 +30,7 @@ def replay(encoder: Any, src: Tensor, masks: Masks, drops: bool, batch_first: bo
         return None
     if ragged is None:
         return _replay_as_shaped(encoder, src, masks, drops)
-    if ragged.is_full() and (src.dim() == 2 or round_up(positions, batch)[0] == positions):
+    if ragged.is_full() and (src.dim() == 2 or replayed_counts(positions, batch)[0] == positions):
         return _replay_as_shaped(encoder, src, Masks(masks.names, None, None, ragged.causal), False)
     return _replay_packed(encoder, src, ragged, batch_first)
 
@@ -33,7 +42,7 @@ def _replay_packed(encoder: Any, src: Tensor, ragged: Ragged, batch_first: bool)
         stack = read_stack(encoder, TransformerEncoderLayer, whole=True)
         return None if stack is None else functools.partial(stack.run_documents, causal=ragged.causal)
 
-    packing = packing_for(src, ragged, batch_first, round_up)
+    packing = packing_for(src, ragged, batch_first, replayed_counts)
     out = encoder.graphs.run(encoder, prepare, ("packed", ragged.causal), packing.pack(src), packing.cu_seqlens)
     return None if out is None else packing.unpack(out, getattr(encoder.norm, "bias", None))
 

@@ -22,6 +22,13 @@ def test_trainable_bias_of_any_shape(shape):
     check_attention(["sum_pairs"], **qkv(2, 2, 70, 75, grad=False), bias=bias, sinks=randn(2))
 
 
+def test_a_bias_summed_over_more_sequences_than_one_look_covers():
+    lengths = torch.arange(35, device=DEVICE) % 3 * 4
+    keep = (torch.arange(8, device=DEVICE) < lengths[:, None])[:, None, None]
+    bias = randn(8, 8, dtype=torch.float16, grad=True)
+    check_attention(["sum_pairs"], **qkv(35, 1, 8, dim=16, grad=False), bias=bias, mask=ff.Mask(keep=keep))
+
+
 def test_bias_with_the_heads_innermost_and_padding():
     bias = randn(140, 140, 2).permute(2, 0, 1)[None].requires_grad_()
     keep = (torch.arange(140, device=DEVICE) < ints(140, 20)[:, None])[:, None, None]
@@ -159,6 +166,15 @@ def test_results_do_not_depend_on_the_tile(tile, documents):
         ff.attention(**inputs, mask=mask, dropout_p=0.2).sum().backward()
     with trial(dict.fromkeys(keys, {"tma": False, "one_loop": False, "stages": 2, "registers": 0} | tile)):
         check_attention(**inputs, mask=mask, dropout_p=0.2)
+
+
+@pytest.mark.parametrize("shape", [(2, 70, 75), (75,), (70, 1)], ids=str)
+def test_a_turned_bias_gives_the_same_gradients(shape):
+    inputs = qkv(1, 2, 70, 75) | {"bias": randn(*shape, grad=True), "alibi_slopes": randn(2) / 50, "sinks": randn(2)}
+    with trial({}) as keys:
+        ff.attention(**inputs).sum().backward()
+    with trial({key: {"turn_bias": True} for key in keys}):
+        check_attention(**inputs)
 
 
 def test_dropout_has_the_right_rate_and_no_structure():
