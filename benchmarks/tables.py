@@ -67,7 +67,8 @@ def _peer(entry: Entry | None) -> str:
 
 
 def about(results: Results) -> str:
-    text = f"{results.device}, PyTorch {results.torch}, Triton {results.triton}, commit {results.commit or 'unknown'}."
+    commits = " and ".join(dict.fromkeys(entry.get("commit", "") for entry in results.rows)) or results.commit
+    text = f"{results.device}, PyTorch {results.torch}, Triton {results.triton}, commit {commits or 'unknown'}."
     if not results.device:
         return "Nothing was measured."
     if not results.kernel_timings:
