@@ -213,6 +213,7 @@ def test_fuse_says_when_it_has_nothing_to_do():
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this PyTorch has no tracer")
 def test_jit_trace_records_the_pytorch_path():
     stock = nn.TransformerEncoderLayer(32, 2, 48, batch_first=True, device=DEVICE).eval()
     x, other = torch.randn(2, 2, 5, 32, device=DEVICE)
