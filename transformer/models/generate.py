@@ -17,7 +17,6 @@ from torch import Tensor
 from fusedformer.graphs import Graphs, can_replay, round_up
 from fusedformer.kernels.arguments import autocast, autocast_dtype
 
-MAX_PREFILL_TOKENS = 8192  # to replay as a graph; beyond this the GPU's work outlasts the launches
 from .blocks import has_plain_children, project
 from .cache import Cache, Workspace
 from .config import check_count
@@ -28,6 +27,7 @@ from .sampling import Sampling
 if TYPE_CHECKING:
     from .architectures import LanguageModel
 
+MAX_PREFILL_TOKENS = 8192  # to replay as a graph; beyond this the GPU's work outlasts the launches
 STEPS_BETWEEN_LOOKS = 8  # a look for stop tokens makes the GPU wait for Python
 
 
