@@ -2,8 +2,6 @@
 
 import io
 import re
-import subprocess
-import tempfile
 from collections.abc import Callable
 from contextlib import AbstractContextManager, redirect_stdout
 from types import SimpleNamespace
@@ -69,14 +67,6 @@ def compile_launch(launch: Launch, arch: int) -> CompiledKernel:
     if "ptxas info" in log:
         get_cache_manager(kernel.hash).put(log, _LOG, binary=False)
     return kernel
-
-
-def disassemble(kernel: CompiledKernel) -> str:
-    """The whole SASS; Triton's own copy stops after 4096 instructions."""
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
-        cubin.write(kernel.asm["cubin"])
-        cubin.flush()
-        return subprocess.check_output([knobs.nvidia.nvdisasm.path, "-c", cubin.name], text=True)
 
 
 def _assembler_log(kernel: CompiledKernel) -> str:

@@ -9,6 +9,11 @@ def check_probability(name: str, p: float) -> None:
         raise ValueError(f"{name} must be between 0 and 1, got {p}")
 
 
+def check_integers(name: str, tensor: Tensor) -> None:
+    if not isinstance(tensor, Tensor) or tensor.dtype not in (torch.int32, torch.int64):
+        raise TypeError(f"{name} must be an int32 or int64 tensor, got {getattr(tensor, 'dtype', type(tensor))}")
+
+
 def check_device(name: str, tensor: Tensor, device: torch.device) -> None:
     if tensor.device != device:
         raise ValueError(f"{name} must be on {device} like the other inputs, got {tensor.device}")
@@ -65,6 +70,10 @@ def pin(n: int) -> int:
     The kernel reads it back as `n >> 2`.
     """
     return 4 * n + 2
+
+
+def contiguous(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else tensor.contiguous()
 
 
 def distinct(tensor: Tensor) -> Tensor:

@@ -82,6 +82,11 @@ class Packing(NamedTuple):
         return padded.index_copy_(0, index, packed).unflatten(0, self.shape)
 
 
+def is_on_the_right(padding: np.ndarray) -> bool:
+    """Whether no real token follows padding in any row of a bool [batch, length]."""
+    return not (padding[:, :-1] > padding[:, 1:]).any()
+
+
 def can_sync(tensor: Tensor) -> bool:
     """Whether this tensor's values may steer Python. If not, run padded and zero the padding afterwards."""
     if torch.compiler.is_compiling() or type(tensor) is not Tensor or tensor.is_meta:

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from fusedformer.kernels.arguments import contiguous
 from fusedformer.kernels.device import kernel_target
 from fusedformer.kernels.opaque import opaque
 
@@ -41,8 +42,8 @@ def attention_backward(
 ) -> None:
     """Fill the gradients that are not None, and `row_terms` as `memory.store_row_terms` describes."""
     problem, out, d_out = readable(problem), aligned(out), aligned(d_out)
-    softmax = Softmax(*(None if x is None else x.contiguous() for x in softmax))
-    d_lse = None if d_lse is None else d_lse.contiguous()
+    softmax = Softmax(*map(contiguous, softmax))
+    d_lse = contiguous(d_lse)
     gpu, (batch, heads, queries, _), (_, kv_heads, keys, _) = kernel_target(out), out.shape, problem.k.shape
     by_query, by_key = (problem.q, d_out), (problem.k, problem.v)
     visited = by_key if gradients.q is None and gradients.bias is None else for_visits(problem, *by_key)

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fusedformer.kernels.arguments import check_device, check_floating, needs_grad
+from fusedformer.kernels.arguments import check_device, check_floating, check_integers, needs_grad
 from fusedformer.kernels.backend import device_obstacle, is_plain
 from fusedformer.kernels.device import HAS_TRITON
 
@@ -52,8 +52,8 @@ class Mask:
             if not -MAX_LENGTH <= self.q_offset <= MAX_LENGTH:
                 raise ValueError(f"q_offset must be within ±{MAX_LENGTH}, got {self.q_offset}")
         else:
-            _check_integers("q_offset", self.q_offset)
-        _check_integers("key_lengths", self.key_lengths)
+            _check_vector("q_offset", self.q_offset)
+        _check_vector("key_lengths", self.key_lengths)
         _check_boundaries("cu_seqlens", self.cu_seqlens)
         _check_boundaries("cu_seqlens_k", self.cu_seqlens_k)
         if self.cu_seqlens_k is not None:
@@ -148,17 +148,16 @@ def _free_to_read(tensor: Tensor) -> bool:
     return tensor.is_cpu and not torch.compiler.is_compiling()
 
 
-def _check_integers(name: str, tensor: Tensor | None) -> None:
+def _check_vector(name: str, tensor: Tensor | None) -> None:
     if tensor is None:
         return
-    if getattr(tensor, "dtype", None) not in (torch.int32, torch.int64):
-        raise TypeError(f"{name} must be an int32 or int64 tensor, got {getattr(tensor, 'dtype', type(tensor))}")
+    check_integers(name, tensor)
     if tensor.dim() != 1:
         raise ValueError(f"{name} must have one axis, got shape {list(tensor.shape)}")
 
 
 def _check_boundaries(name: str, tensor: Tensor | None) -> None:
-    _check_integers(name, tensor)
+    _check_vector(name, tensor)
     if tensor is not None:
         if tensor.shape[0] == 0 or (_free_to_read(tensor) and (tensor[0] != 0 or (tensor.diff() < 0).any())):
             raise ValueError(f"{name} must start at 0 and never decrease, got {tensor}")

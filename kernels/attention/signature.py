@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from fusedformer.kernels.arguments import ceil_div, pin
+from fusedformer.kernels.arguments import ceil_div, contiguous, pin
 from fusedformer.kernels.device import INTERPRETED, kernel_target
 from fusedformer.kernels.launch import constants, launch
 from fusedformer.kernels.seed import Dropout
@@ -155,10 +155,6 @@ def _fixed_stride(x: Tensor) -> int:
     return row if row in known else 0
 
 
-def _dense(x: Tensor | None) -> Tensor | None:
-    return None if x is None else x.contiguous()
-
-
 def launch_sweep(
     kernel: Any,
     problem: Problem,
@@ -184,12 +180,12 @@ def launch_sweep(
         tuple(map(view, owned)),
         tuple(map(view, visited)),
         bias_view,
-        _dense(sinks),
-        _dense(slopes),
-        _dense(offsets),
-        _dense(key_lengths),
-        _dense(cu_queries),
-        _dense(cu_keys),
+        contiguous(sinks),
+        contiguous(slopes),
+        contiguous(offsets),
+        contiguous(key_lengths),
+        contiguous(cu_queries),
+        contiguous(cu_keys),
         tiles.by_key if by_key else tiles.by_query,
         tiles.hidden_bits,
         dropout,

@@ -95,8 +95,7 @@ def experts(
     w_in = _parameter("w_in", w_in, (count, hidden, x.shape[-1]), x, cast)
     w_out = _parameter("w_out", w_out, (count, x.shape[-1], hidden), x, cast)
     w_gate = None if w_gate is None else _parameter("w_gate", w_gate, w_in.shape, x, cast)
-    if not isinstance(indices, Tensor) or indices.dtype not in (torch.int32, torch.int64):
-        raise TypeError(f"indices must be an int32 or int64 tensor, got {getattr(indices, 'dtype', type(indices))}")
+    arguments.check_integers("indices", indices)
     if indices.dim() != x.dim() or indices.shape[:-1] != x.shape[:-1]:
         raise ValueError(f"indices must have shape {[*x.shape[:-1], 'choices']}, got {list(indices.shape)}")
     arguments.check_floating("weights", weights)

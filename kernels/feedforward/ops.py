@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from fusedformer.kernels.arguments import distinct, needs_grad
+from fusedformer.kernels.arguments import contiguous, distinct, needs_grad
 from fusedformer.kernels.feedforward.gemm import UNGROUPED, Groups
 from fusedformer.kernels.feedforward.hidden import NEITHER, Pair, feed_forward_hidden, feed_forward_hidden_backward
 from fusedformer.kernels.feedforward.product import feed_forward_product, feed_forward_weight_gradient
@@ -22,10 +22,6 @@ def _like(tensor: Tensor | None, wanted: bool) -> Tensor | None:
 
 def _distinct(*tensors: Tensor | None) -> list[Tensor | None]:
     return [None if tensor is None else distinct(tensor) for tensor in tensors]
-
-
-def _dense(bias: Tensor | None) -> Tensor | None:
-    return None if bias is None else bias.contiguous()
 
 
 def _product(a: Tensor, b: Tensor, bias: Tensor | None = None, groups: Groups = UNGROUPED) -> Tensor:
@@ -71,8 +67,8 @@ class Linear(torch.autograd.Function):
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if needs_grad(x, weight, bias):
-        return Linear.apply(x, distinct(weight), _dense(bias))
-    return _product(x, weight, _dense(bias))
+        return Linear.apply(x, distinct(weight), contiguous(bias))
+    return _product(x, weight, contiguous(bias))
 
 
 class FeedForward(torch.autograd.Function):
@@ -132,9 +128,10 @@ def feed_forward(
     activation: str,
     dropout_p: float,
 ) -> Tensor:
-    b_in, b_gate = _dense(b_in), _dense(b_gate)
+    b_in, b_gate = contiguous(b_in), contiguous(b_gate)
     if needs_grad(x, w_in, b_in, w_gate, b_gate):
-        return FeedForward.apply(x, *_distinct(w_in, b_in, w_gate, b_gate, w_out, _dense(b_out)), activation, dropout_p)
+        parameters = _distinct(w_in, b_in, w_gate, b_gate, w_out, contiguous(b_out))
+        return FeedForward.apply(x, *parameters, activation, dropout_p)
     dropout = new_dropout(dropout_p, x.device)
     hidden, _ = _hidden(x, Pair(w_in, w_gate), Pair(b_in, b_gate), activation, dropout, UNGROUPED, save=False)
     return linear(hidden, w_out, b_out)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from fusedformer.kernels.arguments import distinct, needs_grad
+from fusedformer.kernels.arguments import contiguous, distinct, needs_grad
 from fusedformer.kernels.norm.backward import add_norm_backward
 from fusedformer.kernels.norm.forward import add_norm_forward
 from fusedformer.kernels.seed import Dropout, new_dropout
@@ -31,7 +31,7 @@ def add_norm(
     second_dtype: torch.dtype | None,
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     """`y`, the sum (meaningful only with `return_sum`), and `y` in the second dtype."""
-    weight, bias, x_bias = (p if p is None else p.contiguous() for p in (weight, bias, x_bias))
+    weight, bias, x_bias = contiguous(weight), contiguous(bias), contiguous(x_bias)
     inputs = (x, residual, weight, bias, x_bias)
     training = needs_grad(*inputs)
     x_is_sum = residual is None and x_bias is None and not dropout_p
@@ -94,6 +94,6 @@ class _AddNorm(torch.autograd.Function):
         grads = (dx, d_residual, d_weight, d_bias, d_x_bias)
         if any(grad is not None for grad in grads):
             # A hook on saved tensors may have changed their layout.
-            saved = (total, stats.contiguous(), weight if weight is None else weight.contiguous())
+            saved = (total, stats.contiguous(), contiguous(weight))
             add_norm_backward(dy, d_second, d_sum, *saved, *grads, Dropout(seed, ctx.threshold, ctx.gain), ctx.centered)
         return dx, dx if shared else d_residual, *grads[2:], None, None, None, None, None, None

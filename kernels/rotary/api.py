@@ -3,7 +3,14 @@
 import torch
 from torch import Tensor
 
-from fusedformer.kernels.arguments import check_device, check_dtype, check_floating, check_shape, needs_grad
+from fusedformer.kernels.arguments import (
+    check_device,
+    check_dtype,
+    check_floating,
+    check_integers,
+    check_shape,
+    needs_grad,
+)
 from fusedformer.kernels.backend import obstacle, use_kernels
 from fusedformer.kernels.device import HAS_TRITON
 from fusedformer.kernels.tape.api import taped
@@ -81,8 +88,7 @@ def _check_heads(name: str, tensor: Tensor, like: Tensor) -> None:
 
 
 def _check_per_token(name: str, tensor: Tensor, q: Tensor) -> None:
-    if not isinstance(tensor, Tensor) or tensor.dtype not in (torch.int32, torch.int64):
-        raise TypeError(f"{name} must be an int32 or int64 tensor, got {getattr(tensor, 'dtype', type(tensor))}")
+    check_integers(name, tensor)
     batch, _, length, _ = q.shape
     check_shape(name, tensor, (length,) if tensor.dim() < 2 else (1 if tensor.shape[0] == 1 else batch, length))
     check_device(name, tensor, q.device)

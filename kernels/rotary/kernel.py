@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusedformer.kernels.arguments import ceil_div, next_power_of_2
+from fusedformer.kernels.arguments import ceil_div, contiguous, next_power_of_2
 from fusedformer.kernels.launch import constants, launch
 from fusedformer.kernels.opaque import opaque
 
@@ -170,6 +170,6 @@ def rotate(
     cfg = constants(Settings._make((groups, q_heads, k_heads, *head_tiles, dim, v_dim, pairs, *column_tiles, inverse)))
 
     tensors = [_strided(x) for x in (q, k, v, q_out, k_out, k_cache, v_cache)]
-    indices = (inv_freq if inv_freq is None else inv_freq.contiguous(), *_per_token(positions), *_per_token(sequences))
+    indices = (contiguous(inv_freq), *_per_token(positions), *_per_token(sequences))
     bounds = (length, 0, 0) if k_cache is None else (length, k_cache.shape[0], k_cache.shape[2])
     launch(rotary_kernel, batch * length * groups, either.device, *tensors, *indices, *bounds, cfg)

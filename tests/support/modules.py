@@ -1,6 +1,7 @@
 """Small stock models, and how a fused copy is held to them: by PyTorch's ordinary path in float64."""
 
 import copy
+import threading
 from contextlib import contextmanager, nullcontext
 
 import torch
@@ -111,3 +112,21 @@ def assert_like_stock(stock, fused=None, /, *, real=None, autocast=None, kernels
     for label, result in results.items():
         assert_accurate(result, textbook[label], exact[label], factor=3, label=label)
     return out
+
+
+def served_by_threads(model, inputs, calls):
+    """Each input's results by its index, from a thread and a CUDA stream of its own."""
+    outputs = {}
+
+    def serve(index):
+        with torch.no_grad(), torch.cuda.stream(torch.cuda.Stream()):
+            outputs[index] = [model(inputs[index]) for _ in range(calls)]
+
+    threads = [threading.Thread(target=serve, args=(index,)) for index in range(len(inputs))]
+    torch.cuda.synchronize()
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    torch.cuda.synchronize()
+    return outputs

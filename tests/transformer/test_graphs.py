@@ -3,7 +3,6 @@
 import copy
 import gc
 import pickle
-import threading
 import weakref
 
 import pytest
@@ -14,7 +13,17 @@ import fusedformer as ff
 from fusedformer import graphs
 from fusedformer.kernels.attention import api as attention
 from support.judge import DEVICE, on_kernels, randn
-from support.modules import WIDTH, as_float, encoder, fused_copy, future, ordinary_path, pattern, right_padding
+from support.modules import (
+    WIDTH,
+    as_float,
+    encoder,
+    fused_copy,
+    future,
+    ordinary_path,
+    pattern,
+    right_padding,
+    served_by_threads,
+)
 
 
 class Rerunner:
@@ -205,20 +214,9 @@ def test_a_replay_launches_nothing_from_python():
 
 @pytest.mark.gpu
 def test_threads_on_their_own_streams_share_a_model():
-    model, inputs, outputs = graphed(2), [randn(1, 5 + 20 * i, WIDTH) for i in range(4)], {}
+    model, inputs = graphed(2), [randn(1, 5 + 20 * i, WIDTH) for i in range(4)]
     expected = [assert_right(model, src) for src in inputs]
-    torch.cuda.synchronize()
-
-    def serve(index):
-        with torch.no_grad(), torch.cuda.stream(torch.cuda.Stream()):
-            outputs[index] = [model(inputs[index]) for _ in range(50)]
-
-    threads = [threading.Thread(target=serve, args=(index,)) for index in range(4)]
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join()
-    torch.cuda.synchronize()
+    outputs = served_by_threads(model, inputs, calls=50)
     assert all(torch.equal(out, expected[index]) for index in range(4) for out in outputs[index])
 
 

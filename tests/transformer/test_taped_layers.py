@@ -1,7 +1,5 @@
 """Whole models under replay: each layer is one tape, and gives the same bits as the layer itself."""
 
-import threading
-
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
@@ -12,7 +10,16 @@ from fusedformer.kernels.attention import api as attention
 from fusedformer.kernels.launch import record_launches
 from support import models
 from support.judge import DEVICE, randn
-from support.modules import WIDTH, assert_like_stock, encoder, fused_copy, future, right_padding, transformer
+from support.modules import (
+    WIDTH,
+    assert_like_stock,
+    encoder,
+    fused_copy,
+    future,
+    right_padding,
+    served_by_threads,
+    transformer,
+)
 from support.tapes import replaying
 
 gpu = pytest.mark.gpu
@@ -98,22 +105,11 @@ def test_gradients_arrive_layer_by_layer_inside_a_checkpoint(replays):
 
 @gpu
 def test_threads_record_and_replay_on_their_own_streams(replays):
-    model, outputs = fused_copy(encoder(2)).half().eval(), {}
+    model = fused_copy(encoder(2)).half().eval()
     inputs = [randn(2, 20 + index % 2, WIDTH, dtype=torch.float16) for index in range(4)]
     with torch.no_grad(), record_launches():
         expected = [model(src) for src in inputs]
-    torch.cuda.synchronize()
-
-    def serve(index):
-        with torch.no_grad(), torch.cuda.stream(torch.cuda.Stream()):
-            outputs[index] = [model(inputs[index]) for _ in range(30)]
-
-    threads = [threading.Thread(target=serve, args=(index,)) for index in range(4)]
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join()
-    torch.cuda.synchronize()
+    outputs = served_by_threads(model, inputs, calls=30)
     assert replays and all(torch.equal(out, expected[index]) for index in range(4) for out in outputs[index])
 
 

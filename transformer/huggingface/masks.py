@@ -12,7 +12,7 @@ from transformers.utils.output_capturing import _active_collector
 from fusedformer.huggingface import NAME
 from fusedformer.huggingface.layouts import FAMILIES
 from fusedformer.kernels.attention.mask import Mask, MaskPlan
-from fusedformer.packing import can_sync, to_host
+from fusedformer.packing import can_sync, is_on_the_right, to_host
 
 
 class PlannedMask:
@@ -89,7 +89,7 @@ def _describe(
             padding = ~to_host(real)[0]
         if padding is not None and not padding.any():
             real = padding = None
-        elif padding is not None and not (padding[:, :-1] > padding[:, 1:]).any():
+        elif padding is not None and is_on_the_right(padding):
             lengths = real.sum(1, dtype=torch.int32)
         else:
             keep = real[:, None, None]

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fusedformer.kernels.arguments import check_device, check_shape
+from fusedformer.kernels.arguments import check_device, check_integers, check_shape
 from fusedformer.packing import Packing, can_sync, rounding_for, to_host
 
 
@@ -53,8 +53,7 @@ class Batch:
 
 
 def check_tokens(name: str, tokens: Tensor) -> None:
-    if not isinstance(tokens, Tensor) or tokens.dtype not in (torch.int32, torch.int64):
-        raise TypeError(f"{name} must be an int32 or int64 tensor, got {getattr(tokens, 'dtype', type(tokens))}")
+    check_integers(name, tokens)
     if tokens.dim() != 2:
         raise ValueError(f"{name} must have shape [batch, length], got {list(tokens.shape)}")
 

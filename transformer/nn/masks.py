@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fusedformer.kernels.arguments import autocast, autocast_dtype, check_device, check_floating, check_shape
 from fusedformer.kernels.attention.mask import Mask, MaskPlan
-from fusedformer.packing import HIDDEN, can_sync, to_host
+from fusedformer.packing import HIDDEN, can_sync, is_on_the_right, to_host
 
 # Up to this many [batch, L, S] elements two masks are merged, so that the tiles which either hides are skipped.
 _MERGE_LIMIT = 2**25
@@ -28,7 +28,7 @@ class Ragged(NamedTuple):
         return self.padding is None or not self.padding.any()
 
     def is_right_padded(self) -> bool:
-        return self.padding is None or not (self.padding[:, :-1] > self.padding[:, 1:]).any()
+        return self.padding is None or is_on_the_right(self.padding)
 
 
 class Masks(NamedTuple):
