@@ -59,22 +59,31 @@ def plan_mask(mask: Tensor, tiles: Tiles, alone: bool) -> None:
     strides = tuple(stride if size > 1 else 0 for size, stride in zip(mask.shape, mask.stride(), strict=True))
     shape = (pin(heads), pin(q_tiles), pin(k_tiles))
     extents = (pin(rows if rows > 1 else PLAN_TILE), columns if columns > 1 else PLAN_TILE)
-    source = mask.view(torch.uint8) if mask.dtype == torch.bool else mask
-    outputs = (kinds, tiles.hidden_bits, peaks)
-    launch(classify_tiles, kinds.shape[0], device, source, strides, shape, *extents, *outputs, sunk)
+    if tiles.hidden_bits is not None:
+        whole = strides[3] == 1 and (strides[0] | strides[1] | strides[2] | columns | mask.data_ptr()) % 4 == 0
+        arguments = (mask.view(torch.uint8), strides, shape, *extents, kinds, tiles.hidden_bits, whole)
+        launch(classify_flags, kinds.shape[0], device, *arguments, warps=1 if whole else 4)
+    else:
+        launch(classify_values, kinds.shape[0], device, mask, strides, shape, *extents, kinds, peaks, sunk)
     if peaks is not None:
         launch(settle_sunk_tiles, matrices * q_tiles, device, kinds, peaks, pin(k_tiles), sunk / 9)
     launch(list_tiles, matrices * (q_tiles + k_tiles), device, kinds, tiles.by_query, tiles.by_key, shape, warps=1)
 
 
 @triton.jit
-def _store_bits(words: tl.tensor, flags: tl.tensor) -> None:
-    packed = tl.sum(tl.reshape(flags, (TILE, WORDS, 32)).to(tl.int32) << tl.arange(0, 32)[None, None, :], axis=2)
-    tl.store(words + tl.arange(0, TILE)[:, None] * WORDS + tl.arange(0, WORDS)[None, :], packed)
+def _own_rows(mask: tl.tensor, strides: tl.tuple, shape: tl.tuple, rows: tl.tensor, places: tl.tensor) -> tuple:
+    """Pointers to the rows at `places` in this program's tile, and its first column."""
+    heads, q_tiles, k_tiles = shape[0] >> 2, shape[1] >> 2, shape[2] >> 2
+    strip = tl.program_id(0) // k_tiles
+    matrix = strip // q_tiles
+    mask += (matrix // heads).to(tl.int64) * strides[0] + (matrix % heads).to(tl.int64) * strides[1]
+    # Rows past the end repeat the last one, which changes no tile's kind.
+    i = tl.minimum(strip % q_tiles * TILE + places, (rows >> 2) - 1)
+    return mask + i.to(tl.int64) * strides[2], tl.program_id(0) % k_tiles * TILE
 
 
 @triton.jit
-def classify_tiles(
+def classify_flags(
     mask: tl.tensor,
     strides: tl.tuple,
     shape: tl.tuple,
@@ -82,37 +91,62 @@ def classify_tiles(
     columns: tl.tensor,
     kinds: tl.tensor,
     hidden_bits: tl.tensor,
+    WHOLE: tl.constexpr,  # a quad can be loaded as one word
+) -> None:
+    """A bool tile, as quads: four flags in a word. A flag at a time, the arithmetic would outlast the loads.
+
+    Row 8g + r stands at [r, g], which leaves each thread of a lone warp 8 neighbouring rows.
+    """
+    eight, four, words = tl.arange(0, 8), tl.arange(0, 4), tl.arange(0, WORDS)
+    lanes = tl.arange(0, TILE * 16)  # flat: given two axes and no neighbouring bytes, Triton 3.6 runs a warp down rows
+    pointers, column = _own_rows(mask, strides, shape, rows, lanes // 16 % 8 * 8 + lanes // 128)
+    quad = column // 4 + lanes % 16
+    if WHOLE:
+        quads = tl.load(pointers.to(tl.pointer_type(tl.uint32)) + quad, mask=quad < columns // 4, other=0)
+    else:
+        quads = tl.zeros(lanes.shape, tl.uint32)
+        for byte in tl.static_range(4):
+            j = 4 * quad + byte
+            quads |= tl.load(pointers + j.to(tl.int64) * strides[3], j < columns, 0).to(tl.uint32) << 8 * byte
+    quads = ((quads & 0x7F7F7F7F) + 0x7F7F7F7F | quads) >> 7 & 0x01010101  # a byte that is not 0 becomes 1
+    quads = tl.reshape(quads, (8, 8, 16))
+    seen = tl.sum(tl.sum(quads, axis=0) * 0x01010101 >> 24)
+    kind = tl.where(seen == 0, HIDDEN, tl.where(seen == TILE * tl.minimum(columns - column, TILE), FULL, PARTIAL))
+    tl.store(kinds + tl.program_id(0), kind.to(tl.int8))
+    if kind == PARTIAL:
+        hidden = quads ^ 0x01010101
+        hidden_bits += tl.program_id(0).to(tl.int64) * (2 * TILE * WORDS)
+        nibbles = tl.reshape(hidden * 0x01020408 >> 24, (8, 8, WORDS, 8))  # the product brings a quad's bits together
+        by_query = tl.sum(nibbles << 4 * eight, axis=3)
+        tl.store(hidden_bits + (eight[:, None, None] + 8 * eight[:, None]) * WORDS + words, by_query)
+        octets = tl.sum(hidden << eight[:, None, None], axis=0)[:, :, None] >> 8 * four & 0xFF  # [g, quad, column]
+        by_key = tl.sum(tl.reshape(octets, (WORDS, 4, TILE)) << 8 * four[:, None], axis=1)
+        tl.store(hidden_bits + (TILE + tl.arange(0, TILE)) * WORDS + words[:, None], by_key)
+
+
+@triton.jit
+def classify_values(
+    mask: tl.tensor,
+    strides: tl.tuple,
+    shape: tl.tuple,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    kinds: tl.tensor,
     peaks: tl.tensor,
     sunk: tl.tensor,
 ) -> None:
-    heads, q_tiles, k_tiles = shape[0] >> 2, shape[1] >> 2, shape[2] >> 2
-    tile = tl.program_id(0)
-    matrix, index = (tile // k_tiles // q_tiles).to(tl.int64), tile.to(tl.int64)
-    i = tile // k_tiles % q_tiles * TILE + tl.arange(0, TILE)[:, None]
-    j = tile % k_tiles * TILE + tl.arange(0, TILE)[None, :]
-    # Rows past the end repeat the last one, which changes no tile's kind.
-    i = tl.minimum(i, (rows >> 2) - 1).to(tl.int64)
-    inside = j < columns
-    mask += matrix // heads * strides[0] + matrix % heads * strides[1]
-    values = tl.load(mask + i * strides[2] + j.to(tl.int64) * strides[3], mask=inside, other=0)
-    if hidden_bits is not None:
-        seen = tl.sum((values != 0).to(tl.int32))
-        kind = tl.where(seen == 0, HIDDEN, PARTIAL)
-        kind = tl.where(seen == TILE * tl.minimum(columns - tile % k_tiles * TILE, TILE), FULL, kind)
-        if kind == PARTIAL:
-            words = hidden_bits + index * (2 * TILE * WORDS)
-            _store_bits(words, values == 0)
-            _store_bits(words + TILE * WORDS, tl.trans(values) == 0)
-    else:
-        values = values.to(tl.float32)
-        # NaN counts as ordinary, so that it reaches the result as it does in PyTorch.
-        row_peaks = tl.max(tl.where(inside, tl.where(values == values, values, 0.0), float("-inf")), axis=1)
-        peak = tl.max(row_peaks)
-        kind = tl.where(tl.max((values != 0).to(tl.int32)) == 0, FULL, PARTIAL)
-        kind = tl.where(peak == float("-inf"), HIDDEN, tl.where(peak <= sunk, SUNK, kind))
-        if peaks is not None:
-            tl.store(peaks + index * TILE + tl.arange(0, TILE), row_peaks)
-    tl.store(kinds + index, kind.to(tl.int8))
+    """An additive tile."""
+    pointers, column = _own_rows(mask, strides, shape, rows, tl.arange(0, TILE)[:, None])
+    j = column + tl.arange(0, TILE)[None, :]
+    values = tl.load(pointers + j.to(tl.int64) * strides[3], mask=j < columns, other=0).to(tl.float32)
+    # NaN counts as ordinary, so that it reaches the result as it does in PyTorch.
+    row_peaks = tl.max(tl.where(j < columns, tl.where(values == values, values, 0.0), float("-inf")), axis=1)
+    peak = tl.max(row_peaks)
+    kind = tl.where(tl.max((values != 0).to(tl.int32)) == 0, FULL, PARTIAL)
+    kind = tl.where(peak == float("-inf"), HIDDEN, tl.where(peak <= sunk, SUNK, kind))
+    tl.store(kinds + tl.program_id(0), kind.to(tl.int8))
+    if peaks is not None:
+        tl.store(peaks + tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE), row_peaks)
 
 
 @triton.jit

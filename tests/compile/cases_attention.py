@@ -30,6 +30,7 @@ CASES = {
     "mask tensor, dropout": lambda: call(mask=keep(2, 1, 2001, 2001), dropout_p=0.1),
     "documents, dropout": lambda: call(batch=1, mask=ff.Mask(cu_seqlens=lengths(9)), dropout_p=0.1),
     "trainable bias, padding": lambda: call(128, mask=keep(2, 1, 1, 2001), bias=meta(1, 4, 2001, 2001, grad=True)),
+    "mask tensor of whole words": lambda: call(64, 2048, 2048, mask=keep(2048, 2048), train=False),
     "additive mask": lambda: call(bias=meta(2001, 2001, dtype=torch.float32), train=False),
     "float32": lambda: call(dtype=torch.float32, mask=ff.Mask(causal=True)),
     "decoding": lambda: call(128, 1, 9000, kv_heads=1, mask=ff.Mask(key_lengths=lengths()), train=False),

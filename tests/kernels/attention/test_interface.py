@@ -188,7 +188,7 @@ def test_new_lengths_soon_stop_compiling():
             part = x[:, :, :length]
             ff.attention(part, part, part, ff.Mask(keep=keep[..., :length]))
             ff.attention(x[:, :, :1], x[:, :1, : length + 400], x[:, :1, : length + 400])
-    assert len({variant(launch) for launch in launches if launch.name != "classify_tiles"}) <= 12
+    assert len({variant(launch) for launch in launches if not launch.name.startswith("classify")}) <= 12
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,12 @@
 """Every kind of mask, forward and backward, and the work that it saves."""
 
+import itertools
+
 import pytest
 import torch
 
 import fusedformer as ff
+from fusedformer.kernels.attention.planner import plan_tiles
 from support.attention import check_attention, ints, qkv, textbook
 from support.judge import DEVICE, DTYPES, on_kernels, randn
 
@@ -90,7 +93,36 @@ def test_mask_tensors(shape, form):
     keep = blocky(*shape)
     inputs = qkv(shape[0], shape[1], 140 if shape[2] == 1 else shape[2], 140 if shape[3] == 1 else shape[3])
     mask = {"mask": ff.Mask(keep=keep)} if form == "bool" else {"bias": additive(keep)}
-    check_attention(("classify_tiles", *ALL_KERNELS), **inputs, **mask)
+    check_attention(("classify_flags" if form == "bool" else "classify_values", *ALL_KERNELS), **inputs, **mask)
+
+
+FLAGS = {
+    "rows of whole words": lambda: blocky(1, 2, 150, 260),
+    "odd rows": lambda: blocky(1, 1, 130, 259),
+    "odd start": lambda: blocky(1, 1, 70, 264)[..., 3:259],
+    "transposed": lambda: blocky(1, 1, 260, 132).mT,
+    "true is any byte": lambda: (
+        (blocky(1, 1, 70, 384) * torch.randint(1, 256, (384,), device=DEVICE)).to(torch.uint8).view(torch.bool)
+    ),
+}
+
+
+@pytest.mark.parametrize("name", FLAGS)
+def test_the_plan_of_a_bool_mask(name):
+    keep = FLAGS[name]()
+    with on_kernels("classify_flags"):
+        plan = plan_tiles(keep, alone=True)
+    kinds = set()
+    for head, i, j in itertools.product(*map(range, plan.hidden_bits.shape[1:4])):
+        hidden = keep.view(torch.uint8)[0, head, i * 64 : i * 64 + 64, j * 64 : j * 64 + 64] == 0
+        full, partial = plan.by_query[0, head, i, 2 * plan.hidden_bits.shape[3] :].view(2, -1).diff()[:, j].tolist()
+        assert (full, partial) == (not hidden.any(), hidden.any() and not hidden.all())
+        kinds.add((full, partial))
+        if partial:
+            bits = (plan.hidden_bits[0, head, i, j, ..., None] >> torch.arange(32, device=DEVICE) & 1).flatten(2) == 1
+            for stored in bits[0], bits[1].T:
+                assert torch.equal(stored[: hidden.shape[0], : hidden.shape[1]], hidden)
+    assert len(kinds) == 3
 
 
 def test_mask_tensor_with_intervals():

@@ -81,7 +81,7 @@ def test_graph_replay_draws_fresh_dropout_and_needs_no_sync():
     inputs, mask = qkv(2, 4, LENGTH, dim=64, dtype=torch.bfloat16, grad=False), sparse()
     ff.attention(**inputs, mask=mask, dropout_p=0.1)
     graph = torch.cuda.CUDAGraph()
-    with on_kernels("classify_tiles"), torch.cuda.graph(graph):
+    with on_kernels("classify_flags"), torch.cuda.graph(graph):
         out = ff.attention(**inputs, mask=mask, dropout_p=0.1)
     results = []
     for seed in (1, 2, 1):

@@ -33,7 +33,7 @@ def test_masks_are_linear_in_length_and_planned_once(family, kinds, side):
         model(**inputs)
     names = [launch.name for launch in launches]
     assert names.count("attend_rows") == 4
-    assert names.count("classify_tiles") == (kinds if side == "left" else 0)
+    assert names.count("classify_flags") == (kinds if side == "left" else 0)
     assert not [seen for seen in shapes.seen if seen[1].count(301) > 1]
 
 
