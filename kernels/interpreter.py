@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 import triton.language as tl
+from triton._C.libtriton import ir
 from triton.runtime import interpreter as interp
 
 Builder = interp.InterpreterBuilder
@@ -58,8 +59,20 @@ def _fix_bfloat16() -> None:
     Builder.get_bf16 = lambda self, value: cast(self, self.get_fp32(value), tl.bfloat16)
 
 
+def _add_descriptor_sums() -> None:
+    """Supply a descriptor's `atomic_add`."""
+
+    def reduce(self: Any, kind: Any, descriptor: Any, value: Any, offsets: Any) -> Any:
+        assert kind.name == "ADD", kind
+        pointers, mask = descriptor.materialize_pointers(offsets)
+        return self.create_atomic_rmw(ir.ATOMIC_OP.FADD, pointers, value, mask, ir.MEM_SEMANTIC.RELAXED, None)
+
+    Builder.create_descriptor_reduce = reduce
+
+
 @functools.cache
 def repair() -> None:
     """Apply the repairs, once a process."""
     _fix_loop_bounds()
     _fix_bfloat16()
+    _add_descriptor_sums()

@@ -16,6 +16,10 @@ from fusedformer.kernels.attention.problem import PLAN_TILE
 
 Tiles = list[dict[str, Any]]
 
+# Every switch is spelled out, since a key that refines another inherits its fields.
+PLAIN = {"tma": True, "one_loop": True, "hoist": True} | dict.fromkeys(
+    ("separate", "turn_bias", "lag", "one_pass"), False
+)
 # (m, n, stages, register cap). A cap of 168, 128 or 96 fits three, four or five programs of 4 warps on a processor.
 HALF = {
     ("forward", 64): [
@@ -26,38 +30,56 @@ HALF = {
         (64, 128, 2, 168),
         (128, 64, 3, 128),
     ],
-    ("forward", 128): [(64, 64, 2, 0), (64, 64, 3, 0), (64, 32, 3, 168), (128, 128, 3, 0)],
+    ("forward", 128): [(64, 64, 2, 0), (64, 64, 3, 0), (64, 32, 3, 168), (128, 64, 3, 0), (128, 128, 3, 0)],
     ("dq", 64): [(64, 64, 3, 0), (64, 64, 2, 128), (64, 32, 3, 128), (128, 64, 3, 128)],
     ("dq", 128): [(64, 64, 2, 0), (64, 32, 3, 0), (64, 32, 2, 168), (128, 64, 3, 0)],
     ("dkv", 64): [(64, 64, 3, 0), (64, 32, 3, 168), (64, 32, 4, 0)],
     ("dkv", 128): [(64, 64, 2, 0), (64, 32, 3, 0), (64, 32, 4, 0), (64, 16, 4, 0), (128, 64, 3, 0)],
 }
 FLOAT = {64: [(64, 32, 2, 0), (64, 64, 2, 0), (128, 64, 2, 0)], 128: [(64, 32, 2, 0), (128, 32, 2, 0), (128, 64, 2, 0)]}
+# Both designs cost more for each program and less for each step, so only long walks try them.
+LAG = {
+    64: [(64, 64, 3, 168), (64, 64, 2, 128), (128, 64, 3, 128), (128, 128, 3, 0)],
+    128: [(64, 64, 2, 0), (128, 64, 3, 0), (128, 128, 3, 0)],
+}
+ONE_PASS = {64: [(64, 64, 2, 0), (64, 64, 3, 0)], 128: [(64, 32, 2, 0), (128, 32, 3, 0), (128, 64, 2, 0)]}
 
 
-def tiles(kernel: str, dim: int, precision: str, shape: str) -> Tiles:
-    sizes = HALF[kernel, dim] if precision == "half" else FLOAT[dim]
-    if shape.startswith("sparse"):
-        sizes = [size for size in sizes if max(size[:2]) <= PLAN_TILE]
-    switches = [{"tma": True, "one_loop": False}, {"tma": not shape.startswith("packed"), "one_loop": True}]
-    if shape.endswith("short") or shape == "sparse":
-        switches.append({"tma": False, "one_loop": True})
-    separate = kernel == "dkv" and precision == "float" and dim == 128
+def combine(sizes: list[tuple[int, int, int, int]], switches: Tiles) -> Tiles:
     return [
-        {"m": m, "n": n, "warps": m // 16, "stages": stages, "registers": registers, "separate": separate, **switch}
+        {"m": m, "n": n, "warps": m // 16, "stages": stages, "registers": registers, **PLAIN, **switch}
         for (m, n, stages, registers), switch in itertools.product(sizes, switches)
     ]
 
 
+def tiles(kernel: str, dim: int, precision: str, shape: str) -> Tiles:
+    packs, short = shape.startswith("packed"), shape.endswith("short")
+    switches: Tiles = [{"one_loop": False}, {"tma": not packs}]
+    if precision == "float":
+        separate = kernel == "dkv" and dim == 128
+        return combine(FLOAT[dim], [switch | {"separate": separate} for switch in switches])
+    if short or shape == "sparse":
+        switches.append({"tma": False})
+    if kernel == "dkv" and "bias" in shape:
+        switches += [switch | {"turn_bias": True} for switch in switches]
+    if dim == 128 and kernel != "forward":  # short of registers
+        switches += [switch | {"hoist": False} for switch in switches if switch.get("one_loop", True)]
+    found = combine(HALF[kernel, dim], switches)
+    if kernel == "forward" and not packs and not short:
+        found += combine(LAG[dim], product(lag=[True], hoist=[True, False]))
+    if kernel == "dkv" and not packs and not short:
+        found += combine(ONE_PASS[dim], product(one_pass=[True], hoist=[False], one_loop=[True, False]))
+    if shape.startswith("sparse"):
+        any_rows = shape.endswith("padding") and kernel != "dkv"
+        found = [tile for tile in found if tile["n"] <= PLAN_TILE and (any_rows or tile["m"] <= PLAN_TILE)]
+    return found
+
+
 def candidates(dim: int, precision: str, shape: str) -> dict[str, Tiles]:
-    key = f"attention/{{}}/{precision}/d{dim}/{shape}".format
-    chosen = {key(kernel): tiles(kernel, dim, precision, shape) for kernel in ("forward", "dq", "dkv")}
-    if "bias" in shape:
-        chosen[key("dkv")] += [tile | {"turn_bias": True} for tile in chosen[key("dkv")]]
-        chosen[key("dkv")] += product(
-            m=[64], n=[32], stages=[3], tma=[True], one_loop=[False], separate=[True], turn_bias=[True]
-        )
-        chosen[key("pairs")] = product(m=[64], n=[32, 64], stages=[1, 2, 3], tma=[False, True])
+    key = f"attention/{{}}/{precision}/d{dim}/{{}}".format
+    chosen = {key(kernel, shape): tiles(kernel, dim, precision, shape) for kernel in ("forward", "dq", "dkv")}
+    if shape == "sparse+bias16/padding":
+        chosen[key("pairs", "sparse+bias16")] = product(m=[64], n=[32, 64], stages=[1, 2, 3], tma=[False, True])
     return chosen
 
 
@@ -80,20 +102,27 @@ def packed(dim: int, dtype: torch.dtype, dropout_p: float) -> Job:
 
 
 def jobs() -> Iterator[Job]:
-    yield from (packed(64, torch.bfloat16, 0.0), packed(64, torch.bfloat16, 0.1), packed(64, torch.float32, 0.0))
+    yield packed(64, torch.float32, 0.0)
     for dim in (64, 128):
+        yield from (packed(dim, torch.bfloat16, dropout_p) for dropout_p in (0.0, 0.1))
         base = Attention(head_dim=dim, train=True, fresh=True)
-        sparse = [replace(base, mask=mask, length=4096) for mask in ("window", "documents")]
-        sparse += [replace(base, mask=mask) for mask in ("padding", "prefix")]
+        sparse = [replace(base, mask=mask, length=4096) for mask in ("window", "documents", "blocks")]
+        sparse.append(replace(base, mask="prefix"))
+        padded = [replace(base, mask="padding", length=length) for length in (1024, 4096)]
         works = {
             "sparse": sparse,
-            "sparse+dropout": [replace(work, dropout=0.1) for work in sparse[1:3]],
-            "sparse+bias16": [replace(base, mask="padding", bias=True, length=1024)],
+            "sparse/padding": padded,
+            "sparse+dropout": [replace(work, dropout=0.1) for work in sparse[1::2]],
+            "sparse+dropout/padding": [replace(work, dropout=0.1) for work in padded],
+            "sparse+bias16/padding": [replace(padded[0], bias=True)],
             "dense": [
                 replace(base, length=4096, batch=4),
                 *(replace(base, dtype="fp32", batch=4, mask=mask) for mask in ("none", "causal")),
             ],
             "causal": [replace(base, mask="causal", length=4096)],
+            "causal+dropout": [replace(base, mask="causal", length=4096, dropout=0.1)],
+            "dense+dropout/short": [replace(base, length=512, dropout=0.1)],
+            "causal+dropout/short": [replace(base, mask="causal", length=1024, dropout=0.1)],
             "dense/short": [replace(base, length=512)],
             "causal/short": [replace(base, mask="causal", length=512)],
         }

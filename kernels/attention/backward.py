@@ -1,5 +1,9 @@
-"""The backward pass: one sweep by query for dQ and one by key for dK and dV, so that it is deterministic."""
+"""The backward pass: one sweep by query for dQ and one by key for dK and dV, so that it is deterministic.
 
+With `Tile.one_pass` the first sweep visits nothing, and the second also adds each tile's share to float32 sums of dQ.
+"""
+
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -8,7 +12,7 @@ from fusedformer.kernels.arguments import contiguous
 from fusedformer.kernels.device import kernel_target
 from fusedformer.kernels.opaque import opaque
 
-from .configs import choose_tile
+from .configs import Tile, choose_tile
 from .memory import (
     load_owned,
     load_row_terms,
@@ -25,9 +29,11 @@ from .pairs import launch_pairs
 from .presplit import for_visits
 from .problem import Gradients, Problem, Softmax
 from .products import add_weighted, operand, row_products
-from .ranges import assign, band_of, column_at, locate, tile_bounds, unpin, walks
+from .ranges import Band, assign, band_of, column_at, locate, tile_bounds, unpin, walks
 from .scores import dropout_stream, dropped, probabilities, score_gradient, score_tile
-from .signature import aligned, count_slots, launch_sweep, readable, view
+from .signature import aligned, count_slots, descriptor, launch_sweep, readable, view
+
+_NO_VISITS = Tile(32, 16, 4, 1)  # for kernels that only read and write their own rows
 
 
 @opaque("row_terms", "gradients")
@@ -48,22 +54,27 @@ def attention_backward(
     by_query, by_key = (problem.q, d_out), (problem.k, problem.v)
     visited = by_key if gradients.q is None and gradients.bias is None else for_visits(problem, *by_key)
 
-    tile = choose_tile("dq", problem, gpu)
+    tile, key_tile, q_sums = choose_tile("dq", problem, gpu), choose_tile("dkv", problem, gpu), None
+    if key_tile.one_pass and gradients.q is not None and gradients.k is not None:
+        if out.element_size() == 2 and not torch.are_deterministic_algorithms_enabled():
+            tile, q_sums = _NO_VISITS, torch.empty(problem.q.shape, dtype=torch.float32, device=out.device)
     slots = count_slots(problem, queries, tile.m)
-    own = (row_terms, softmax, view(out), d_lse, view(gradients.q))
-    launch_sweep(query_gradients, problem, tile, slots, batch * heads * slots, by_query, visited, *own)
+    over_queries = (problem, tile, slots, batch * heads * slots, by_query, visited)
+    results = (view(gradients.q), None) if q_sums is None else (None, view(q_sums))
+    launch_sweep(query_gradients, *over_queries, row_terms, softmax, view(out), d_lse, *results)
 
     if gradients.bias is not None:
         launch_pairs(problem, by_query, visited, None, row_terms, gradients.bias, 1.0)
 
     if gradients.k is not None or gradients.v is not None:
-        tile, visited = choose_tile("dkv", problem, gpu), for_visits(problem, *by_query)
-        slots, d_k, d_v = count_slots(problem, keys, tile.m), view(gradients.k), view(gradients.v)
-        for targets in [(d_k, None), (None, d_v)] if tile.separate and d_k and d_v else [(d_k, d_v)]:
-            programs = batch * kv_heads * slots
-            launch_sweep(
-                key_gradients, problem, tile, slots, programs, by_key, visited, row_terms, *targets, by_key=True
-            )
+        slots, d_k, d_v = count_slots(problem, keys, key_tile.m), view(gradients.k), view(gradients.v)
+        over_keys = (problem, key_tile, slots, batch * kv_heads * slots, by_key, for_visits(problem, *by_query))
+        shares = None if q_sums is None else descriptor(q_sums, key_tile.n, q_sums.shape[3])
+        for targets in [(d_k, None), (None, d_v)] if key_tile.separate and d_k and d_v else [(d_k, d_v)]:
+            launch_sweep(key_gradients, *over_keys, row_terms, *targets, shares, by_key=True)
+
+    if q_sums is not None:
+        launch_sweep(round_query_sums, *over_queries, view(q_sums), view(gradients.q))
 
 
 @triton.jit
@@ -77,6 +88,7 @@ def query_gradients(
     out: tl.tuple,
     d_lse: tl.tensor,
     d_q: tl.tuple,
+    q_sums: tl.tuple,
     cfg: tl.constexpr,
 ) -> None:
     sizes = unpin(sizes)
@@ -94,6 +106,10 @@ def query_gradients(
         delta -= tl.load(d_lse + numbers, mask=queries < sequence.queries, other=0.0)
     top, log_total = load_softmax(softmax, numbers, queries < sequence.queries)
     store_row_terms(row_terms, numbers, queries < sequence.queries, top, log_total, delta)
+    if q_sums is not None:
+        store_rows(
+            row_pointers(q_sums, batch, head, stored), live, tl.zeros((cfg.m, cfg.dim_block), tl.float32), cfg.dim
+        )
 
     if d_q is not None:
         q, d_out = operand(load_owned(inputs, batch, head, stored, live, cfg, 0), cfg), operand(upstream, cfg)
@@ -105,7 +121,7 @@ def query_gradients(
         for EDGE in tl.static_range(1 if cfg.one_loop else 0, 2):
             if both[EDGE].steps > 0:
                 following = column_at(inputs, both[EDGE], 0, cfg)
-                for step in range(both[EDGE].steps):
+                for step in tl.range(both[EDGE].steps, disable_licm=not cfg.hoist):
                     column, following = following, column_at(inputs, both[EDGE], step + 1, cfg)
                     k = load_visited(inputs, k_descriptor, sequence, head // cfg.group, column, cfg, EDGE, 0)
                     v = load_visited(inputs, v_descriptor, sequence, head // cfg.group, column, cfg, EDGE, 1)
@@ -120,6 +136,32 @@ def query_gradients(
 
 
 @triton.jit
+def round_query_sums(
+    inputs: tl.tuple,
+    sizes: tl.tuple,
+    k_descriptor: tl.tensor,
+    v_descriptor: tl.tensor,
+    q_sums: tl.tuple,
+    d_q: tl.tuple,
+    cfg: tl.constexpr,
+) -> None:
+    sizes = unpin(sizes)
+    batch, head, slot = assign(tl.program_id(0), sizes, sizes.heads, cfg)
+    sequence, row = locate(inputs, sizes, batch, slot, cfg)
+    rows = row + tl.arange(0, cfg.m)[:, None]
+    live, stored = rows < sequence.queries, sequence.q_start + rows
+    sums = load_rows(row_pointers(q_sums, batch, head, stored), live, cfg.dim, cfg.dim_block)
+    store_rows(row_pointers(d_q, batch, head, stored), live, sums * inputs.scale, cfg.dim)
+
+
+@triton.jit
+def _query_share(ds: tl.tensor, k: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
+    """ds.T @ k, [n, dim]. Warps divide a product's rows, so the longer side goes first."""
+    ds = ds.to(k.dtype)
+    return tl.trans(tl.dot(tl.trans(k), ds)) if cfg.dim_block > cfg.n else tl.dot(tl.trans(ds), k)
+
+
+@triton.jit
 def key_gradients(
     inputs: tl.tuple,
     sizes: tl.tuple,
@@ -128,6 +170,7 @@ def key_gradients(
     row_terms: tl.tensor,
     d_k: tl.tuple,
     d_v: tl.tuple,
+    q_sums: tl.tensor,  # a descriptor
     cfg: tl.constexpr,
 ) -> None:
     """Tiles are transposed here: [m keys, n queries]."""
@@ -142,6 +185,9 @@ def key_gradients(
     v = operand(load_owned(inputs, batch, kv_head, stored, live, cfg, 1), cfg)
     band = band_of(sequence, sizes, cfg)
     bounds = tile_bounds(band, row, tl.minimum(row + cfg.m, sequence.keys), cfg)
+    if q_sums is not None:  # a key past the end would spoil more than its own row, so its program masks every tile
+        bounds = (bounds[0], bounds[1], tl.where(row + cfg.m > sequence.keys, 0, bounds[2]), bounds[3])
+        band = Band(band.low, band.high, tl.where(live, band.columns, 0))
 
     k_sums, v_sums = tl.zeros((cfg.m, cfg.dim_block), tl.float32), tl.zeros((cfg.m, cfg.v_block), tl.float32)
     for member in range(cfg.group):
@@ -151,7 +197,7 @@ def key_gradients(
         for EDGE in tl.static_range(1 if cfg.one_loop else 0, 2):
             if both[EDGE].steps > 0:
                 following = column_at(inputs, both[EDGE], 0, cfg)
-                for step in range(both[EDGE].steps):
+                for step in tl.range(both[EDGE].steps, disable_licm=not cfg.hoist):
                     column, following = following, column_at(inputs, both[EDGE], step + 1, cfg)
                     q = load_visited(inputs, q_descriptor, sequence, head, column, cfg, EDGE, 0)
                     d_out = load_visited(inputs, d_out_descriptor, sequence, head, column, cfg, EDGE, 1)
@@ -168,7 +214,14 @@ def key_gradients(
                         v_sums = add_weighted(v_sums, dropped(p, inputs, stream, row, column, cfg), d_out, cfg)
                     if d_k is not None:
                         ds = score_gradient(p, dropped(dp, inputs, stream, row, column, cfg), delta[None, :], inputs)
-                        k_sums = add_weighted(k_sums, ds * cap_slope, q, cfg)
+                        ds *= cap_slope
+                        if q_sums is not None:
+                            share = _query_share(ds, k[0], cfg)
+                        k_sums = add_weighted(k_sums, ds, q, cfg)
+                        if q_sums is not None:
+                            if inputs.cu_queries is not None:  # the rows past the end are another document's
+                                share = tl.where(present(sequence, column, cfg, EDGE)[:, None], share, 0.0)
+                            q_sums.atomic_add([batch, head, sequence.q_start + column, 0], share[None, None])
 
     if inputs.key_lengths is not None:  # keys past the length were never masked above; each spoils only its own row
         k_sums, v_sums = tl.where(live, k_sums, 0.0), tl.where(live, v_sums, 0.0)

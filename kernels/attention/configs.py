@@ -25,6 +25,9 @@ class Tile(NamedTuple):
     registers: int = 0  # a cap that lets one more program share a processor; 0 for none
     separate: bool = False  # "dkv": one launch for dK and one for dV, with half the accumulators each
     turn_bias: bool = False  # "dkv": turn the scores to meet the bias, whose load Triton then pipelines
+    hoist: bool = True  # False works addresses out again at each step, which frees some 20 registers
+    lag: bool = False  # "forward": multiply by V one step late, so that the tensor cores work during the softmax
+    one_pass: bool = False  # "dkv": add each tile's share to dQ with atomics, which saves dQ's own sweep
     occupancy: int = 8  # "decode": programs to make for each processor
 
 
@@ -63,9 +66,14 @@ def _widest(problem: Problem) -> int:
 
 
 def choose_tile(kernel: Kernel, problem: Problem, gpu: Target) -> Tile:
-    row_bytes = _widest(problem) * problem.q.element_size()
-    tile = tuned(gpu, table_key(kernel, problem), _default(kernel, row_bytes, problem, gpu))
-    assert problem.tiles.by_query is None or max(tile.m, tile.n) <= PLAN_TILE, f"{tile} spans tiles of the plan"
+    key, row_bytes = table_key(kernel, problem), _widest(problem) * problem.q.element_size()
+    tile = tuned(gpu, key, _default(kernel, row_bytes, problem, gpu))
+    plan, planned = problem.tiles.by_query, max(tile.m, tile.n)
+    if plan is not None and plan.shape[2] == 1 and problem.q.shape[2] > PLAN_TILE and kernel != "pairs":
+        # Every query sees the same keys. Walks are then long, and a program may own any number of queries.
+        tile = tuned(gpu, key + "/padding", tile)
+        planned = max(tile.m, tile.n) if kernel == "dkv" else tile.n
+    assert plan is None or planned <= PLAN_TILE, f"{tile} spans tiles of the plan"
     return tile
 
 

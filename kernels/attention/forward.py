@@ -148,7 +148,7 @@ def attend_rows(
         first = tl.minimum(first + split * (chunk >> 2), end)
         end = tl.minimum(first + (chunk >> 2), end)
     both = walks(inputs, sizes, batch, head, row, (first, inner, inner_end, end), cfg)
-    stream = dropout_stream(inputs, sizes, sequence, head)
+    stream, kv_head = dropout_stream(inputs, sizes, sequence, head), head // cfg.group
     q = operand(load_owned(inputs, batch, row_heads, sequence.q_start + rows, rows < sequence.queries, cfg, 0), cfg)
 
     sums = tl.zeros((cfg.m, cfg.v_block), tl.float32)
@@ -157,17 +157,25 @@ def attend_rows(
     for EDGE in tl.static_range(1 if cfg.one_loop else 0, 2):
         if both[EDGE].steps > 0:  # or the path round an empty loop makes the assembler serialize the dots
             following = column_at(inputs, both[EDGE], 0, cfg)
-            for step in range(both[EDGE].steps):
-                column, following = following, column_at(inputs, both[EDGE], step + 1, cfg)
-                k = load_visited(inputs, k_descriptor, sequence, head // cfg.group, column, cfg, EDGE, 0)
-                v = load_visited(inputs, v_descriptor, sequence, head // cfg.group, column, cfg, EDGE, 1)
+            column, p, decay = following, tl.zeros((cfg.m, cfg.n), tl.float32), tl.full((cfg.m,), 1.0, tl.float32)
+            for step in tl.range(both[EDGE].steps, disable_licm=not cfg.hoist):
+                last, column, following = column, following, column_at(inputs, both[EDGE], step + 1, cfg)
+                k = load_visited(inputs, k_descriptor, sequence, kv_head, column, cfg, EDGE, 0)
+                v = load_visited(inputs, v_descriptor, sequence, kv_head, last if cfg.lag else column, cfg, EDGE, 1)
                 products = row_products(q, k, cfg)
+                if cfg.lag:  # the last tile's product runs on the tensor cores during this tile's softmax
+                    sums = add_weighted(sums * decay[:, None], p, v, cfg)
                 scores = score_tile(
                     products, inputs, sizes, sequence, band, both[EDGE], step, row_heads, rows, column, cfg, EDGE
                 )[0]
                 p, top, decay = _softmax_step(scores, top, inputs.to_log2)
                 total = total * decay + tl.sum(p, axis=1)
-                sums = add_weighted(sums * decay[:, None], dropped(p, inputs, stream, start, column, cfg), v, cfg)
+                p = dropped(p, inputs, stream, start, column, cfg)
+                if not cfg.lag:
+                    sums = add_weighted(sums * decay[:, None], p, v, cfg)
+            if cfg.lag:
+                v = load_visited(inputs, v_descriptor, sequence, kv_head, column, cfg, EDGE, 1)
+                sums = add_weighted(sums * decay[:, None], p, v, cfg)
 
     if partials is None:
         _finish(sums, top, total, inputs, sizes, sequence, heads, queries, (out, softmax, lse), cfg)

@@ -9,7 +9,7 @@ from fusedformer.kernels.seed import Dropout
 MAX_LENGTH = 2**27  # positions and window bounds then add up within int32
 MAX_HEAD_DIM = 256
 MAX_BIAS_ROW = 2**24  # offsets inside one tile of a bias are 32-bit
-PLAN_TILE = 64  # no tile of a planned call is larger
+PLAN_TILE = 64  # a kernel's tile lies within one of these
 
 
 class Intervals(NamedTuple):

@@ -77,6 +77,8 @@ class Settings(NamedTuple):
     stages: int
     by_key: bool  # the program owns keys and visits queries
     one_loop: bool
+    hoist: bool
+    lag: bool
     dim: int
     dim_block: int
     v_dim: int
@@ -133,12 +135,15 @@ def count_slots(problem: Problem, length: int, rows: int) -> int:
     return ceil_div(length, rows) if cu is None else length // rows + cu.shape[0]
 
 
+def descriptor(x: Tensor, rows: int, dim: int) -> TensorDescriptor:
+    return TensorDescriptor(x, x.shape, x.stride(), [1, 1, rows, block_dim(dim)])
+
+
 def _descriptors(tile: Tile, visited: tuple[Tensor, ...], *dims: int) -> list[Any]:
     """One for each visited tensor, or None to read it through pointers."""
     if not tile.tma or kernel_target(visited[0]).arch < 90 or any(0 in x.stride() for x in visited):
         return [None, None]
-    blocks = ([1, 1, tile.n, block_dim(dim)] for dim in dims)
-    return [TensorDescriptor(x, x.shape, x.stride(), block) for x, block in zip(visited, blocks, strict=True)]
+    return [descriptor(x, tile.n, dim) for x, dim in zip(visited, dims, strict=True)]
 
 
 def _fixed_stride(x: Tensor) -> int:
@@ -213,6 +218,8 @@ def launch_sweep(
         tile.stages,
         by_key,
         tile.one_loop,
+        tile.hoist,
+        tile.lag,
         dim,
         block_dim(dim),
         v_dim,

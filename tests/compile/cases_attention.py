@@ -3,6 +3,7 @@
 import torch
 
 import fusedformer as ff
+from support.tiles import tiles
 
 
 def meta(*shape, dtype=torch.bfloat16, grad=False):
@@ -25,6 +26,12 @@ def keep(*shape):
     return ff.Mask(keep=meta(*shape, dtype=torch.bool))
 
 
+def lag_and_one_pass():
+    forward, dkv = {"lag": True, "m": 128, "n": 64}, {"one_pass": True, "hoist": False}
+    with tiles(forward=forward, dkv=dkv):
+        call(128, mask=keep(2, 1, 1, 2001), dropout_p=0.1)
+
+
 CASES = {
     "causal, dim 128": lambda: call(128, mask=ff.Mask(causal=True)),
     "mask tensor, dropout": lambda: call(mask=keep(2, 1, 2001, 2001), dropout_p=0.1),
@@ -45,9 +52,10 @@ CASES = {
         train=False,
     ),
     "size 1 everywhere": lambda: call(16, 1, 1, batch=1, kv_heads=1, dtype=torch.float16, bias=meta(1, grad=True)),
+    "lag and one pass": lag_and_one_pass,
     "dim 256": lambda: call(256, mask=keep(2001, 2001)),
     "float32 bias, mask tensor, dropout": lambda: call(
         128, mask=keep(2001, 2001), bias=meta(2001, 2001, dtype=torch.float32), dropout_p=0.1
     ),
 }
-PORTABLE = ["dim 256"]
+PORTABLE = ["dim 256", "lag and one pass"]

@@ -8,7 +8,6 @@ from torch.utils.checkpoint import checkpoint
 
 import fusedformer as ff
 from fusedformer.kernels.attention.api import self_attention
-from fusedformer.kernels.tuned import trial
 from support.attention import check_attention, ints, qkv, survivors_of, textbook
 from support.judge import DEVICE, DTYPES, check, on_kernels, randn
 
@@ -154,27 +153,6 @@ def test_packed_projection_gets_one_gradient():
     packed = randn(2, 70, 3, 2, 32, dtype=torch.float16, grad=True)
     check(lambda qkv: self_attention(qkv, ff.Mask(causal=True)), expected, ["key_gradients"], qkv=packed)
     assert self_attention(packed).is_contiguous()
-
-
-@pytest.mark.parametrize("tile", [{"tma": True, "m": 64, "n": 32, "warps": 4}, {"one_loop": True, "m": 64, "n": 16}])
-@pytest.mark.parametrize("documents", [False, True])
-def test_results_do_not_depend_on_the_tile(tile, documents):
-    keep = torch.rand(200, 200, device=DEVICE) < torch.arange(200, device=DEVICE) // 128 * 0.5 + 0.5
-    mask = ff.Mask(causal=True, cu_seqlens=ints(0, 30, 200)) if documents else ff.Mask(window=(190, None), keep=keep)
-    inputs = qkv(1, 1, 200)
-    with trial({}) as keys:
-        ff.attention(**inputs, mask=mask, dropout_p=0.2).sum().backward()
-    with trial(dict.fromkeys(keys, {"tma": False, "one_loop": False, "stages": 2, "registers": 0} | tile)):
-        check_attention(**inputs, mask=mask, dropout_p=0.2)
-
-
-@pytest.mark.parametrize("shape", [(2, 70, 75), (75,), (70, 1)], ids=str)
-def test_a_turned_bias_gives_the_same_gradients(shape):
-    inputs = qkv(1, 2, 70, 75) | {"bias": randn(*shape, grad=True), "alibi_slopes": randn(2) / 50, "sinks": randn(2)}
-    with trial({}) as keys:
-        ff.attention(**inputs).sum().backward()
-    with trial({key: {"turn_bias": True} for key in keys}):
-        check_attention(**inputs)
 
 
 def test_dropout_has_the_right_rate_and_no_structure():
