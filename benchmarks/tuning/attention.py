@@ -78,8 +78,9 @@ def tiles(kernel: str, dim: int, precision: str, shape: str) -> Tiles:
 def candidates(dim: int, precision: str, shape: str) -> dict[str, Tiles]:
     key = f"attention/{{}}/{precision}/d{dim}/{{}}".format
     chosen = {key(kernel, shape): tiles(kernel, dim, precision, shape) for kernel in ("forward", "dq", "dkv")}
-    if shape == "sparse+bias16/padding":
-        chosen[key("pairs", "sparse+bias16")] = product(m=[64], n=[32, 64], stages=[1, 2, 3], tma=[False, True])
+    if "bias" in shape:  # every step loads all four tensors, so larger tiles spare the L2 cache
+        sizes = itertools.product((64, 128), (32, 64), (2, 3))
+        chosen[key("pairs", shape)] = combine([(*size, 0) for size in sizes], [{}])
     return chosen
 
 

@@ -69,7 +69,7 @@ def choose_tile(kernel: Kernel, problem: Problem, gpu: Target) -> Tile:
     key, row_bytes = table_key(kernel, problem), _widest(problem) * problem.q.element_size()
     tile = tuned(gpu, key, _default(kernel, row_bytes, problem, gpu))
     plan, planned = problem.tiles.by_query, max(tile.m, tile.n)
-    if plan is not None and plan.shape[2] == 1 and problem.q.shape[2] > PLAN_TILE and kernel != "pairs":
+    if plan is not None and plan.shape[2] == 1 and problem.q.shape[2] > PLAN_TILE:
         # Every query sees the same keys. Walks are then long, and a program may own any number of queries.
         tile = tuned(gpu, key + "/padding", tile)
         planned = max(tile.m, tile.n) if kernel == "dkv" else tile.n
@@ -84,13 +84,13 @@ def _default(kernel: Kernel, row_bytes: int, problem: Problem, gpu: Target) -> T
         if row_bytes > (512 if roomy else 256):
             return Tile(16, 16, 4, 1)
         rows, columns = 16 if kernel == "decode" else 64, 32 if row_bytes <= 256 or kernel == "forward" else 16
-        return Tile(rows, columns, 4, 1 if kernel == "pairs" else 2, separate=row_bytes > 256)
+        return Tile(rows, columns, 4, 1 if kernel == "pairs" else 2, tma=kernel == "pairs", separate=row_bytes > 256)
     if kernel == "decode":
         return Tile(64, 64 if row_bytes <= 256 else 32, 4, 3 if roomy else 2)
     if kernel == "pairs":
         if row_bytes > 256:
             return Tile(64, 32, 4, 1) if roomy else Tile(32, 16, 4, 1)
-        return Tile(64, 64 if row_bytes <= 128 else 32, 4, 2 if roomy else 1)
+        return Tile(64, 64 if row_bytes <= 128 else 32, 4, 2 if roomy else 1, tma=True)
     lean = Tile(64, 32, 4, 2, tma=True, one_loop=True)  # descriptors and a single loop need the fewest registers
     if row_bytes > 256:
         if kernel != "forward" and not roomy:

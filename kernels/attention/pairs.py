@@ -19,7 +19,7 @@ from .problem import Problem, Softmax
 from .products import operand, row_products
 from .ranges import Walk, band_of, locate, owned_sequence, tile_bounds, unpin, walks
 from .scores import dropout_stream, dropped, probabilities, score_gradient, score_tile
-from .signature import count_slots, launch_sweep, readable
+from .signature import count_slots, descriptors, launch_sweep, readable
 
 
 @opaque("weights")
@@ -55,7 +55,19 @@ def launch_pairs(
     slots = count_slots(problem, keys, tile.n) if sum_queries else count_slots(problem, queries, tile.m)
     key_tiles = 1 if sum_queries or sum_keys else ceil_div(keys, tile.n)
     shape = (pin(batch), pin(heads), pin(rows), columns, pin(key_tiles))
-    own = (softmax, row_terms, result, shape, factor, sum_queries, sum_keys)
+    q, *d_out = descriptors(tile, tile.m, owned, *(x.shape[3] for x in owned))
+    own = (
+        q,
+        *(d_out or [None]),
+        softmax,
+        row_terms,
+        result,
+        shape,
+        factor,
+        heads < problem.q.shape[1],
+        sum_queries,
+        sum_keys,
+    )
     launch_sweep(sum_pairs, problem, tile, slots, batch * heads * slots * key_tiles, owned, visited, *own)
 
 
@@ -82,6 +94,25 @@ def _visit(
 
 
 @triton.jit
+def _load_queries(
+    inputs: tl.tuple,
+    descriptor: tl.tensor,
+    sequence: tl.tuple,
+    head: tl.tensor,
+    row: tl.tensor,
+    cfg: tl.constexpr,
+    SECOND: tl.constexpr,
+) -> tuple:
+    """The operand of q or d_out. Each step loads its own, and pointers for that would take many registers."""
+    if descriptor is None or inputs.cu_queries is not None:
+        rows = row + tl.arange(0, cfg.m)[:, None]
+        tile = load_owned(inputs, sequence.batch, head, sequence.q_start + rows, rows < sequence.queries, cfg, SECOND)
+    else:
+        tile = tl.reshape(descriptor.load([sequence.batch, head, row, 0]), descriptor.block_shape[2:])
+    return operand(tile, cfg)
+
+
+@triton.jit
 def _pair_values(
     inputs: tl.tuple,
     sizes: tl.tuple,
@@ -90,6 +121,7 @@ def _pair_values(
     row_terms: tl.tensor,
     sequence: tl.tuple,
     head: tl.tensor,
+    scored: tl.tuple,  # the sequence and head whose bias and slope apply
     walk: tl.tuple,
     row: tl.tensor,
     column: tl.tensor,
@@ -97,17 +129,17 @@ def _pair_values(
 ) -> tl.tensor:
     queries = row + tl.arange(0, cfg.m)
     rows, numbers = queries[:, None], row_numbers(sizes, sequence, head, queries)
-    live, stored = rows < sequence.queries, sequence.q_start + rows
-    q = operand(load_owned(inputs, sequence.batch, head, stored, live, cfg, 0), cfg)
+    q = _load_queries(inputs, descriptors[2], sequence, head, row, cfg, 0)
     k = load_visited(inputs, descriptors[0], sequence, head // cfg.group, column, cfg, True, 0)
     if row_terms is not None:
-        d_out = operand(load_owned(inputs, sequence.batch, head, stored, live, cfg, 1), cfg)
+        d_out = _load_queries(inputs, descriptors[3], sequence, head, row, cfg, 1)
         v = load_visited(inputs, descriptors[1], sequence, head // cfg.group, column, cfg, True, 1)
         top, log_total, delta = load_row_terms(row_terms, numbers, queries < sequence.queries)
     else:
         top, log_total = load_softmax(softmax, numbers, queries < sequence.queries)
     stream, band = dropout_stream(inputs, sizes, sequence, head), band_of(sequence, sizes, cfg)
-    scores = score_tile(row_products(q, k, cfg), inputs, sizes, sequence, band, walk, 0, head, rows, column, cfg, True)
+    products = row_products(q, k, cfg)
+    scores = score_tile(products, inputs, sizes, scored[0], band, walk, 0, scored[1], rows, column, cfg, True)
     p = probabilities(scores[0], top[:, None], log_total[:, None], inputs, cfg)
     if row_terms is None:
         values = dropped(p, inputs, stream, row, column, cfg)
@@ -123,11 +155,14 @@ def sum_pairs(
     sizes: tl.tuple,
     k_descriptor: tl.tensor,
     v_descriptor: tl.tensor,
+    q_descriptor: tl.tensor,
+    d_out_descriptor: tl.tensor,
     softmax: tl.tuple,
     row_terms: tl.tensor,
     result: tl.tensor,
     shape: tl.tuple,
     factor: tl.tensor,
+    SUM_HEADS: tl.constexpr,
     SUM_QUERIES: tl.constexpr,
     SUM_KEYS: tl.constexpr,
     cfg: tl.constexpr,
@@ -146,14 +181,14 @@ def sum_pairs(
 
     key_steps = tl.cdiv(home.key_room, cfg.n) if SUM_KEYS else 1
     # The result's matrix sums `members` pairs of (batch, head), of which `span` in a row share a batch.
-    members, span = sizes.batch // batches * (sizes.heads // heads), sizes.heads // heads
-    group = (matrix // heads, matrix % heads, span)
+    span = sizes.heads if SUM_HEADS else 1
+    members, group = sizes.batch // batches * span, (matrix // heads, matrix % heads, span)
 
     sums = tl.zeros((cfg.m, cfg.n), tl.float32)
-    for tile in range(row_steps * key_steps):
+    for tile in tl.range(row_steps * key_steps, disable_licm=True):
         row = first_row + tile // key_steps * cfg.m
         column = (tile % key_steps if SUM_KEYS else key_tile) * cfg.n
-        for first in range(0, members, 32):
+        for first in tl.range(0, members, 32, disable_licm=True):
             # Asking 32 members at once leaves a loop with no hidden tile in it, whose loads can be pipelined.
             lanes = tl.arange(0, 32)
             walk = _visit(inputs, sizes, home, group, tl.minimum(first + lanes, members - 1), row, column, cfg)[2]
@@ -181,9 +216,11 @@ def sum_pairs(
                     own.inner,
                     own.inner_end,
                 )
-                descriptors = (k_descriptor, v_descriptor)
+                descriptors, scored = (k_descriptor, v_descriptor, q_descriptor, d_out_descriptor), (sequence, head)
+                if d_out_descriptor is not None and inputs.slopes is None and inputs.cu_queries is None:
+                    scored = (home, group[1])  # all members share the bias, so its load leaves the loop
                 sums += _pair_values(
-                    inputs, sizes, descriptors, softmax, row_terms, sequence, head, known, row, column, cfg
+                    inputs, sizes, descriptors, softmax, row_terms, sequence, head, scored, known, row, column, cfg
                 )
 
     result += matrix.to(tl.int64) * (shape[2] >> 2) * shape[3]

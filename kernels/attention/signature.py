@@ -139,11 +139,11 @@ def descriptor(x: Tensor, rows: int, dim: int) -> TensorDescriptor:
     return TensorDescriptor(x, x.shape, x.stride(), [1, 1, rows, block_dim(dim)])
 
 
-def _descriptors(tile: Tile, visited: tuple[Tensor, ...], *dims: int) -> list[Any]:
-    """One for each visited tensor, or None to read it through pointers."""
-    if not tile.tma or kernel_target(visited[0]).arch < 90 or any(0 in x.stride() for x in visited):
-        return [None, None]
-    return [descriptor(x, tile.n, dim) for x, dim in zip(visited, dims, strict=True)]
+def descriptors(tile: Tile, rows: int, tensors: tuple[Tensor, ...], *dims: int) -> list[Any]:
+    """One for each tensor, or None to read it through pointers."""
+    if not tile.tma or kernel_target(tensors[0]).arch < 90 or any(0 in x.stride() for x in tensors):
+        return [None] * len(tensors)
+    return [descriptor(x, rows, dim) for x, dim in zip(tensors, dims, strict=True)]
 
 
 def _fixed_stride(x: Tensor) -> int:
@@ -243,7 +243,7 @@ def launch_sweep(
     arguments = (
         inputs,
         Sizes(*map(pin, sizes + plan_shape)),
-        *_descriptors(tile, visited, dim, v_dim),
+        *descriptors(tile, tile.n, visited, dim, v_dim),
         *own,
         constants(settings),
     )

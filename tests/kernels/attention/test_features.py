@@ -21,6 +21,13 @@ def test_trainable_bias_of_any_shape(shape):
     check_attention(["sum_pairs"], **qkv(2, 2, 70, 75, grad=False), bias=bias, sinks=randn(2))
 
 
+@pytest.mark.parametrize("slopes", [False, True])
+def test_a_bias_shared_by_sequences_of_their_own_lengths_and_offsets(slopes):
+    mask = ff.Mask(causal=True, key_lengths=ints(20, 75, 66), q_offset=ints(3, 5, -2))
+    features = {"bias": randn(70, 75, grad=True), "alibi_slopes": randn(3, 2).abs() / 8 if slopes else None}
+    check_attention(["sum_pairs"], **qkv(3, 2, 70, 75, grad=False), mask=mask, **features)
+
+
 def test_a_bias_summed_over_more_sequences_than_one_look_covers():
     lengths = torch.arange(35, device=DEVICE) % 3 * 4
     keep = (torch.arange(8, device=DEVICE) < lengths[:, None])[:, None, None]

@@ -13,7 +13,7 @@ ONE_PASS = {"one_pass": True, "hoist": False}
 
 
 def everywhere(**fields):
-    return dict.fromkeys(("forward", "dq", "dkv"), fields)
+    return dict.fromkeys(("forward", "dq", "dkv", "pairs"), fields)
 
 
 def padding(length, *lengths):
@@ -58,8 +58,9 @@ def test_a_turned_bias_gives_the_same_gradients(shape):
 
 
 def test_under_padding_a_program_may_own_more_queries_than_a_tile_of_the_plan():
-    with tiles(forward={"m": 128, "n": 64, "lag": True}, dq={"m": 128, "one_loop": False}):
-        check_attention(**qkv(2, 1, 200), mask=padding(200, 200, 100))
+    with tiles(forward={"m": 128, "n": 64, "lag": True}, dq={"m": 128, "one_loop": False}, pairs={"m": 128}):
+        bias = randn(200, 200, grad=True)
+        check_attention(["sum_pairs"], **qkv(2, 1, 200), mask=padding(200, 200, 100), bias=bias)
         with pytest.raises(AssertionError, match="spans tiles of the plan"), ff.backend("triton"):
             ff.attention(**qkv(1, 1, 200), mask=ff.Mask(keep=full_and_partial()))
 
