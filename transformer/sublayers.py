@@ -16,10 +16,8 @@ from torch.nn.modules import module as torch_module
 from torch.utils.module_tracker import ModuleTracker
 
 from fusedformer.kernels.arguments import autocast, autocast_dtype
-from fusedformer.kernels.attention.api import attention, self_attention
-from fusedformer.kernels.attention.mask import MaskPlan
 from fusedformer.kernels.backend import obstacle
-from fusedformer.kernels.feedforward.api import feed_forward, linear
+from fusedformer.kernels.feedforward.api import feed_forward
 from fusedformer.kernels.norm.api import add_norm
 from fusedformer.kernels.tape.api import taped
 
@@ -28,16 +26,25 @@ LINEARS = (nn.Linear, nn.modules.linear.NonDynamicallyQuantizableLinear)
 NORMS = (nn.LayerNorm, nn.RMSNorm)
 DROPOUTS = (nn.Dropout, nn.Identity)
 
+Update = tuple[Tensor, Tensor | None]  # a branch's output, and the bias still to be added to it
+
 _PLAIN_WEIGHTS = (nn.Parameter, Tensor, type(None))  # `torch.func.functional_call` puts bare tensors in
 _ACTIVATION_FUNCTIONS = ((F.relu, "relu"), (F.gelu, "gelu"), (F.silu, "silu"), (torch.relu, "relu"))
 _ACTIVATION_MODULES = {nn.ReLU: "relu", nn.GELU: "gelu", nn.SiLU: "silu"}
+
+
+def hooks_of(module: Any) -> list[Callable[..., Any]]:
+    if not (module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks):
+        return []
+    tables = (module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks)
+    return [hook for table in tables for hook in table.values()]
 
 
 def why_not_plain(module: Any, kinds: tuple[type, ...]) -> str:
     """Why using this module's weights could differ from calling it, or "". Its children are not looked at."""
     if type(module) not in kinds:  # also subclasses, parametrizations, LoRA, quantised layers and FSDP
         return f"is a {type(module).__module__}.{type(module).__name__}"
-    if module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks:
+    if hooks_of(module):
         return "has hooks"
     if "forward" in module.__dict__:  # offloading does this
         return "has its own forward"
@@ -113,15 +120,6 @@ class Norm(NamedTuple):
         return Norm(weight_of(module, "weight"), bias, module.eps, "rms" if is_rms else "layer")
 
 
-class Attention(NamedTuple):
-    """Multi-head attention whose query, key and value weights are stacked in that order."""
-
-    qkv: Dense
-    out: Dense
-    heads: int
-    dropout_p: float = 0.0
-
-
 class FeedForward(NamedTuple):
     up: Dense
     out: Dense
@@ -130,36 +128,12 @@ class FeedForward(NamedTuple):
     gate: Dense | None = None
 
 
-def split_heads(x: Tensor, batch_first: bool, *shape: int) -> Tensor:
-    """View [tokens, width], [batch, length, width] or [length, batch, width] as [batch, length, *shape]."""
-    if x.dim() == 2:
-        return x.view(1, x.shape[0], *shape)
-    x = x.view(x.shape[0], x.shape[1], *shape)
-    return x if batch_first else x.transpose(0, 1)
+class Sublayer(NamedTuple):
+    """A branch is a `FeedForward`, or a NamedTuple with the method `update(x, context) -> Update`."""
 
-
-def merge_heads(out: Tensor, like: Tensor, batch_first: bool) -> Tensor:
-    """Undo `split_heads` on [batch, length, heads, dim]. Attention lays its result out so that this is a view."""
-    if like.dim() == 2:
-        return out.reshape(out.shape[1], out.shape[2] * out.shape[3])
-    return (out if batch_first else out.transpose(0, 1)).flatten(2)
-
-
-def attend(
-    x: Tensor, weights: Attention, mask: MaskPlan | None, memory: Tensor | None = None, batch_first: bool = True
-) -> Tensor:
-    """Attention of `x` to itself or to `memory`, up to but not including the output projection."""
-    (weight, bias), _, heads, dropout_p = weights
-    width = weight.shape[0] // 3
-    if memory is None:
-        qkv = split_heads(linear(x, weight, bias), batch_first, 3, heads, width // heads)
-        return merge_heads(self_attention(qkv, mask, dropout_p=dropout_p), x, batch_first)
-    w_q, w_kv = weight.split_with_sizes((width, 2 * width))
-    b_q, b_kv = (None, None) if bias is None else bias.split_with_sizes((width, 2 * width))
-    q = split_heads(linear(x, w_q, b_q), batch_first, heads, width // heads)
-    k, v = split_heads(linear(memory, w_kv, b_kv), batch_first, 2, heads, width // heads).unbind(2)
-    out = attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), mask, dropout_p=dropout_p)
-    return merge_heads(out.transpose(1, 2), x, batch_first)
+    branch: Any
+    dropout_p: float  # of the branch's output
+    norm: Norm
 
 
 def transform(x: Tensor, weights: FeedForward, with_bias: bool = True) -> Tensor:
@@ -298,24 +272,35 @@ class Stream:
         )
 
 
-def taped_layer(layer: Callable[..., None]) -> Callable[..., None]:
-    """Replay `layer(stream, norm_first, *arguments)`, a whole layer, as one tape forward and one backward.
-
-    The arguments must be all that it depends on, as tensors and plain values in tuples and lists.
-    """
-
-    def on_state(state: tuple[Any, ...], norm_first: bool, *arguments: Any) -> tuple[Any, ...]:
-        stream = Stream(state[0]).resume(state)
-        layer(stream, norm_first, *arguments)
+def apply_sublayers(stream: Stream, norm_first: bool, sublayers: list[Sublayer], context: Any, ends_bare: bool) -> None:
+    """Run one layer. `context` goes to its branches. With `ends_bare`, no norm is left to add the last bias."""
+    branches = cast_together([sublayer.branch for sublayer in sublayers])
+    for branch, (_, dropout_p, norm) in zip(branches, sublayers, strict=True):
+        x = stream.read(norm if norm_first else None)
+        if isinstance(branch, FeedForward):
+            update, bias = transform(x, branch, with_bias=ends_bare), None if ends_bare else branch.out.bias
+        else:
+            update, bias = branch.update(x, context)
+        stream.add(update, bias, dropout_p)
         if not norm_first:
-            stream.read()
-        return stream.state()
+            stream.normalize(norm)
 
-    replayed = taped(on_state, zeros_for_unused=True)  # all that the layer reads reaches the stream's result
 
-    def call(stream: Stream, norm_first: bool, *arguments: Any) -> None:
-        if not norm_first:  # a post-norm layer starts and ends just read, so that the first shares the others' tape
-            stream.read()
-        stream.resume(replayed(stream.state(), norm_first, *arguments))
+def _advance(state: tuple[Any, ...], norm_first: bool, *layer: Any) -> tuple[Any, ...]:
+    stream = Stream(state[0]).resume(state)
+    apply_sublayers(stream, norm_first, *layer)
+    if not norm_first:
+        stream.read()
+    return stream.state()
 
-    return call
+
+_replayed = taped(_advance, zeros_for_unused=True)  # all that the layer reads reaches the stream's result
+
+
+def replay_sublayers(
+    stream: Stream, norm_first: bool, sublayers: list[Sublayer], context: Any, ends_bare: bool = False
+) -> None:
+    """`apply_sublayers` as one tape forward and one backward. The branches must call no module."""
+    if not norm_first:  # a post-norm layer starts and ends just read, so that the first shares the others' tape
+        stream.read()
+    stream.resume(_replayed(stream.state(), norm_first, sublayers, context, ends_bare))

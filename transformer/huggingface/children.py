@@ -16,6 +16,7 @@ from fusedformer.sublayers import (
     FeedForward,
     activation_name,
     dropout_rate,
+    hooks_of,
     why_not_plain,
 )
 
@@ -104,9 +105,7 @@ class Reader:
 
 
 def _only_records(module: nn.Module) -> bool:
-    if module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks or "forward" in vars(module):
-        return False
-    return all(is_recorder(hook) for hook in module._forward_hooks.values())
+    return "forward" not in vars(module) and all(map(is_recorder, hooks_of(module)))
 
 
 def suits(x: Tensor, weight: Tensor) -> bool:

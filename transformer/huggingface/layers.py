@@ -13,19 +13,54 @@ from fusedformer.kernels.arguments import autocast, autocast_dtype
 from fusedformer.kernels.attention.api import attention, self_attention
 from fusedformer.kernels.feedforward.api import linear
 from fusedformer.kernels.tape.api import taped
-from fusedformer.sublayers import NORMS, Dense, FeedForward, Norm, Stream, transform, weight_of, why_not_plain
+from fusedformer.sublayers import (
+    NORMS,
+    Dense,
+    Norm,
+    Stream,
+    Sublayer,
+    Update,
+    apply_sublayers,
+    weight_of,
+    why_not_plain,
+)
+
+
+class Source(NamedTuple):
+    """What one attention attends to. A layer has a list of them: its self-attention's, then its cross-attention's."""
+
+    memory: Tensor | None
+    mask: Any
+    bias: Tensor | None = None
 
 
 class Heads(NamedTuple):
     """An attention module's weights and settings."""
 
     cross: bool
-    qkv: list[Dense]
+    q: Dense
+    k: Dense
+    v: Dense
     out: Dense
     heads: int
     scale: float
     causal: bool  # where there is no mask
     dropout_p: float
+
+    def update(self, x: Tensor, sources: list[Source]) -> Update:
+        memory, mask, bias = sources[int(self.cross)]
+        options: Any = {"bias": bias, "scale": self.scale, "dropout_p": self.dropout_p}
+        if memory is None:
+            qkv = linear(x, *_stacked(self.q, self.k, self.v)).unflatten(2, (3, self.heads, -1))
+            out = self_attention(qkv, mask, **options)
+        else:
+            memory = autocast(memory, autocast_dtype(memory))  # once for keys and values
+            q, k, v = (
+                linear(tokens, *dense).unflatten(2, (self.heads, -1)).transpose(1, 2)
+                for tokens, dense in ((x, self.q), (memory, self.k), (memory, self.v))
+            )
+            out = attention(q, k, v, mask, **options).transpose(1, 2)
+        return linear(out.flatten(2), self.out.weight), self.out.bias
 
 
 class Call(NamedTuple):
@@ -35,30 +70,39 @@ class Call(NamedTuple):
     layout: Attend
     module: Any
     out: Dense | None  # None where the call includes it
+    keywords: dict[str, Any]
+
+    def update(self, x: Tensor, sources: list[Source]) -> Update:
+        """A bias that the module makes is left in its source."""
+        memory, mask, bias = source = sources[int(self.cross)]
+        keywords = {**self.keywords, self.layout.mask: mask}
+        if self.cross:
+            keywords[self.layout.memory] = memory if memory is None else autocast(memory, autocast_dtype(memory))
+        relative = vars(self.module).get("has_relative_attention_bias")  # None outside T5
+        if relative is None:
+            x = self.module(x, **keywords)[0]
+        elif relative or bias is not None:
+            x, bias = self.module(x, position_bias=bias, **keywords)[:2]
+            sources[int(self.cross)] = source._replace(bias=bias)
+        else:  # given None, it would make [1, heads, L, S] zeros for the kernel to read
+            x = self.module(x, position_bias=x.new_zeros(0), **keywords)[0]
+        return (x, None) if self.out is None else (linear(x, self.out.weight), self.out.bias)
 
 
-class Sublayer(NamedTuple):
-    branch: Heads | Call | FeedForward
-    dropout_p: float
-    norm: Norm
+def has_cache(keywords: dict[str, Any]) -> bool:
+    return keywords.get("cache") is not None or keywords.get("past_key_values") is not None
 
 
-class Source(NamedTuple):
-    """What one attention attends to."""
-
-    memory: Tensor | None
-    mask: Any
-    bias: Tensor | None = None
-
-
-def read_layer(layer: nn.Module, layout: Layer, has_memory: bool, cached: bool) -> tuple[list[Sublayer], str]:
+def read_layer(
+    layer: nn.Module, layout: Layer, has_memory: bool, keywords: dict[str, Any]
+) -> tuple[list[Sublayer], str]:
     """The layer's sublayers, or the reason why its own forward has to run."""
     reader, sublayers = Reader(layer), []
     for branch, dropout, norm in layout.steps:
         if isinstance(branch, Mlp):
             weights = reader.mlp(branch)
         elif has_memory or not branch.memory:
-            weights = _read_heads(reader, layer, branch, cached)
+            weights = _read_heads(reader, layer, branch, keywords)
         else:
             continue
         sublayers.append(Sublayer(weights, reader.rate(dropout), _read_norm(reader, norm)))
@@ -67,21 +111,21 @@ def read_layer(layer: nn.Module, layout: Layer, has_memory: bool, cached: bool) 
     return sublayers, reader.obstacle
 
 
-def _read_heads(reader: Reader, layer: nn.Module, layout: Attend, cached: bool) -> Any:
+def _read_heads(reader: Reader, layer: nn.Module, layout: Attend, keywords: dict[str, Any]) -> Any:
     module = reader.child(layout.module)
     config = getattr(module, "config", None)
     if config is None or config._attn_implementation != NAME:
         reader.refuse(layout.module, f'does not use attn_implementation="{NAME}"')
         return None
     out = None if layout.out.startswith(f"{layout.module}.") else reader.dense(layout.out)
-    if not cached:
+    if not has_cache(keywords):
         inside = Reader(layer)  # an adapter in here costs the rest of the layer nothing
-        *qkv, own_out = [inside.dense(path) for path in (*layout.qkv, layout.out)]
+        q, k, v, own_out = [inside.dense(path) for path in (*layout.qkv, layout.out)]
         dropout_p = inside.rate(layout.inner)
         if not inside.obstacle:
             heads = getattr(module, layout.heads)
-            return Heads(bool(layout.memory), qkv, own_out, heads, module.scaling, module.is_causal, dropout_p)
-    return Call(bool(layout.memory), layout, module, out)
+            return Heads(bool(layout.memory), q, k, v, own_out, heads, module.scaling, module.is_causal, dropout_p)
+    return Call(bool(layout.memory), layout, module, out, keywords)
 
 
 def _read_norm(reader: Reader, path: str) -> Any:
@@ -107,71 +151,25 @@ def run_layer(
                 memory, *read_mask(mask, keywords.get("is_causal", branch.causal), bias)
             )
         calls = calls or isinstance(branch, Call)
-    if calls:
-        x, bias = _run(sublayers, layout.norm_first, x, sources, keywords)
-    else:  # tensors and plain values only, so a tape can replay the whole layer
-        x, bias = _replayed(sublayers, layout.norm_first, x, sources[: len(sublayers) - 1], None)
+    # Without calls there are tensors and plain values only, so a tape can replay the whole layer.
+    sources = sources[: len(sublayers) - 1]
+    x = (_run if calls else _replayed)(x, layout.norm_first, sublayers, sources)
     if layout.clamps and x.dtype == torch.float16:
         limit = torch.finfo(x.dtype).max - 1000
         x = x.clamp(-limit, limit)
-    return x, own.bias if bias is None else bias
+    return x, sources[0].bias if isinstance(sublayers[0].branch, Call) else own.bias
 
 
-def _run(
-    sublayers: list[Sublayer], norm_first: bool, x: Tensor, sources: list[Source], keywords: Any
-) -> tuple[Tensor, Tensor | None]:
-    stream, bias = Stream(x), None
-    for branch, dropout_p, norm in sublayers:
-        x = stream.read(norm if norm_first else None)
-        out_bias = None if branch.out is None else branch.out.bias
-        if isinstance(branch, FeedForward):  # after a pre-norm layer's last product, no norm is left to add its bias
-            x, out_bias = transform(x, branch, with_bias=norm_first), None if norm_first else out_bias
-        else:
-            memory, mask, scores_bias = sources[int(branch.cross)]
-            memory = None if memory is None else autocast(memory, autocast_dtype(memory))  # once for keys and values
-            if isinstance(branch, Heads):
-                x = _attend(x, branch, Source(memory, mask, scores_bias))
-            else:
-                x, scores_bias = _call(x, branch, Source(memory, mask, scores_bias), keywords)
-                bias = bias if branch.cross else scores_bias
-            x = x if branch.out is None else linear(x, branch.out.weight)
-        stream.add(x, out_bias, dropout_p)
-        if not norm_first:
-            stream.normalize(norm)
-    return stream.result(), bias
+def _run(x: Tensor, norm_first: bool, sublayers: list[Sublayer], sources: list[Source]) -> Tensor:
+    stream = Stream(x)
+    apply_sublayers(stream, norm_first, sublayers, sources, ends_bare=norm_first)
+    return stream.result()
 
 
 _replayed = taped(_run)
 
 
-def _attend(x: Tensor, weights: Heads, source: Source) -> Tensor:
-    memory, mask, bias = source
-    options: Any = {"bias": bias, "scale": weights.scale, "dropout_p": weights.dropout_p}
-    if memory is None:
-        qkv = linear(x, *_stacked(weights.qkv)).unflatten(2, (3, weights.heads, -1))
-        return self_attention(qkv, mask, **options).flatten(2)
-    q, k, v = (
-        linear(tokens, *dense).unflatten(2, (weights.heads, -1)).transpose(1, 2)
-        for tokens, dense in zip((x, memory, memory), weights.qkv, strict=True)
-    )
-    return attention(q, k, v, mask, **options).transpose(1, 2).flatten(2)
-
-
-def _call(x: Tensor, call: Call, source: Source, keywords: dict[str, Any]) -> tuple[Tensor, Tensor | None]:
-    memory, mask, bias = source
-    keywords = {**keywords, call.layout.mask: mask}
-    if call.cross:
-        keywords[call.layout.memory] = memory
-    relative = vars(call.module).get("has_relative_attention_bias")  # None outside T5
-    if relative is None:
-        return call.module(x, **keywords)[0], None
-    if relative or bias is not None:
-        return call.module(x, position_bias=bias, **keywords)[:2]
-    # Given None, it would make [1, heads, L, S] zeros for the kernel to read.
-    return call.module(x, position_bias=x.new_zeros(0), **keywords)[0], None
-
-
-def _stacked(parts: list[Dense]) -> Dense:
+def _stacked(*parts: Dense) -> Dense:
     """Copying the three weights together costs less than two more products, and their two sums in the backward."""
     weight = torch.cat([part.weight for part in parts])
     if all(part.bias is None for part in parts):

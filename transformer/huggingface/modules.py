@@ -14,13 +14,13 @@ from torch import Tensor, nn
 from fusedformer.huggingface import layouts
 from fusedformer.huggingface.attention import launches_dominate
 from fusedformer.huggingface.children import Reader, is_recorder, suits
-from fusedformer.huggingface.layers import Heads, Source, Sublayer, read_layer, run_layer
+from fusedformer.huggingface.layers import Heads, Source, has_cache, read_layer, run_layer
 from fusedformer.huggingface.masks import PlannedMask, recorded_outputs, wants_weights
 from fusedformer.kernels.attention.mask import Mask
 from fusedformer.kernels.backend import is_plain
 from fusedformer.kernels.norm.api import add_norm
 from fusedformer.packing import Packing, rounding_for
-from fusedformer.sublayers import has_global_hooks, transform, weight_of
+from fusedformer.sublayers import Sublayer, has_global_hooks, hooks_of, transform, weight_of
 
 
 def few_tokens(x: Tensor) -> bool:
@@ -28,10 +28,6 @@ def few_tokens(x: Tensor) -> bool:
     if x.dim() < 3:
         return False
     return x.shape[1] == 1 or launches_dominate(x, x.shape[0] * x.shape[1], x.shape[-1])
-
-
-def _has_cache(keywords: dict[str, Any]) -> bool:
-    return keywords.get("cache") is not None or keywords.get("past_key_values") is not None
 
 
 class Fused(nn.Module):
@@ -81,7 +77,7 @@ class FusedRelativeBias(Fused):
 
 class FusedLayer(Fused):
     def why_stock(self) -> str:
-        return read_layer(self, self._layout(), vars(self).get("add_cross_attention", True), False)[1]
+        return read_layer(self, self._layout(), vars(self).get("add_cross_attention", True), {})[1]
 
     def _layout(self) -> layouts.Layer:
         return self.layout
@@ -89,7 +85,7 @@ class FusedLayer(Fused):
     def _read(self, x: Tensor, own: Source, cross: Source, keywords: dict[str, Any]) -> list[Sublayer] | None:
         if x.dim() != 3 or wants_weights(own.mask, keywords) or has_global_hooks():
             return None
-        sublayers, obstacle = read_layer(self, self._layout(), cross.memory is not None, _has_cache(keywords))
+        sublayers, obstacle = read_layer(self, self._layout(), cross.memory is not None, keywords)
         last: Any = sublayers[-1].branch
         return sublayers if not obstacle and suits(x, last.up.weight) else None
 
@@ -143,7 +139,7 @@ class FusedEncoder(Fused):
         real = attention_mask.real if self.drop_padding and type(attention_mask) is PlannedMask else None
         if real is None or real.shape != hidden_states.shape[:2]:
             return super().forward(hidden_states, attention_mask, *args, **keywords)
-        alone = not args and not _has_cache(keywords) and keywords.get("encoder_hidden_states") is None
+        alone = not args and not has_cache(keywords) and keywords.get("encoder_hidden_states") is None
         padding = attention_mask.padding if alone and not torch.compiler.is_compiling() else None
         if padding is None or padding.all() or recorded_outputs() or self._why_padded():
             result = super().forward(hidden_states, attention_mask, *args, **keywords)
@@ -160,10 +156,8 @@ class FusedEncoder(Fused):
 
 
 def _watches_shapes(module: Any) -> bool:
-    if module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks:
-        hooks = [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
-        if not hooks or not all(is_recorder(hook) or _is_sharding(hook) for hook in hooks):
-            return True
+    if not all(is_recorder(hook) or _is_sharding(hook) for hook in hooks_of(module)):
+        return True
     if module.__dict__.get("chunk_size_feed_forward"):
         return True
     return any(child is not None and _watches_shapes(child) for child in module._modules.values())

@@ -18,14 +18,24 @@ from fusedformer.kernels.attention.mask import Mask, MaskPlan
 from fusedformer.kernels.feedforward.api import experts, linear
 from fusedformer.kernels.feedforward.pytorch import ACTIVATIONS
 from fusedformer.kernels.rotary.api import rotary, rotary_into_cache
-from fusedformer.sublayers import LINEARS, NORMS, Dense, Norm, Stream, has_global_hooks, is_plain, taped_layer
+from fusedformer.sublayers import (
+    LINEARS,
+    NORMS,
+    Dense,
+    Norm,
+    Stream,
+    Sublayer,
+    Update,
+    has_global_hooks,
+    is_plain,
+    replay_sublayers,
+)
 
 from .cache import Cache
 from .config import Config
 from .layout import Layout
 from .positions import Positions
 
-Update = tuple[Tensor, Tensor | None]  # a branch's output, and the bias still to be added to it
 Projection = Dense | nn.Module
 
 
@@ -147,21 +157,6 @@ class _Mixture(NamedTuple):
         return experts(x, chosen, shares, self.up, self.out, w_gate=self.gate, activation=self.activation), None
 
 
-@taped_layer
-def _run_block(
-    stream: Stream, norm_first: bool, norms: list[Norm], branches: list[Any], memory: Tensor | None, dropout_p: float
-) -> None:
-    for norm, branch in zip(norms, sublayers.cast_together(branches), strict=True):
-        x = stream.read(norm if norm_first else None)
-        if isinstance(branch, sublayers.FeedForward):
-            update, bias = sublayers.transform(x, branch, with_bias=False), branch.out.bias
-        else:
-            update, bias = branch.update(x, memory)
-        stream.add(update, bias, dropout_p)
-        if not norm_first:
-            stream.normalize(norm)
-
-
 def _as_it_is(module: nn.Module) -> Projection:
     return module
 
@@ -278,9 +273,8 @@ class Block(nn.Module):
         return x
 
     def fused(self, stream: Stream, memory: Tensor | None, context: Context) -> Stream:
-        modules = self.branches()
-        norms, branches = [Norm.of(norm) for norm, _ in modules], [branch.read(context) for _, branch in modules]
-        _run_block(stream, self.norm_first, norms, branches, memory, context.dropout)
+        parts = [Sublayer(branch.read(context), context.dropout, Norm.of(norm)) for norm, branch in self.branches()]
+        replay_sublayers(stream, self.norm_first, parts, memory)
         return stream
 
 

@@ -9,9 +9,10 @@ from torch import Tensor, nn
 from fusedformer.kernels.attention.api import attention, self_attention
 from fusedformer.kernels.attention.mask import Mask
 from fusedformer.kernels.feedforward.api import linear
+from fusedformer.nn.branches import Context, SelfAttention, merge_heads, split_heads
 from fusedformer.nn.masks import Masks, check_tokens, extent
 from fusedformer.packing import map_nested
-from fusedformer.sublayers import Attention, Dense, attend, merge_heads, split_heads, weight_of
+from fusedformer.sublayers import Dense, weight_of
 
 _NAMES = ("attn_mask", "key_padding_mask", "is_causal")
 
@@ -95,7 +96,7 @@ class MultiheadAttention(nn.MultiheadAttention):
 
     def _attend_packed(self, tokens: Tensor, cu_seqlens: Tensor) -> Tensor:
         weights, count = read_attention(self), tokens.shape[0]
-        return linear(attend(tokens, weights, Mask(cu_seqlens=cu_seqlens).plan(count, count)), *weights.out)
+        return linear(weights.attend(tokens, Context(Mask(cu_seqlens=cu_seqlens).plan(count, count))), *weights.out)
 
 
 def count_extra_keys(module: Any) -> int:
@@ -109,8 +110,8 @@ def input_weights(module: Any) -> tuple[Tensor, ...]:
     return module.q_proj_weight, module.k_proj_weight, module.v_proj_weight
 
 
-def read_attention(module: Any) -> Attention:
+def read_attention(module: Any) -> SelfAttention:
     """Like PyTorch, this reads `out_proj`'s weights and never calls it."""
     qkv = Dense(weight_of(module, "in_proj_weight"), weight_of(module, "in_proj_bias"))
     dropout_p = float(module.dropout) if module.training else 0.0
-    return Attention(qkv, Dense.of(module._modules["out_proj"]), module.num_heads, dropout_p)
+    return SelfAttention(qkv, Dense.of(module._modules["out_proj"]), module.num_heads, dropout_p)

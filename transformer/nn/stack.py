@@ -9,26 +9,23 @@ from torch import Tensor, nn
 
 from fusedformer.kernels.arguments import autocast, autocast_dtype
 from fusedformer.kernels.attention.mask import Mask, MaskPlan
-from fusedformer.kernels.feedforward.api import linear
 from fusedformer.nn.attention import MultiheadAttention, count_extra_keys, input_weights, read_attention
+from fusedformer.nn.branches import Context, CrossAttention
 from fusedformer.nn.masks import Masks, Ragged, check_tokens, extent
 from fusedformer.packing import HIDDEN, Packing, Rounding, rounding_for
 from fusedformer.sublayers import (
     DROPOUTS,
     LINEARS,
     NORMS,
-    Attention,
     Dense,
     FeedForward,
     Norm,
     Stream,
+    Sublayer,
     activation_name,
-    attend,
-    cast_together,
     dropout_rate,
     has_global_hooks,
-    taped_layer,
-    transform,
+    replay_sublayers,
     why_not_plain,
 )
 
@@ -116,74 +113,42 @@ def why_layers_are_called(layers: Iterable[Any], kind: type) -> str:
     return "global module hooks are set" if has_global_hooks() else ""
 
 
-class Sublayer(NamedTuple):
-    branch: Attention | FeedForward
-    reads_memory: bool
-    dropout_p: float
-    norm: Norm
-
-
-@taped_layer
-def _run_layer(
-    stream: Stream,
-    norm_first: bool,
-    sublayers: list[Sublayer],
-    mask: MaskPlan,
-    memory: Tensor | None,
-    memory_mask: MaskPlan | None,
-    batch_first: bool,
-    ends_bare: bool,  # no norm is left to add the last bias
-) -> None:
-    branches = cast_together([sublayer.branch for sublayer in sublayers])
-    for branch, (_, reads_memory, dropout_p, norm) in zip(branches, sublayers, strict=True):
-        x, bias = stream.read(norm if norm_first else None), branch.out.bias
-        if isinstance(branch, Attention):
-            x = attend(x, branch, *((memory_mask, memory) if reads_memory else (mask, None)), batch_first)
-            x = linear(x, branch.out.weight)
+def _read_layer(layer: Any) -> list[Sublayer]:
+    children, sublayers = layer._modules, []
+    for attention, dropout, norm in _parts(layer)[1]:
+        branch: Any
+        if attention is None:
+            up, out = Dense.of(children["linear1"]), Dense.of(children["linear2"])
+            branch = FeedForward(up, out, activation_name(layer.activation), dropout_rate(children["dropout"]))
         else:
-            x, bias = transform(x, branch, with_bias=ends_bare), None if ends_bare else bias
-        stream.add(x, bias, dropout_p)
-        if not norm_first:
-            stream.normalize(norm)
+            branch = read_attention(children[attention])
+            branch = branch if attention == "self_attn" else CrossAttention(*branch)
+        sublayers.append(Sublayer(branch, dropout_rate(children[dropout]), Norm.of(children[norm])))
+    return sublayers
 
 
 class Stack(NamedTuple):
-    """The weights of some layers at the time of one call."""
+    """Layers and a norm that have passed the checks above, for the time of one call."""
 
-    layers: list[tuple[bool, list[Sublayer]]]  # whether each is pre-norm, and its sublayers
+    layers: list[Any]
     final_norm: Norm | None
     heads: int
     batch_first: bool
 
     @staticmethod
-    def of(layers: Iterable[Any], final_norm: nn.Module | None = None) -> "Stack":
-        """Read layers and a norm that have passed the checks above."""
-        read = []
-        for layer in layers:
-            children, sublayers = layer._modules, []
-            for attention, dropout, norm in _parts(layer)[1]:
-                branch: Attention | FeedForward
-                if attention is None:
-                    up, out = Dense.of(children["linear1"]), Dense.of(children["linear2"])
-                    activation = activation_name(layer.activation)
-                    branch = FeedForward(up, out, activation, dropout_rate(children["dropout"]))
-                else:
-                    branch = read_attention(children[attention])
-                reads_memory, dropout_p = attention == "multihead_attn", dropout_rate(children[dropout])
-                sublayers.append(Sublayer(branch, reads_memory, dropout_p, Norm.of(children[norm])))
-            read.append((layer.norm_first, sublayers))
-        _, heads, batch_first = _layout(children["self_attn"])
-        return Stack(read, None if final_norm is None else Norm.of(final_norm), heads, batch_first)
+    def of(layers: list[Any], final_norm: nn.Module | None = None) -> "Stack":
+        _, heads, batch_first = _layout(layers[0]._modules["self_attn"])
+        return Stack(layers, None if final_norm is None else Norm.of(final_norm), heads, batch_first)
 
     def run(
         self, x: Tensor, mask: MaskPlan, memory: Tensor | None = None, memory_mask: MaskPlan | None = None
     ) -> Tensor:
-        stream = Stream(x)
         if memory is not None:
             memory = autocast(memory, autocast_dtype(memory))  # once for all layers
-        for count, (norm_first, sublayers) in enumerate(self.layers, 1):
-            ends_bare = norm_first and count == len(self.layers) and self.final_norm is None
-            _run_layer(stream, norm_first, sublayers, mask, memory, memory_mask, self.batch_first, ends_bare)
+        stream, context = Stream(x), Context(mask, self.batch_first, memory, memory_mask)
+        for count, layer in enumerate(self.layers, 1):  # each is read while the GPU runs the one before
+            ends_bare = layer.norm_first and count == len(self.layers) and self.final_norm is None
+            replay_sublayers(stream, layer.norm_first, _read_layer(layer), context, ends_bare)
         return stream.result(self.final_norm)
 
     def run_masked(
