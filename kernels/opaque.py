@@ -62,7 +62,7 @@ def opaque(*writes: str) -> Callable[[Launcher], Launcher]:
             f"fusedformer::{launcher.__name__}", from_leaves, mutates_args=written, schema=schema
         )
 
-        eager = taped(launcher)
+        eager = taped(launcher, draws_seeds=False)
 
         @functools.wraps(launcher)
         def call(*args: Any) -> None:

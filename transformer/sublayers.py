@@ -6,6 +6,7 @@ threads a `Stream` through them; otherwise it calls the children. Both happen on
 
 import functools
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -19,6 +20,7 @@ from fusedformer.kernels.arguments import autocast, autocast_dtype
 from fusedformer.kernels.backend import obstacle
 from fusedformer.kernels.feedforward.api import feed_forward
 from fusedformer.kernels.norm.api import add_norm
+from fusedformer.kernels.seed import sharing_draws
 from fusedformer.kernels.tape.api import taped
 
 # The exact classes that `Dense.of`, `Norm.of` and `dropout_rate` understand.
@@ -286,11 +288,17 @@ def apply_sublayers(stream: Stream, norm_first: bool, sublayers: list[Sublayer],
             stream.normalize(norm)
 
 
-def _advance(state: tuple[Any, ...], norm_first: bool, *layer: Any) -> tuple[Any, ...]:
+def one_draw_for(sublayers: list[Sublayer]) -> AbstractContextManager[None]:
+    """For a layer that calls no module: all its dropout seeds come from one launch."""
+    return sharing_draws() if sublayers[0].dropout_p and not torch.compiler.is_compiling() else nullcontext()
+
+
+def _advance(state: tuple[Any, ...], norm_first: bool, sublayers: list[Sublayer], *rest: Any) -> tuple[Any, ...]:
     stream = Stream(state[0]).resume(state)
-    apply_sublayers(stream, norm_first, *layer)
-    if not norm_first:
-        stream.read()
+    with one_draw_for(sublayers):
+        apply_sublayers(stream, norm_first, sublayers, *rest)
+        if not norm_first:
+            stream.read()
     return stream.state()
 
 

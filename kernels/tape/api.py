@@ -19,6 +19,7 @@ from torch.utils import _device
 from fusedformer.kernels.arguments import needs_grad
 from fusedformer.kernels.backend import current_backend
 from fusedformer.kernels.device import HAS_TRITON
+from fusedformer.kernels.seed import is_sharing_draws
 from fusedformer.kernels.watching import watchers
 
 from .nesting import Unreplayable, describe, substitute
@@ -90,7 +91,7 @@ def forget() -> None:
         tapes.clear()
 
 
-def taped(function: Function, *, zeros_for_unused: bool = False) -> Function:
+def taped(function: Function, *, zeros_for_unused: bool = False, draws_seeds: bool = True) -> Function:
     """Replay repeated calls of a function that only computes tensors from its arguments.
 
     Arguments and results are tensors and plain values, in any nesting of tuples and lists. Calls that launch no
@@ -98,6 +99,8 @@ def taped(function: Function, *, zeros_for_unused: bool = False) -> Function:
 
     A replayed backward takes zeros as the gradient of an unused result, and so gives zeros where the function may
     give None. With several differentiable results there is therefore no replay, unless `zeros_for_unused` allows it.
+
+    A tape cannot take a seed that was drawn outside it, so inside `sharing_draws` one that `draws_seeds` pauses.
     """
     if not HAS_TRITON:
         return function
@@ -107,6 +110,8 @@ def taped(function: Function, *, zeros_for_unused: bool = False) -> Function:
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or not (ON_CPU or torch.cuda._initialized) or _is_intercepted():
+            return function(*args, **kwargs)
+        if draws_seeds and is_sharing_draws():
             return function(*args, **kwargs)
         description: list[Any] = [*kwargs]
         tensors: list[Tensor] = []

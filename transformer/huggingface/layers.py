@@ -21,6 +21,7 @@ from fusedformer.sublayers import (
     Sublayer,
     Update,
     apply_sublayers,
+    one_draw_for,
     weight_of,
     why_not_plain,
 )
@@ -166,7 +167,10 @@ def _run(x: Tensor, norm_first: bool, sublayers: list[Sublayer], sources: list[S
     return stream.result()
 
 
-_replayed = taped(_run)
+@taped
+def _replayed(x: Tensor, norm_first: bool, sublayers: list[Sublayer], sources: list[Source]) -> Tensor:
+    with one_draw_for(sublayers):
+        return _run(x, norm_first, sublayers, sources)
 
 
 def _stacked(*parts: Dense) -> Dense:
