@@ -7,15 +7,16 @@ threads a `Stream` through them; otherwise it calls the children. Both happen on
 import functools
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
 from torch.nn.modules import module as torch_module
 from torch.utils.module_tracker import ModuleTracker
 
+from fusedformer.casting import CastTogether, cut
 from fusedformer.kernels.arguments import autocast, autocast_dtype
 from fusedformer.kernels.backend import obstacle
 from fusedformer.kernels.feedforward.api import feed_forward
@@ -108,6 +109,18 @@ class Dense(NamedTuple):
         return Dense(weight_of(module, "weight"), weight_of(module, "bias"))
 
 
+class Stacked(NamedTuple):
+    """Two projections in one weight and bias: the first `rows` outputs, and the rest."""
+
+    weight: Tensor
+    bias: Tensor | None
+    rows: int
+
+    def parts(self) -> tuple[Dense, ...]:
+        biases = (None, None) if self.bias is None else cut(self.bias, self.rows)
+        return tuple(Dense(*pair) for pair in zip(cut(self.weight, self.rows), biases, strict=True))
+
+
 class Norm(NamedTuple):
     weight: Tensor | None
     bias: Tensor | None
@@ -155,40 +168,29 @@ def transform(x: Tensor, weights: FeedForward, with_bias: bool = True) -> Tensor
     )
 
 
-def _converted(tensors: tuple[Tensor, ...], dtype: torch.dtype) -> list[Tensor]:
-    copies = [torch.empty_like(tensor, dtype=dtype) for tensor in tensors]
-    torch._foreach_copy_(copies, tensors)
-    return copies
-
-
-class _CastTogether(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, dtype: torch.dtype, *weights: Tensor) -> tuple[Tensor, ...]:
-        return tuple(_converted(weights, dtype))
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        return None, *_converted(gradients, torch.float32)
-
-
 def cast_together(branches: list[Any]) -> list[Any]:
-    """Do autocast's work on the `Dense` fields of a training layer's branches in one launch each way.
+    """Do autocast's work on the `Dense` and `Stacked` fields of a training layer's branches, in one launch each way.
 
-    The bias of the field `out` stays: `Stream.add` takes it in any dtype.
+    A `Stacked` becomes its `parts()`. The bias of the field `out` stays: `Stream.add` takes it in any dtype.
     """
     if torch.compiler.is_compiling() or not torch.is_grad_enabled():
         return branches
-    fields = [{name: part for name, part in branch._asdict().items() if type(part) is Dense} for branch in branches]
-    tensors = [x for parts in fields for name, part in parts.items() for x in part[: 1 if name == "out" else 2]]
-    weights = [x for x in tensors if x is not None]
+    fields = [{name: part for name, part in b._asdict().items() if type(part) in (Dense, Stacked)} for b in branches]
+    weights, cuts = [], []
+    for name, part in chain.from_iterable(parts.items() for parts in fields):
+        for x in part[: 1 if name == "out" or part.bias is None else 2]:
+            weights.append(x)
+            cuts.append(part.rows if type(part) is Stacked else 0)
     dtype = autocast_dtype(weights[0])
     if dtype is None or not all(x.requires_grad and x.dtype == torch.float32 for x in weights) or obstacle(*weights):
         return branches
-    cast = iter(_CastTogether.apply(dtype, *weights))
+    cast = iter(CastTogether.apply(dtype, cuts, *weights))
 
-    def recast(name: str, part: Dense) -> Dense:
-        return Dense(next(cast), part.bias if part.bias is None or name == "out" else next(cast))
+    def recast(name: str, part: Dense | Stacked) -> Any:
+        if type(part) is Dense:
+            return Dense(next(cast), part.bias if part.bias is None or name == "out" else next(cast))
+        pair = next(cast), next(cast)
+        return tuple(Dense(weight, None if part.bias is None else next(cast)) for weight in pair)
 
     return [
         branch._replace(**{name: recast(name, part) for name, part in parts.items()})

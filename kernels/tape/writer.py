@@ -162,7 +162,8 @@ class Writer:
             return None
 
         def spell(tensor: Tensor) -> str:
-            return self.tensor(tensor, _view) if id(tensor) in written else self.tensor(tensor)
+            changes_input = id(tensor) in written and self.root(tensor).is_input
+            return self.tensor(tensor, _view) if changes_input else self.tensor(tensor)
 
         if op.overloadpacket in _ALLOCATORS and not written:
             allocate = _guards._empty_strided_cuda if result.is_cuda else _guards._empty_strided_cpu

@@ -7,7 +7,7 @@ from torch import Tensor
 from fusedformer.kernels.attention.api import attention, self_attention
 from fusedformer.kernels.attention.mask import MaskPlan
 from fusedformer.kernels.feedforward.api import linear
-from fusedformer.sublayers import Dense, Update
+from fusedformer.sublayers import Dense, Stacked, Update
 
 
 class Context(NamedTuple):
@@ -36,19 +36,17 @@ class SelfAttention(NamedTuple):
 
 
 class CrossAttention(NamedTuple):
-    qkv: Dense
+    qkv: Stacked | tuple[Dense, ...]  # the queries' projection, then the keys' and values'
     out: Dense
     heads: int
     dropout_p: float
 
     def update(self, x: Tensor, context: Context) -> Update:
         _, batch_first, memory, mask = context
-        (weight, bias), width = self.qkv, x.shape[-1]
-        w_q, w_kv = weight.split_with_sizes((width, 2 * width))
-        b_q, b_kv = (None, None) if bias is None else bias.split_with_sizes((width, 2 * width))
-        shape = (self.heads, width // self.heads)
-        q = split_heads(linear(x, w_q, b_q), batch_first, *shape)
-        k, v = split_heads(linear(memory, w_kv, b_kv), batch_first, 2, *shape).unbind(2)
+        to_q, to_kv = self.qkv.parts() if isinstance(self.qkv, Stacked) else self.qkv
+        shape = (self.heads, x.shape[-1] // self.heads)
+        q = split_heads(linear(x, *to_q), batch_first, *shape)
+        k, v = split_heads(linear(memory, *to_kv), batch_first, 2, *shape).unbind(2)
         out = attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), mask, dropout_p=self.dropout_p)
         return linear(merge_heads(out.transpose(1, 2), x, batch_first), self.out.weight), self.out.bias
 

@@ -20,6 +20,7 @@ from fusedformer.sublayers import (
     Dense,
     FeedForward,
     Norm,
+    Stacked,
     Stream,
     Sublayer,
     activation_name,
@@ -122,7 +123,9 @@ def _read_layer(layer: Any) -> list[Sublayer]:
             branch = FeedForward(up, out, activation_name(layer.activation), dropout_rate(children["dropout"]))
         else:
             branch = read_attention(children[attention])
-            branch = branch if attention == "self_attn" else CrossAttention(*branch)
+            if attention == "multihead_attn":
+                (weight, bias), *rest = branch
+                branch = CrossAttention(Stacked(weight, bias, weight.shape[1]), *rest)
         sublayers.append(Sublayer(branch, dropout_rate(children[dropout]), Norm.of(children[norm])))
     return sublayers
 
