@@ -27,6 +27,9 @@ class Ragged(NamedTuple):
     def is_full(self) -> bool:
         return self.padding is None or not self.padding.any()
 
+    def packs_as_memory(self) -> bool:
+        return not self.causal and not self.averages
+
     def is_right_padded(self) -> bool:
         return self.padding is None or is_on_the_right(self.padding)
 

@@ -175,8 +175,7 @@ class Stack(NamedTuple):
     ) -> Tensor:
         """Compute the real positions, given masks that were read. The others are the final norm of zeros."""
         ragged, memory_ragged = masks.ragged, memory_masks and memory_masks.ragged
-        memory_packs = memory_ragged and not memory_ragged.causal and not memory_ragged.averages
-        if ragged is None or (memory is not None and not memory_packs):
+        if ragged is None or (memory is not None and not (memory_ragged and memory_ragged.packs_as_memory())):
             if masks.padding is None:
                 return self.run_masked(x, masks, memory, memory_masks)
             x = self._replace(final_norm=None).run_masked(x, masks, memory, memory_masks)
@@ -184,16 +183,23 @@ class Stack(NamedTuple):
         if ragged.is_full() and (not memory_ragged or memory_ragged.is_full()):
             masks = masks._replace(padding=None, is_causal=ragged.causal)
             return self.run_masked(x, masks, memory, memory_masks and memory_masks._replace(padding=None))
+        if memory is None or not memory_ragged:
+            return self.run_packed(x, ragged)
+        keys = packing_for(memory, memory_ragged, self.batch_first)
+        return self.run_packed(x, ragged, keys.pack(memory), keys.cu_seqlens)
 
+    def run_packed(
+        self, x: Tensor, ragged: Ragged, memory: Tensor | None = None, cu_keys: Tensor | None = None
+    ) -> Tensor:
+        """Pack `x`, run it and unpack the result. `memory` is [tokens, width], packed already."""
         packing = packing_for(x, ragged, self.batch_first)
         tokens, cu_seqlens, count = packing.pack(x), packing.cu_seqlens, packing.rows
-        if memory is None or not memory_ragged:
+        if memory is None:
             tokens = self.run_documents(tokens, cu_seqlens, ragged.causal)
         else:
-            keys = packing_for(memory, memory_ragged, self.batch_first)
             plan = Mask(causal=ragged.causal, cu_seqlens=cu_seqlens).plan(count, count)
-            memory_plan = Mask(cu_seqlens=cu_seqlens, cu_seqlens_k=keys.cu_seqlens).plan(count, keys.rows)
-            tokens = self.run(tokens, plan, keys.pack(memory), memory_plan)
+            memory_plan = Mask(cu_seqlens=cu_seqlens, cu_seqlens_k=cu_keys).plan(count, memory.shape[0])
+            tokens = self.run(tokens, plan, memory, memory_plan)
         return packing.unpack(tokens, None if self.final_norm is None else self.final_norm.bias)
 
 

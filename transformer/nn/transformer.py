@@ -15,6 +15,7 @@ from fusedformer.nn.replay import replay
 from fusedformer.nn.stack import (
     Stack,
     check_inputs,
+    packing_for,
     read_stack,
     why_children_are_called,
     why_layer_is_called,
@@ -178,7 +179,13 @@ class Transformer(nn.Transformer):
             )
         check_inputs(encoder.layers[0], src, source)
         check_inputs(decoder.layers[0], tgt, target, src, cross)
+        stacks = _stacks_sharing_a_packing(encoder, decoder) if source.padding is cross.padding else None
         source, target, cross = read_masks(source, target, cross)  # one sync for both stacks
+        if stacks and source.ragged and target.ragged and cross.ragged:
+            if cross.ragged.packs_as_memory() and not source.ragged.is_full():  # the memory stays packed
+                keys = packing_for(src, source.ragged, stacks[0].batch_first)
+                memory = stacks[0].run_documents(keys.pack(src), keys.cu_seqlens, source.ragged.causal)
+                return stacks[1].run_packed(tgt, target.ragged, memory, keys.cu_seqlens)
         return decoder._decode(tgt, target, encoder._encode(src, source), cross)
 
 
@@ -213,6 +220,14 @@ def _both_drop_padding(encoder: Any, decoder: Any) -> bool:
         is_plain(stack, (kind,)) and stack.drop_padding and _begins_plainly(stack.layers[0], layer_kind)
         for stack, kind, layer_kind in stacks
     )
+
+
+def _stacks_sharing_a_packing(encoder: Any, decoder: Any) -> tuple[Stack, Stack] | None:
+    if encoder.graphs is not None:
+        return None
+    first = read_stack(encoder, TransformerEncoderLayer, whole=True)
+    second = first and read_stack(decoder, TransformerDecoderLayer, whole=True)
+    return (first, second) if first and second and first.batch_first == second.batch_first else None
 
 
 def _read(masks: Masks, only_on_the_right: bool) -> tuple[Masks, bool]:
