@@ -95,6 +95,11 @@ class Graphs:
             self._snapshot: Snapshot | None = None
             self._recorders: dict[torch.device, Recorder] = {}
 
+    def check_weights(self) -> None:
+        """Drop the graphs if a weight has moved. This must precede each `run`, and can precede the caller's sync."""
+        if (snapshot := self._snapshot) is not None and not snapshot.weights_in_place():
+            self.clear()
+
     def run(
         self, module: nn.Module, prepare: Callable[[], Function | None], variant: Hashable, *inputs: Tensor
     ) -> Tensor | None:
@@ -113,9 +118,8 @@ class Graphs:
             snapshot, graph = self._snapshot, self._graphs.get(key)
             if snapshot is not None:
                 # Reading the old weights is safe, so the GPU starts now and the slower check runs beside it.
-                in_place = snapshot.weights_in_place()
-                output = self._replay(graph, inputs) if in_place and graph is not None else None
-                if not (in_place and snapshot.modules_unchanged()):
+                output = None if graph is None else self._replay(graph, inputs)
+                if not snapshot.modules_unchanged():
                     self.clear()
                 elif key in self._graphs or len(self._graphs) >= MAX_GRAPHS:
                     return output

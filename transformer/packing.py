@@ -51,7 +51,7 @@ class Packing(NamedTuple):
         the spare tokens lie past the last document and repeat a real one, so they are as finite as the input.
         """
         batch, length = padding.shape
-        index = np.flatnonzero(~padding)
+        (index,) = (~padding).ravel().nonzero()
         cu_seqlens = index.searchsorted(np.arange(batch + 1) * length)
         if not batch_first:
             index = index % length * batch + index // length
@@ -84,7 +84,9 @@ class Packing(NamedTuple):
 
 def is_on_the_right(padding: np.ndarray) -> bool:
     """Whether no real token follows padding in any row of a bool [batch, length]."""
-    return not (padding[:, :-1] > padding[:, 1:]).any()
+    flat, length = padding.ravel(), max(padding.shape[1], 1)  # NumPy is slow over many short rows
+    resumes = flat[:-1] > flat[1:]
+    return np.count_nonzero(resumes) == np.count_nonzero(resumes[length - 1 :: length])
 
 
 def can_sync(tensor: Tensor) -> bool:

@@ -25,9 +25,22 @@ class Workspace:
 
     def __init__(self) -> None:
         self._buffer = torch.empty(0)
+        self._last: tuple[Any, Cache] | None = None  # a request and its views
         self.prefills, self.steps = Graphs(), Graphs()
 
     def cache(
+        self, config: Config, batch: int, capacities: tuple[int, int], dtype: torch.dtype, device: torch.device
+    ) -> Cache:
+        if len(self.steps) >= MAX_GRAPHS:
+            self.steps.clear()  # a step's capture pays for itself within one call
+        request = (batch, capacities, dtype, device)
+        if self._last is None or self._last[0] != request:
+            self._last = None  # its views would keep an outgrown buffer
+            with torch.inference_mode(False):  # later calls may run outside that mode
+                self._last = request, self._cut(config, *request)
+        return self._last[1]
+
+    def _cut(
         self, config: Config, batch: int, capacities: tuple[int, int], dtype: torch.dtype, device: torch.device
     ) -> Cache:
         shapes = [(config.num_layers, 2, batch, config.kv_heads, capacity, config.dim) for capacity in capacities]
@@ -36,10 +49,7 @@ class Workspace:
             self.prefills.clear()
             self.steps.clear()
             self._buffer = torch.empty(0)  # freed first, so that the two never coexist
-            with torch.inference_mode(False):  # later calls may run outside that mode
-                self._buffer = torch.empty(sum(sizes), dtype=dtype, device=device)
-        if len(self.steps) >= MAX_GRAPHS:
-            self.steps.clear()  # a step's capture pays for itself within one call
+            self._buffer = torch.empty(sum(sizes), dtype=dtype, device=device)
         parts = self._buffer[: sum(sizes)].split(sizes)
         return Cache(*(part.view(shape) for part, shape in zip(parts, shapes, strict=True)))
 

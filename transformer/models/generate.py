@@ -5,6 +5,7 @@ warm up, capture and replay them. Each returns the next step's input, a state [2
 the chosen tokens, their positions and, with an encoder, the sources' lengths.
 """
 
+import functools
 import operator
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing, nullcontext
@@ -15,7 +16,7 @@ import torch
 from torch import Tensor
 
 from fusedformer.graphs import Graphs, can_replay, round_up
-from fusedformer.kernels.arguments import autocast, autocast_dtype
+from fusedformer.kernels.arguments import autocast_dtype
 
 from .blocks import has_plain_children, project
 from .cache import Cache, Workspace
@@ -84,7 +85,7 @@ class Generation:
     def _states(self) -> Generator[Tensor, None, None]:
         model, batch, sources = self.model, self.prompts.batch, self.sources
         weight = model.embedding.weight.detach()
-        device, dtype = weight.device, autocast(weight[:0], autocast_dtype(weight)).dtype
+        device, dtype = weight.device, (weight.dtype != torch.float64 and autocast_dtype(weight)) or weight.dtype
         replay = self.cuda_graphs and can_replay(weight)
         sides = [self.prompts] if sources is None else [self.prompts, sources]
         capacities = (self.prompts.longest + self.count, 0 if sources is None else sources.longest)
@@ -102,30 +103,32 @@ class Generation:
 
                 tensors, state = inputs if draws is None else (*inputs, draws[step]), None
                 if graphs is not None:
+                    graphs.check_weights()
                     state = graphs.run(
                         model, lambda: function if has_plain_children(model) else None, variant, *tensors
                     )
                 return function(*tensors) if state is None else state
 
             small = replay and sum(side.count for side in sides) <= MAX_PREFILL_TOKENS
-            packed = [tensor for side in sides for tensor in side.packed(device, rounded=small)]
-            state = advance(workspace.prefills if small else None, prefill, 0, *packed)
+            counts = [round_up(side.count, batch) if small else (side.count, batch) for side in sides]
+            packed = [side.packed(device, *each) for side, each in zip(sides, counts, strict=True)]
+            state = advance(workspace.prefills if small else None, functools.partial(prefill, counts[0][1]), 0, *packed)
             yield state
             for step in range(1, self.count):
                 state = advance(workspace.steps if replay else None, decode, step, state)
                 yield state
 
 
-def prefill(model: Any, cache: Cache, table: Tensor, cu_seqlens: Tensor, *sources: Tensor) -> tuple[Tensor, ...]:
+def prefill(documents: int, model: Any, cache: Cache, prompts: Tensor, *sources: Tensor) -> tuple[Tensor, ...]:
     """Fill the cache from packed prompts. Returns the logits after each, and the rest of the state."""
     batch, memory, source = cache.own.shape[2], None, None
     if sources:
-        tokens, source = unpacked(*sources)
+        tokens, source = unpacked(sources[0], documents)
         memory = model.encoder(model.embed(tokens), source)
-    tokens, layout = unpacked(table, cu_seqlens)
+    tokens, layout = unpacked(prompts, documents)
     hidden = model.decoder(model.embed(tokens), layout, memory, source, cache)
-    logits = project(model.head, hidden[0].index_select(0, cu_seqlens[1 : batch + 1] - 1))
-    return logits, *(bounds[: batch + 1].diff() for bounds in (cu_seqlens, *sources[1:]))
+    bounds = [side.cu_seqlens[: batch + 1] for side in (layout, source) if side and side.cu_seqlens is not None]
+    return project(model.head, hidden[0].index_select(0, bounds[0][1:] - 1)), *(each.diff() for each in bounds)
 
 
 def decode(model: Any, cache: Cache, state: Tensor) -> tuple[Tensor, ...]:

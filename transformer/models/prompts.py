@@ -7,8 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fusedformer.graphs import round_up
-from fusedformer.packing import Packing, to_host
+from fusedformer.packing import to_host
 
 from .layout import Layout, check_padding, check_tokens
 
@@ -31,23 +30,24 @@ class Prompts:
             raise ValueError(f"padding goes with a tensor; as a list, {name} holds real tokens only")
         else:
             self._tokens, self._padding = _padded(name, tokens)
-        self.lengths = (~self._padding).sum(1)
-        real = self._tokens[~self._padding]
-        if not self.lengths.all():
-            raise ValueError(f"every sequence of {name} needs a token; number {self.lengths.argmin()} has none")
-        if real.size and not 0 <= real.min() <= real.max() < vocab_size:
+        is_real = ~self._padding
+        self.lengths, self._real = is_real.sum(1), self._tokens[is_real]
+        lengths, real = self.lengths.tolist(), self._real
+        if 0 in lengths:
+            raise ValueError(f"every sequence of {name} needs a token; number {lengths.index(0)} has none")
+        if real.size and not (real.min() >= 0 and real.max() < vocab_size):
             raise ValueError(f"{name} must be from 0 to {vocab_size - 1}, got {real.min()} to {real.max()}")
-        self.batch, self.longest, self.count = len(self.lengths), int(self.lengths.max(initial=0)), real.size
+        self.batch, self.longest, self.count = len(lengths), max(lengths, default=0), real.size
 
-    def packed(self, device: torch.device, rounded: bool) -> tuple[Tensor, Tensor]:
-        """For `unpacked`: a table [3, tokens] of ids, positions and cache rows, and `cu_seqlens`."""
-        packing = Packing.of(self._padding, torch.device("cpu"), round_up=round_up if rounded else None)
-        index, cu_seqlens = packing.index.numpy(), packing.cu_seqlens.numpy()
-        sequences = index // self._padding.shape[1]
-        positions = np.arange(len(index)) - cu_seqlens[sequences]
-        positions[self.count :], sequences[self.count :] = 0, -1  # spare tokens stay out of the cache
-        table = torch.from_numpy(np.stack([self._tokens.reshape(-1)[index], positions, sequences]))
-        return table.to(device, non_blocking=True), packing.cu_seqlens.to(device, non_blocking=True)
+    def packed(self, device: torch.device, rows: int, documents: int) -> Tensor:
+        """One upload for `unpacked`, with room for that many tokens and sequences."""
+        batch, count = self.batch, self.count
+        flat = np.zeros(_table_start(documents) + 3 * rows, np.int64)
+        cu_seqlens, (ids, positions, sequences) = _parts(flat, documents)
+        cu_seqlens[1 : batch + 1], cu_seqlens[batch + 1 :] = self.lengths.cumsum(), count
+        ids[:count], positions[:count] = self._real, np.arange(count) - cu_seqlens[:batch].repeat(self.lengths)
+        sequences[:count], sequences[count:] = np.arange(batch).repeat(self.lengths), -1  # spare ones stay uncached
+        return torch.from_numpy(flat).to(device, non_blocking=True)
 
     def followed_by(self, steps: list[list[int]], stop_tokens: frozenset[int]) -> Any:
         """The prompts as they were given, with each step's tokens after them."""
@@ -61,8 +61,18 @@ class Prompts:
         return results
 
 
-def unpacked(table: Tensor, cu_seqlens: Tensor) -> tuple[Tensor, Layout]:
+def unpacked(flat: Tensor, documents: int) -> tuple[Tensor, Layout]:
+    cu_seqlens, table = _parts(flat, documents)
     return table[:1], Layout(table[1], cu_seqlens, table[2])
+
+
+def _parts(flat: Any, documents: int) -> tuple[Any, Any]:
+    """`cu_seqlens`, and a table [3, tokens] of ids, positions and cache rows."""
+    return flat[: documents + 1], flat[_table_start(documents) :].reshape(3, -1)
+
+
+def _table_start(documents: int) -> int:
+    return documents // 2 * 2 + 2  # aligned to 16 bytes
 
 
 def _padded(name: str, sequences: Any) -> tuple[np.ndarray, np.ndarray]:

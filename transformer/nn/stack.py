@@ -134,6 +134,7 @@ class Stack(NamedTuple):
     """Layers and a norm that have passed the checks above, for the time of one call."""
 
     layers: list[Any]
+    first: list[Sublayer]  # read ahead of any sync; each other layer is read while the GPU runs the one before
     final_norm: Norm | None
     heads: int
     batch_first: bool
@@ -141,7 +142,9 @@ class Stack(NamedTuple):
     @staticmethod
     def of(layers: list[Any], final_norm: nn.Module | None = None) -> "Stack":
         _, heads, batch_first = _layout(layers[0]._modules["self_attn"])
-        return Stack(layers, None if final_norm is None else Norm.of(final_norm), heads, batch_first)
+        return Stack(
+            layers, _read_layer(layers[0]), None if final_norm is None else Norm.of(final_norm), heads, batch_first
+        )
 
     def run(
         self, x: Tensor, mask: MaskPlan, memory: Tensor | None = None, memory_mask: MaskPlan | None = None
@@ -149,9 +152,10 @@ class Stack(NamedTuple):
         if memory is not None:
             memory = autocast(memory, autocast_dtype(memory))  # once for all layers
         stream, context = Stream(x), Context(mask, self.batch_first, memory, memory_mask)
-        for count, layer in enumerate(self.layers, 1):  # each is read while the GPU runs the one before
+        for count, layer in enumerate(self.layers, 1):
+            sublayers = self.first if count == 1 else _read_layer(layer)
             ends_bare = layer.norm_first and count == len(self.layers) and self.final_norm is None
-            replay_sublayers(stream, layer.norm_first, _read_layer(layer), context, ends_bare)
+            replay_sublayers(stream, layer.norm_first, sublayers, context, ends_bare)
         return stream.result(self.final_norm)
 
     def run_masked(

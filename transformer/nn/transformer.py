@@ -56,6 +56,7 @@ class TransformerEncoder(nn.TransformerEncoder):
         if _begins_plainly(first, TransformerEncoderLayer):
             check_inputs(first, src, masks)
             if self.graphs is not None and can_replay(src):
+                self.graphs.check_weights()
                 masks, drops = _read(masks, only_on_the_right) if drops else (masks, False)
                 if (out := replay(self, src, masks, drops, first.self_attn.batch_first)) is not None:
                     return out
