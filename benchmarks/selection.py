@@ -48,15 +48,26 @@ def choose_works(patterns: list[str], own: dict[str, Any], words: list[str], siz
     return chosen
 
 
+def _skips(pattern: str, row: str, provider: str) -> bool:
+    return fnmatch(provider, pattern) or fnmatch(f"{row}/{provider}", pattern)
+
+
 def choose_providers(works: list[tuple[str, Work]], only: list[str], skip: list[str], quick: bool) -> list[Case]:
     """Unless they are named, compiled peers run only in a full run on a GPU."""
-    named = matching(only, (name for _, work in works for name in work.providers(ON_GPU)), "provider")
+    pairs = [(row, name) for row, work in works for name in work.providers(ON_GPU)]
+    named = matching(only, (name for _, name in pairs), "provider")
+    for pattern in skip:
+        if not any(_skips(pattern, *pair) for pair in pairs):
+            names = ", ".join(dict.fromkeys(name for _, name in pairs))
+            raise ValueError(
+                f"--skip {pattern!r} matches no PROVIDER or ROW/PROVIDER of these rows, which have {names}"
+            )
     if OURS in named and not ON_GPU:
         named.append(f"{OURS}-torch")
 
     def case_of(row: str, work: Work) -> Case:
         def wanted(name: str, provider: Provider) -> bool:
-            if any(fnmatch(name, pattern) or fnmatch(f"{row}/{name}", pattern) for pattern in skip):
+            if any(_skips(pattern, row, name) for pattern in skip):
                 return False
             return name in named if only else not provider.compiled or (ON_GPU and not quick)
 

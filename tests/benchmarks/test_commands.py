@@ -82,6 +82,8 @@ def test_bench_writes_its_results_and_resumes(tmp_path):
         (["bench", "add-norm", "--head-dim", "64"], "--head-dim does not apply"),
         (["bench", "add-norm", "--case", "causal"], "no case has the words 'causal'"),
         (["bench", "add-norm", "--skip", "*"], "leaves no provider"),
+        (["bench", "add-norm", "--skip", "compil"], "--skip 'compil' matches no PROVIDER"),
+        (["bench", "add-norm", "--skip", "experts/default"], "--skip 'experts/default' matches no PROVIDER"),
         (["bench", "--resume"], "need --json FILE"),
         (["scale", "casual"], "choose from causal, window, encoder"),
         (["profile", "--against", "nobody"], "unknown peer 'nobody'"),
