@@ -1,5 +1,7 @@
 """Whole models under replay: each layer is one tape, and gives the same bits as the layer itself."""
 
+import functools
+
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
@@ -8,6 +10,7 @@ import fusedformer as ff
 from fusedformer import packing
 from fusedformer.kernels.attention import api as attention
 from fusedformer.kernels.launch import record_launches
+from fusedformer.kernels.tape import api as tape
 from support import models
 from support.judge import DEVICE, randn
 from support.modules import (
@@ -103,6 +106,18 @@ def test_gradients_arrive_layer_by_layer_inside_a_checkpoint(replays):
     assert torch.equal(*gradients) and arrivals[-1] == arrivals[-2] + 1
 
 
+def test_dropout_is_the_same_however_much_of_a_layer_is_replayed(replays, monkeypatch):
+    monkeypatch.setattr(tape, "RECORD_AFTER", 2)  # the two norms of a layer get there before the layer does
+    model, src = fused_copy(encoder(1, dropout=0.3)).half(), randn(1, 3, WIDTH, dtype=torch.float16, grad=True)
+    plain, results = lambda model, src: model(src), []
+    for run in [plain] * 4 + [functools.partial(checkpoint, use_reentrant=kind) for kind in (True, False)]:
+        torch.manual_seed(1)
+        src.grad, out = None, run(model, src)
+        out.backward(src.detach())
+        results.append((out, src.grad))
+    assert replays and all(all(map(torch.equal, results[0], other)) for other in results[1:])
+
+
 @gpu
 def test_threads_record_and_replay_on_their_own_streams(replays):
     model = fused_copy(encoder(2)).half().eval()
@@ -128,10 +143,9 @@ def test_a_replay_can_be_captured(replays):
             assert len(replays) == 2 and torch.equal(out, model(src))
 
 
-@gpu
 def test_a_transformer(replays):
     model, source, target = fused_copy(transformer(dropout=0.1), drop_padding=True), (9, 4), (2, 7)
-    masks = (None, future(7), None, right_padding(9, *source), right_padding(7, *target), right_padding(9, *source))
+    masks = (None, future(7), None, padding := right_padding(9, *source), right_padding(7, *target), padding)
     batches = [(randn(2, 9, WIDTH, grad=True), randn(2, 7, WIDTH, grad=True), *masks) for _ in range(2)]
     assert_replayed(model, batches, replays, 12)  # two layers and two final norms
 

@@ -10,6 +10,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import fusedformer as ff
 from fusedformer.kernels.launch import record_launches
+from fusedformer.kernels.seed import Dropout
 from support.judge import DEVICE, on_kernels, randn
 from support.modules import WIDTH, as_float, encoder, fused_copy, future, right_padding, transformer
 
@@ -86,6 +87,37 @@ def test_autocast_training_casts_no_activation_and_sums_one_bias(norm_first):
     passes = {name: count for name, count in layer.items() if name.endswith("of tokens") and "mm" not in name}
     assert passes == {"sum of tokens": 1}, layer  # the QKV bias
     assert layer["_foreach_copy_"] == 2 and not layer["_to_copy"], layer  # all the weights, and all their gradients
+
+
+def test_a_transformer_draws_once_a_layer_and_keeps_its_memory_packed():
+    model, source = fused_copy(transformer(dropout=0.1), drop_padding=True), right_padding(9, 9, 4)
+    inputs = (randn(2, 9, WIDTH), randn(2, 7, WIDTH), None, None, None, source, right_padding(7, 2, 7), source)
+    with counting() as counts:
+        with torch.autocast(DEVICE, torch.bfloat16):
+            out = model(*inputs)
+        forward = counts.copy()
+        out.backward(torch.ones_like(out))
+    assert (forward["randint"], forward["index_select"], forward["index_copy_"]) == (2, 2, 1), forward
+    assert not (counts - forward)["cat"], counts  # of cross-attention's weight gradients
+
+
+def test_every_dropout_has_a_seed_of_its_own():
+    model, seeds = fused_copy(transformer(dropout=0.1)).half(), []
+
+    def collect(value):
+        if isinstance(value, Dropout) and value.seed is not None:
+            assert value.seed.data_ptr() % 16 == 0
+            seeds.append(value.seed.item())
+        elif isinstance(value, tuple):
+            for item in value:
+                collect(item)
+
+    with torch.no_grad(), record_launches(execute=False) as launches:
+        for seed in 1, 2, 1:
+            torch.manual_seed(seed)
+            model(randn(2, 9, WIDTH, dtype=torch.float16), randn(2, 7, WIDTH, dtype=torch.float16))
+    collect(tuple(launch.args for launch in launches))
+    assert len(seeds) == 30 and len(set(seeds[:20])) == 20 and seeds[20:] == seeds[:10]
 
 
 @pytest.mark.filterwarnings("ignore:Support for mismatched")
