@@ -84,6 +84,15 @@ def is_plain(tensor: Tensor) -> bool:
     return type(tensor) in _PLAIN_TYPES and not tensor.is_nested
 
 
+def can_sync(tensor: Tensor) -> bool:
+    """Whether this tensor's values may steer Python."""
+    if torch.compiler.is_compiling() or type(tensor) is not Tensor or tensor.is_meta:
+        return False
+    if torch._C._are_functorch_transforms_active() or torch.jit.is_tracing():
+        return False
+    return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
+
+
 def device_obstacle(device: torch.device) -> str:
     """Why no kernel will run on `device` now, or ""."""
     if _backend == "torch":

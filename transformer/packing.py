@@ -89,15 +89,6 @@ def is_on_the_right(padding: np.ndarray) -> bool:
     return np.count_nonzero(resumes) == np.count_nonzero(resumes[length - 1 :: length])
 
 
-def can_sync(tensor: Tensor) -> bool:
-    """Whether this tensor's values may steer Python. If not, run padded and zero the padding afterwards."""
-    if torch.compiler.is_compiling() or type(tensor) is not Tensor or tensor.is_meta:
-        return False
-    if torch._C._are_functorch_transforms_active() or torch.jit.is_tracing():
-        return False
-    return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
-
-
 def to_host(*tensors: Tensor) -> list[np.ndarray]:
     """Copy tensors of one device to the host with a single sync. Floats arrive as float32."""
     joined = tensors[0] if len(tensors) == 1 else torch.cat([tensor.flatten() for tensor in tensors])

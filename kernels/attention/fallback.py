@@ -9,10 +9,12 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention as torch_sdpa  # bound now: users may patch ours over it
 
 from fusedformer.kernels.arguments import needs_grad
+from fusedformer.kernels.backend import can_sync
 
 from .problem import Intervals, Problem
 
 _WINDOW_ROWS = 512  # queries handled at once under a window, which keeps memory linear
+_WORTH_A_CALL = 2**14  # elements of K: masking this many takes as long as one more call
 
 
 class Result(NamedTuple):
@@ -30,6 +32,8 @@ def attend(
     """
     q, k, intervals = problem.q, problem.k, problem.intervals
     queries, keys = q.shape[2], k.shape[2]
+    if not weights and keep is None and (runs := _runs(problem)):
+        return _attend_runs(problem, runs, dropout_p, lse)
     blocks = None if weights or torch.compiler.is_compiling() or q.is_meta else _blocks(intervals, queries, keys)
     for lengths in intervals.key_lengths, None if blocks or intervals.cu_keys is None else intervals.cu_keys[-1:]:
         if lengths is not None:  # later keys may hold NaN
@@ -38,7 +42,7 @@ def attend(
     if not blocks:
         return _attend_block(problem, keep, dropout_p, lse, weights, survivors)
     # One split each, not a slice a block: a slice's gradient is as large as the whole tensor.
-    q_parts = q.split([rows.stop - rows.start for rows, _, _ in blocks], dim=2)
+    q_parts = q.split_with_sizes([rows.stop - rows.start for rows, _, _ in blocks], 2)
     k_parts, v_parts = (_key_parts(x, [columns for _, columns, _ in blocks]) for x in (problem.k, problem.v))
     parts = []
     for (rows, columns, local), q_part, k_part, v_part in zip(blocks, q_parts, k_parts, v_parts, strict=True):
@@ -48,12 +52,45 @@ def attend(
     return Result(out, torch.cat([part.lse for part in parts if part.lse is not None], dim=2) if lse else None, None)
 
 
+def _runs(problem: Problem) -> list[tuple[int, int, int]]:
+    """Each run of like sequences as (size, key length, offset), if a CPU gains by cutting the keys to length."""
+    q, k, _, bias, _, slopes, intervals = problem[:7]
+    lengths, offsets, keys = intervals.key_lengths, intervals.offsets, k.shape[2]
+    if (
+        lengths is None
+        or not lengths.is_cpu
+        or not can_sync(lengths)
+        or (offsets is not None and not can_sync(offsets))
+    ):
+        return []
+    if bias is not None or intervals.cu_queries is not None or (slopes is not None and slopes.shape[0] > 1):
+        return []
+    offset = keys - q.shape[2] if intervals.offset is None else intervals.offset
+    pairs = zip(lengths.tolist(), itertools.repeat(offset) if offsets is None else offsets.tolist(), strict=False)
+    runs = [(len(list(run)), min(max(length, 0), keys), offset) for (length, offset), run in itertools.groupby(pairs)]
+    return runs if len(runs) <= 1 + k.numel() // _WORTH_A_CALL else []
+
+
+def _attend_runs(problem: Problem, runs: list[tuple[int, int, int]], dropout_p: float, lse: bool) -> Result:
+    left, right, sizes, parts = problem.intervals.left, problem.intervals.right, [run[0] for run in runs], []
+    pieces = zip(*(x.split_with_sizes(sizes) for x in problem[:3]), strict=True) if len(runs) > 1 else [problem[:3]]
+    for (_, length, offset), (q, k, v) in zip(runs, pieces, strict=True):
+        hides_later_keys = right is not None and offset + right < length - 1
+        local = Intervals(left, right if hides_later_keys else None, offset, None, None, None, None)
+        block = problem._replace(q=q, k=k.narrow(2, 0, length), v=v.narrow(2, 0, length), intervals=local)
+        parts.append(attend(block, None, dropout_p, lse, False, None))
+    if len(parts) == 1:
+        return parts[0]
+    out = torch.cat([part.out for part in parts])
+    return Result(out, torch.cat([part.lse for part in parts if part.lse is not None]) if lse else None, None)
+
+
 def _blocks(intervals: Intervals, queries: int, keys: int) -> list[tuple[slice, slice, Intervals]]:
     """Query rows, key columns and the mask within them. Empty when the whole is best done at once."""
 
     def block(rows: slice, columns: slice, offset: int | None) -> tuple[slice, slice, Intervals]:
         lengths = None if intervals.key_lengths is None else intervals.key_lengths - columns.start
-        return rows, columns, intervals._replace(offset=offset, key_lengths=lengths, cu_queries=None, cu_keys=None)
+        return rows, columns, Intervals(intervals.left, intervals.right, offset, intervals.offsets, lengths, None, None)
 
     if intervals.cu_queries is not None and intervals.cu_keys is not None:
         q_bounds, k_bounds = intervals.cu_queries.tolist(), intervals.cu_keys.tolist()
@@ -79,7 +116,8 @@ def _blocks(intervals: Intervals, queries: int, keys: int) -> list[tuple[slice, 
 
 def _key_parts(x: Tensor, columns: list[slice]) -> list[Tensor]:
     if all(before.stop == after.start for before, after in itertools.pairwise(columns)):
-        return list(x[:, :, columns[0].start : columns[-1].stop].split([c.stop - c.start for c in columns], dim=2))
+        sizes = [columns[0].start, *(c.stop - c.start for c in columns), x.shape[2] - columns[-1].stop]
+        return list(x.split_with_sizes(sizes, 2)[1:-1])
     return [x[:, :, c] for c in columns]
 
 
@@ -147,13 +185,18 @@ def _attend_block(
 
     def sdpa(mask: Tensor | None, causal: bool) -> Tensor:
         grouped = True if q.shape[1] != k.shape[1] else False  # noqa: SIM210 - a symbolic bool would not do
+        if grouped and q.is_cpu and mask is None and not causal and q.shape[2] == 1:  # read each KV head once
+            folded = q.reshape(q.shape[0], k.shape[1], q.shape[1] // k.shape[1], q.shape[3])
+            return torch_sdpa(folded, k, v, None, dropout_p, scale=problem.scale).reshape(*q.shape[:3], v.shape[3])
         return torch_sdpa(q, k, v, mask, dropout_p, causal, scale=problem.scale, enable_gqa=grouped)
 
     if fused and keep is None and is_plain_sdpa(problem):
         return Result(sdpa(None, problem.intervals.right is not None), None, None)
-    position, conditions = _geometry(problem)
-    for condition in conditions:
-        keep = condition if keep is None else keep & condition
+    position = None
+    if problem.slopes is not None or not problem.intervals.is_everything():
+        position, conditions = _geometry(problem)
+        for condition in conditions:
+            keep = condition if keep is None else keep & condition
     if fused and (bias is None or bias.dtype == q.dtype):
         mask = keep if bias is None else bias if keep is None else torch.where(keep, bias, -torch.inf)
         assert mask is not None
@@ -170,7 +213,7 @@ def _attend_block(
 def _attend_explicitly(
     problem: Problem,
     keep: Tensor | None,
-    position: Tensor,
+    position: Tensor | None,
     dropout_p: float,
     lse: bool,
     weights: bool,
@@ -183,22 +226,26 @@ def _attend_explicitly(
     scores = (q.reshape(batch, kv_heads, rows, dim) @ k.mT).view(batch, heads, queries, keys) * problem.scale
     if problem.softcap is not None:
         scores = torch.tanh(scores / problem.softcap) * problem.softcap
-    if problem.slopes is not None:
+    if problem.slopes is not None and position is not None:
         distance = (position - torch.arange(keys, device=q.device)).abs()
         scores = scores - problem.slopes.to(dtype)[:, :, None, None] * distance
     if problem.bias is not None:
         scores = scores + problem.bias.to(dtype)
     if keep is not None:
-        scores = scores.masked_fill(~keep, -torch.inf)
+        scores = torch.where(keep, scores, -torch.inf)
     if problem.sinks is not None:
         scores = torch.cat([scores, problem.sinks.to(dtype)[:, None, None].expand(batch, heads, queries, 1)], dim=-1)
-    blind = (scores == -torch.inf).all(-1, keepdim=True)
-    scores = scores.masked_fill(blind, 0)
-    p = scores.softmax(-1)[..., :keys].masked_fill(blind, 0)
+    p = torch.ops.aten._safe_softmax(scores, -1)  # zeros for a row that sees nothing
+    if problem.sinks is not None:
+        p = p[..., :keys]
     p = F.dropout(p, dropout_p) if survivors is None else p * survivors / (1 - dropout_p if dropout_p < 1 else 1)
     out = (p.reshape(batch, kv_heads, rows, keys) @ v).view(batch, heads, queries, v_dim)
     return Result(
-        out.to(problem.q.dtype),
-        scores.logsumexp(-1).masked_fill(blind[..., 0], -torch.inf) if lse else None,
-        p.to(problem.q.dtype) if weights else None,
+        out.to(problem.q.dtype), _log_sum_exp(scores) if lse else None, p.to(problem.q.dtype) if weights else None
     )
+
+
+def _log_sum_exp(scores: Tensor) -> Tensor:
+    """With a finite gradient for a row that sees nothing."""
+    blind = (scores == -torch.inf).all(-1)
+    return scores.masked_fill(blind[..., None], 0).logsumexp(-1).masked_fill(blind, -torch.inf)

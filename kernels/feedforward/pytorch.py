@@ -6,11 +6,20 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fusedformer.kernels.arguments import needs_grad
+from fusedformer.kernels.backend import can_sync
+
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": F.relu,
     "gelu": F.gelu,
     "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
     "silu": F.silu,
+}
+_IN_PLACE: dict[str, Callable[[Tensor], Tensor]] = {
+    "relu": torch.relu_,
+    "gelu": torch.ops.aten.gelu_,
+    "gelu_tanh": lambda x: torch.ops.aten.gelu_(x, approximate="tanh"),
+    "silu": torch.ops.aten.silu_,
 }
 
 
@@ -25,18 +34,26 @@ def feed_forward(
     activation: str,
     dropout_p: float,
 ) -> Tensor:
-    activate, hidden = ACTIVATIONS[activation], F.linear(x, w_in, b_in)
+    hidden = F.linear(x, w_in, b_in)
+    # On a CPU, the fresh pages of a second hidden-sized tensor cost more than the activation does.
+    in_place = x.is_cpu and can_sync(hidden) and not torch.is_grad_enabled()
+    activate = (_IN_PLACE if in_place else ACTIVATIONS)[activation]
     hidden = activate(hidden) if w_gate is None else activate(F.linear(x, w_gate, b_gate)) * hidden
-    return F.linear(F.dropout(hidden, dropout_p), w_out, b_out)
+    return F.linear(F.dropout(hidden, dropout_p) if dropout_p else hidden, w_out, b_out)
 
 
 def experts(
     x: Tensor, indices: Tensor, weights: Tensor, w_in: Tensor, w_gate: Tensor | None, w_out: Tensor, activation: str
 ) -> Tensor:
     out = torch.zeros_like(x, dtype=torch.promote_types(x.dtype, torch.float32))
+    chosen, shares = indices.flatten(), weights.to(out.dtype).reshape(indices.numel(), 1)
+    # An idle expert is skipped, unless that would lose a gradient or steer a trace.
+    busy = set(chosen.tolist()) if can_sync(indices) and not needs_grad(x, weights, w_in, w_gate, w_out) else None
     gates = [None] * len(w_in) if w_gate is None else w_gate.unbind()
     for expert, (up, gate, down) in enumerate(zip(w_in.unbind(), gates, w_out.unbind(), strict=True)):
-        tokens, choices = torch.where(indices == expert)
-        y = feed_forward(x[tokens], up, None, gate, None, down, None, activation, 0.0)
-        out.index_add_(0, tokens, y.to(out.dtype) * weights[tokens, choices, None].to(out.dtype))
+        if busy is None or expert in busy:
+            (slots,) = torch.where(chosen == expert)
+            tokens = slots // indices.shape[1]
+            y = feed_forward(x.index_select(0, tokens), up, None, gate, None, down, None, activation, 0.0)
+            out.index_add_(0, tokens, y * shares.index_select(0, slots))
     return out.to(x.dtype)

@@ -11,7 +11,7 @@ from fusedformer.kernels.arguments import (
     check_shape,
     needs_grad,
 )
-from fusedformer.kernels.backend import obstacle, use_kernels
+from fusedformer.kernels.backend import can_sync, obstacle, use_kernels
 from fusedformer.kernels.device import HAS_TRITON
 from fusedformer.kernels.tape.api import taped
 
@@ -74,8 +74,12 @@ def rotary_into_cache(
         q, k = _rotate_in_pytorch(q, k, positions, inv_freq)
     if sequences is None:
         sequences = torch.arange(k.shape[0], device=k.device)[:, None]
-    _write_in_pytorch(k, k_cache, positions, sequences)
-    _write_in_pytorch(v, v_cache, positions, sequences)
+    all_fit = _is_within(sequences, k_cache.shape[0]) and _is_within(positions, k_cache.shape[2])
+    for new, cache in (k, k_cache), (v, v_cache):
+        if all_fit:
+            cache[sequences.expand(k.shape[0], k.shape[2]), :, positions] = new.transpose(1, 2)
+        else:
+            _write_in_pytorch(new, cache, positions, sequences)
     return q, k
 
 
@@ -132,10 +136,18 @@ def _rotate_in_pytorch(q: Tensor, k: Tensor, positions: Tensor, inv_freq: Tensor
     cos, sin, pairs = angles.cos().to(dtype), angles.sin().to(dtype), inv_freq.shape[0]
 
     def rotate(x: Tensor) -> Tensor:
-        first, second, rest = x.split([pairs, pairs, x.shape[3] - 2 * pairs], -1)
+        first, second, rest = x.to(dtype).split_with_sizes([pairs, pairs, x.shape[3] - 2 * pairs], -1)
         return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], -1).to(x.dtype)
 
     return rotate(q), rotate(k)
+
+
+def _is_within(index: Tensor, size: int) -> bool:
+    """False also where looking would wait for a GPU."""
+    if not (index.is_cpu and can_sync(index) and index.numel()):
+        return False
+    low, high = index.aminmax()
+    return low.item() >= 0 and high.item() < size
 
 
 def _write_in_pytorch(new: Tensor, cache: Tensor, positions: Tensor, sequences: Tensor) -> None:

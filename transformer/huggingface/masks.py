@@ -12,7 +12,8 @@ from transformers.utils.output_capturing import _active_collector
 from fusedformer.huggingface import NAME
 from fusedformer.huggingface.layouts import FAMILIES
 from fusedformer.kernels.attention.mask import Mask, MaskPlan
-from fusedformer.packing import can_sync, is_on_the_right, to_host
+from fusedformer.kernels.backend import can_sync
+from fusedformer.packing import is_on_the_right, to_host
 
 
 class PlannedMask:

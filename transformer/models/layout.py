@@ -12,7 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fusedformer.kernels.arguments import check_device, check_integers, check_shape
-from fusedformer.packing import Packing, can_sync, rounding_for, to_host
+from fusedformer.kernels.backend import can_sync
+from fusedformer.packing import Packing, rounding_for, to_host
 
 
 class Layout(NamedTuple):
@@ -35,13 +36,13 @@ class Batch:
         if padding is None:
             self.x, self.layout = x, Layout(torch.arange(x.shape[1], device=x.device))
             return
+        positions = ((~padding).cumsum(1) - 1).clamp(min=0)  # launched ahead of the sync
         if can_sync(padding):
             packing = Packing.of(to_host(padding)[0], x.device, round_up=rounding_for(x))
         else:  # compiled or captured, shapes cannot follow values: padding only moves past the last sequence
             order, ends = padding.flatten().argsort(stable=True), (~padding).sum(1).cumsum(0)
             packing = Packing(order, F.pad(ends, (1, 0)), padding.numel(), (x.shape[0], x.shape[1]))
             x, self._kept_padding = x.masked_fill(padding if x.dim() == 2 else padding[..., None], 0), padding
-        positions = ((~padding).cumsum(1) - 1).clamp(min=0)
         self.x, self.layout = packing.pack(x)[None], Layout(packing.pack(positions), packing.cu_seqlens)
         self._packing = packing
 

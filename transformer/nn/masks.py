@@ -8,7 +8,8 @@ from torch import Tensor
 
 from fusedformer.kernels.arguments import autocast, autocast_dtype, check_device, check_floating, check_shape
 from fusedformer.kernels.attention.mask import Mask, MaskPlan
-from fusedformer.packing import HIDDEN, can_sync, is_on_the_right, to_host
+from fusedformer.kernels.backend import can_sync
+from fusedformer.packing import HIDDEN, is_on_the_right, to_host
 
 # Up to this many [batch, L, S] elements two masks are merged, so that the tiles which either hides are skipped.
 _MERGE_LIMIT = 2**25

@@ -104,6 +104,18 @@ def test_compiles_whole_with_dynamic_lengths():
             assert_equal(results(compiled, inputs), results(ff.experts, inputs))
 
 
+@pytest.mark.parametrize("tokens", [0, 4])
+@pytest.mark.parametrize("gated", [False, True])
+def test_pytorch_path_with_idle_experts_and_stray_choices(tokens, gated):
+    inputs = expert_inputs(tokens, count=4, gated=gated, dtype=torch.float64)
+    inputs["indices"] = torch.tensor([[1, 1], [1, 3], [-1, 1], [4, 2**31 - 1]], device=DEVICE).int()[:tokens]
+    expected = results(textbook.experts, inputs)
+    torch.testing.assert_close(results(ff.experts, inputs), expected)
+    with torch.no_grad():
+        inputs["weights"][3:] = torch.nan
+        torch.testing.assert_close(ff.experts(**inputs), expected[0])
+
+
 def test_pytorch_path():
     inputs = expert_inputs(dtype=torch.float64)
     inputs["indices"][0, 0] = -1

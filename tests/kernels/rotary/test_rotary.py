@@ -105,6 +105,8 @@ def test_offsets_past_32_bits(axis):
         ([[2, 3, 4], [-1, 0, 1]], None),  # a slot past the end, and left padding
         ([[0, 1, 0, 3, 2, 2]], [1, 1, 0, 0, 2, -1]),  # packed tokens, two of them for rows that do not exist
         ([[4], [-5]], None),  # nothing fits
+        ([[1, 2, 3], [0, 1, 2]], None),  # everything fits
+        ([[0, 1, 0, 3]], [1, 1, 0, 0]),
     ],
 )
 def test_the_cache_gets_exactly_the_tokens_that_fit(backend, rotated, positions, sequences):
