@@ -1,5 +1,7 @@
 """Every family against its `eager` self, through the kernels."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 from transformers import GenerationMixin
@@ -173,3 +175,14 @@ def test_each_layer_is_replayed_as_one_tape(family, training, replays, monkeypat
         inputs = inputs_for(family)
         assert_same(run(fused, inputs), run(eager, inputs))
     assert len(replays) == (3 if training else 1) * (4 if family == "t5" else 1)  # two layers and two final norms
+
+
+def test_a_replayed_layer_casts_and_drops_as_the_layer_does(replays):
+    fused, inputs, results = ff.fuse(build("bert")).train(), inputs_for("bert"), []
+    for watching in nullcontext, nullcontext, ff.record_paths:
+        torch.manual_seed(1)
+        with watching(), torch.autocast(DEVICE, torch.float16):
+            logits = real_logits(fused, inputs)
+        trained = list(fused.bert.encoder.parameters())
+        results.append([logits, *torch.autograd.grad(logits, trained, logits.detach().cos())])
+    assert len(replays) >= 3 and all(map(torch.equal, results[1], results[2]))
