@@ -76,7 +76,7 @@ def main(out: Path = Path("cross_attention.png"), steps: int = 600) -> float:
         schedule.step()
 
     source = encode([english for english, _ in unseen], device)
-    results = model.generate(source, max_new_tokens=10, start=START, source_padding=source == PAD)
+    results = model.generate(source, max_new_tokens=10, start=START, padding=source == PAD)
     translations = [[WORDS[token] for token in row if token > END] for row in results.tolist()]
     for (english, _), words in zip(unseen[:4], translations, strict=False):
         print(*english.split(), "->", *words)

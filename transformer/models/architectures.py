@@ -172,14 +172,14 @@ class Seq2SeqLM(LanguageModel):
         max_new_tokens: int = 20,
         *,
         start: int | Tokens = 0,
-        source_padding: Tensor | None = None,
+        padding: Tensor | None = None,
         **how: Any,
     ) -> Any:
         """`start` followed by the continuations, with the keywords and results of `CausalLM.generate`.
 
-        `start` is the decoder's first token, or a prompt for each source. The keyword `padding` is the source's too.
+        `start` is the decoder's first token, or a prompt for each source. `padding` is the source's.
         """
-        return self._generation(source, source_padding, start, max_new_tokens, how).result()
+        return self._generation(source, padding, start, max_new_tokens, how).result()
 
     def stream(
         self,
@@ -187,16 +187,14 @@ class Seq2SeqLM(LanguageModel):
         max_new_tokens: int = 20,
         *,
         start: int | Tokens = 0,
-        source_padding: Tensor | None = None,
+        padding: Tensor | None = None,
         **how: Any,
     ) -> Iterator[list[int]]:
         """As `generate`, but yields each step's tokens, one for each sequence, as soon as they are chosen."""
-        return self._generation(source, source_padding, start, max_new_tokens, how).steps()
+        return self._generation(source, padding, start, max_new_tokens, how).steps()
 
     def _generation(self, source: Tokens, padding: Any, start: Any, count: int, how: dict[str, Any]) -> Generation:
-        if padding is not None and "padding" in how:
-            raise TypeError("padding and source_padding both mean the source's: give one")
-        sources = Prompts("source", source, how.pop("padding", padding), self.config.vocab_size)
+        sources = Prompts("source", source, padding, self.config.vocab_size)
         self._check_length("source", sources.longest)
         if isinstance(start, int):
             start = source.new_full((len(source), 1), start) if isinstance(source, Tensor) else [[start]] * len(source)

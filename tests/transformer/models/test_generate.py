@@ -63,17 +63,6 @@ def test_padding_anywhere(dtype):
 
 
 @ff.backend("torch")
-def test_source_padding_is_named_as_in_the_forward():
-    model, source, padding = small(Seq2SeqLM), ids(2, 5), pattern("xxx..", ".xxxx")
-    expected = [greedy(model, [0], 4, row[~hidden]) for row, hidden in zip(source, padding, strict=True)]
-    for name in "source_padding", "padding":
-        assert model.generate(source, 4, **{name: padding}).tolist() == expected
-        assert next(model.stream(source, 4, **{name: padding})) == [row[1] for row in expected]
-    with pytest.raises(TypeError, match="give one"):
-        model.generate(source, 4, source_padding=padding, padding=padding)
-
-
-@ff.backend("torch")
 def test_stop_tokens():
     model, tokens = small(CausalLM), ids(3, 4)
     free = model.generate(tokens, 20)[:, 4:].tolist()
