@@ -90,6 +90,8 @@ def can_sync(tensor: Tensor) -> bool:
         return False
     if torch._C._are_functorch_transforms_active() or torch.jit.is_tracing():
         return False
+    if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None:  # `make_fx` on real tensors
+        return False
     return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
 
 

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fusedformer as ff
@@ -35,6 +36,15 @@ def test_ragged_caches(queries, shape, offset, extras):
         outputs = out if extras else (out,)
         results.append([*outputs, *torch.autograd.grad(sum(x.sin().sum() for x in outputs), list(inputs.values()))])
     torch.testing.assert_close(*results)
+
+
+@pytest.mark.filterwarnings("ignore:attention runs on PyTorch")
+def test_a_trace_does_not_keep_the_lengths():
+    def attend(x, lengths):
+        return ff.attention(x, x, x, ff.Mask(key_lengths=lengths))
+
+    x = randn(1, 2, 5, 8, dtype=torch.float64)
+    torch.testing.assert_close(make_fx(attend)(x, ints(2))(x, ints(4)), attend(x, ints(4)))
 
 
 @pytest.mark.skipif(DEVICE != "cpu", reason="a GPU would wait for the lengths")
