@@ -36,7 +36,8 @@ def feed_forward(
 ) -> Tensor:
     hidden = F.linear(x, w_in, b_in)
     # On a CPU, the fresh pages of a second hidden-sized tensor cost more than the activation does.
-    in_place = x.is_cpu and can_sync(hidden) and not torch.is_grad_enabled()
+    # A dispatch mode may have kept the first, as selective checkpointing does.
+    in_place = x.is_cpu and can_sync(hidden) and not (torch.is_grad_enabled() or torch._C._len_torch_dispatch_stack())
     activate = (_IN_PLACE if in_place else ACTIVATIONS)[activation]
     hidden = activate(hidden) if w_gate is None else activate(F.linear(x, w_gate, b_gate)) * hidden
     return F.linear(F.dropout(hidden, dropout_p) if dropout_p else hidden, w_out, b_out)

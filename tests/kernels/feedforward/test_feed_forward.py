@@ -4,7 +4,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import fusedformer as ff
 from fusedformer.benchmarks.tuning import feedforward as tuning
@@ -328,3 +328,12 @@ def test_a_cuda_graph_draws_fresh_dropout():
     first = kept.clone()
     graph.replay()
     assert (first != kept).float().mean().item() == pytest.approx(0.5, abs=0.05)
+
+
+def test_a_frozen_block_leaves_a_selective_checkpoints_products_alone():
+    x, w, gain = randn(3, 8), randn(8, 8), randn(3, 8, grad=True)
+    frozen = torch.no_grad()(partial(ff.feed_forward, x, w, w))
+    keep_products = partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])
+    with ff.backend("torch"):
+        checkpoint(lambda: frozen() * gain, use_reentrant=False, context_fn=keep_products).sum().backward()
+        assert torch.equal(gain.grad, frozen())
