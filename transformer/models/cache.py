@@ -33,11 +33,11 @@ class Workspace:
     ) -> Cache:
         if len(self.steps) >= MAX_GRAPHS:
             self.steps.clear()  # a step's capture pays for itself within one call
-        request = (batch, capacities, dtype, device)
+        request = (config, batch, capacities, dtype, device)
         if self._last is None or self._last[0] != request:
             self._last = None  # its views would keep an outgrown buffer
             with torch.inference_mode(False):  # later calls may run outside that mode
-                self._last = request, self._cut(config, *request)
+                self._last = request, self._cut(*request)
         return self._last[1]
 
     def _cut(

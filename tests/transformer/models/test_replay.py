@@ -105,6 +105,15 @@ def test_changed_weights_and_new_hooks_are_noticed(captures):
     assert len(seen) >= 6
 
 
+def test_a_moved_weight_and_an_added_layer_are_noticed(captures):
+    model, deeper = small(CausalLM, num_layers=1), small(CausalLM, num_layers=2)
+    model.generate(PROMPTS, 6)
+    model.embedding.weight.data = deeper.embedding.weight.detach()
+    assert model.generate(PROMPTS, 6) == expected(model, PROMPTS, 6) and len(captures) == 4
+    model.config, model.decoder = deeper.config, deeper.decoder
+    assert model.generate(PROMPTS, 6) == expected(model, PROMPTS, 6)
+
+
 def test_copies_and_moves_start_afresh(captures):
     model = small(CausalLM)
     size = len(pickle.dumps(model))
