@@ -157,14 +157,16 @@ def attend_rows(
     for EDGE in tl.static_range(1 if cfg.one_loop else 0, 2):
         if both[EDGE].steps > 0:  # or the path round an empty loop makes the assembler serialize the dots
             following = column_at(inputs, both[EDGE], 0, cfg)
-            column, p, decay = following, tl.zeros((cfg.m, cfg.n), tl.float32), tl.full((cfg.m,), 1.0, tl.float32)
+            last, p, decay = following, tl.zeros((cfg.m, cfg.n), tl.float32), tl.full((cfg.m,), 1.0, tl.float32)
             for step in tl.range(both[EDGE].steps, disable_licm=not cfg.hoist):
-                last, column, following = column, following, column_at(inputs, both[EDGE], step + 1, cfg)
+                column, following = following, column_at(inputs, both[EDGE], step + 1, cfg)
                 k = load_visited(inputs, k_descriptor, sequence, kv_head, column, cfg, EDGE, 0)
                 v = load_visited(inputs, v_descriptor, sequence, kv_head, last if cfg.lag else column, cfg, EDGE, 1)
                 products = row_products(q, k, cfg)
                 if cfg.lag:  # the last tile's product runs on the tensor cores during this tile's softmax
                     sums = add_weighted(sums * decay[:, None], p, v, cfg)
+                    # Not `column`: Triton would not carry that copy, nor pipeline a load two steps behind.
+                    last = column_at(inputs, both[EDGE], step, cfg)
                 scores = score_tile(
                     products, inputs, sizes, sequence, band, both[EDGE], step, row_heads, rows, column, cfg, EDGE
                 )[0]
@@ -174,7 +176,7 @@ def attend_rows(
                 if not cfg.lag:
                     sums = add_weighted(sums * decay[:, None], p, v, cfg)
             if cfg.lag:
-                v = load_visited(inputs, v_descriptor, sequence, kv_head, column, cfg, EDGE, 1)
+                v = load_visited(inputs, v_descriptor, sequence, kv_head, last, cfg, EDGE, 1)
                 sums = add_weighted(sums * decay[:, None], p, v, cfg)
 
     if partials is None:
