@@ -79,9 +79,14 @@ def candidates(dim: int, precision: str, shape: str) -> dict[str, Tiles]:
     key = f"attention/{{}}/{precision}/d{dim}/{{}}".format
     chosen = {key(kernel, shape): tiles(kernel, dim, precision, shape) for kernel in ("forward", "dq", "dkv")}
     if "bias" in shape:  # every step loads all four tensors, so larger tiles spare the L2 cache
-        sizes = itertools.product((64, 128), (32, 64), (2, 3))
+        sizes = itertools.product((64, 128) if shape.endswith("padding") else (64,), (32, 64), (2, 3))
         chosen[key("pairs", shape)] = combine([(*size, 0) for size in sizes], [{}])
     return chosen
+
+
+def wave(key: str) -> int:
+    """A key for padding inherits from another, and `one_pass` competes with the sweep for dQ."""
+    return key.endswith("/padding") + ("/dkv/" in key)
 
 
 def packed(dim: int, dtype: torch.dtype, dropout_p: float) -> Job:
@@ -99,7 +104,7 @@ def packed(dim: int, dtype: torch.dtype, dropout_p: float) -> Job:
         return call
 
     shape, precision = "packed+dropout" if dropout_p else "packed", "float" if dtype == torch.float32 else "half"
-    return Job(f"{shape} {precision} d{dim}", prepare, candidates(dim, precision, shape))
+    return Job(f"{shape} {precision} d{dim}", prepare, candidates(dim, precision, shape), wave)
 
 
 def jobs() -> Iterator[Job]:
@@ -115,6 +120,7 @@ def jobs() -> Iterator[Job]:
             "sparse/padding": padded,
             "sparse+dropout": [replace(work, dropout=0.1) for work in sparse[1::2]],
             "sparse+dropout/padding": [replace(work, dropout=0.1) for work in padded],
+            "sparse+bias16": [replace(base, mask="prefix", length=1024, bias=True)],
             "sparse+bias16/padding": [replace(padded[0], bias=True)],
             "dense": [
                 replace(base, length=4096, batch=4),
@@ -129,7 +135,8 @@ def jobs() -> Iterator[Job]:
         }
         for shape, group in works.items():
             for work in group:
-                yield Job(work.label, work.call, candidates(dim, "float" if work.dtype == "fp32" else "half", shape))
+                precision = "float" if work.dtype == "fp32" else "half"
+                yield Job(work.label, work.call, candidates(dim, precision, shape), wave)
         decoding = product(n=[32, 64], stages=[3, 4], occupancy=[3, 4, 6], one_loop=[False, True])
         for batch, length in (32, 4096), (1, 65536):
             step = Decode(batch=batch, length=length, heads=32, kv_heads=8, head_dim=dim)

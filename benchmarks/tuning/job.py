@@ -15,6 +15,7 @@ class Job(NamedTuple):
     name: str
     prepare: Callable[[torch.device], Call]  # makes the inputs; must also work on "meta"
     candidates: dict[str, list[dict[str, Any]]]  # table key -> tile fields to try
+    wave: Callable[[str], int] = lambda key: 0  # a key is timed with the winners of all earlier waves in place
 
 
 def product(**choices: Iterable[Any]) -> list[dict[str, Any]]:

@@ -14,9 +14,10 @@ from fusedformer.benchmarks.offline import launches_of
 from fusedformer.benchmarks.tuning.job import Call, Job
 from fusedformer.kernels.backend import backend
 from fusedformer.kernels.launch import Launch, launch, record_launches
-from fusedformer.kernels.tuned import trial
+from fusedformer.kernels.tuned import Table, trial
 
 Fields = tuple[tuple[str, Any], ...]  # a candidate tile, hashable; () is the default
+Winners = tuple[tuple[str, Fields], ...]
 # How far a tile's results may lie from the default tile's, as a share of the largest value.
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 MAX_REPEATS = 40
@@ -41,9 +42,13 @@ class Trial(NamedTuple):
     key: str
     fields: Fields
     arch: int
+    settled: Winners = ()  # of other keys, in this run
+
+    def _tiles(self) -> Table:
+        return {key: dict(fields) for key, fields in (*self.settled, (self.key, self.fields))}
 
     def launches(self) -> list[Launch]:
-        with trial({self.key: dict(self.fields)}) as keys:
+        with trial(self._tiles()) as keys:
             launches = launches_of(lambda: _prepared(self.job, "meta")(), self.arch)
         if self.key not in keys:
             raise LookupError(f"the job never looks up {self.key}, only {sorted(set(keys))}")
@@ -53,7 +58,7 @@ class Trial(NamedTuple):
         with backend("triton"):
             call = _prepared(self.job, device)
             torch.manual_seed(0)
-            with trial({self.key: dict(self.fields)}):
+            with trial(self._tiles()):
                 return call()
 
 

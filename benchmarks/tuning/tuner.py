@@ -7,11 +7,12 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from importlib import import_module
+from itertools import groupby
 from typing import Any, Protocol
 
 from fusedformer.benchmarks.tuning.compiler import Built, Compiler, Planned
 from fusedformer.benchmarks.tuning.table import TableFile
-from fusedformer.benchmarks.tuning.trials import Fields, JobName, Trial
+from fusedformer.benchmarks.tuning.trials import Fields, JobName, Trial, Winners
 from fusedformer.benchmarks.tuning.worker import Failure
 from fusedformer.kernels.device import Target
 
@@ -51,6 +52,8 @@ class Contest:
     key: str
     jobs: list[JobName]
     candidates: list[Candidate]
+    wave: int
+    settled: Winners = ()
     kernels: set[str] = field(default_factory=set)  # those that some candidate changes; only they are timed
     failed_jobs: dict[str, str] = field(default_factory=dict)
 
@@ -68,7 +71,7 @@ def _fields(tile: dict[str, Any]) -> Fields:
 
 
 def contests(modules: dict[str, str], patterns: list[str], table: TableFile) -> list[Contest]:
-    """The keys that `patterns` choose, in that order. A pattern is a family in `modules` or a glob over keys."""
+    """The keys that `patterns` choose, by wave and then in that order. A pattern is a family in `modules` or a glob."""
     found: dict[str, tuple[str, list[JobName], list[Fields]]] = {}
     for family, module in modules.items():
         for position, job in enumerate(import_module(module).JOBS):
@@ -85,8 +88,8 @@ def contests(modules: dict[str, str], patterns: list[str], table: TableFile) -> 
             _, jobs, listed = found[key]
             current = _fields(table.get(key))
             candidates = [Candidate(tile, tile == current) for tile in dict.fromkeys([*listed, current, ()])]
-            chosen.setdefault(key, Contest(key, jobs, candidates))
-    return list(chosen.values())
+            chosen.setdefault(key, Contest(key, jobs, candidates, jobs[0].load().wave(key)))
+    return sorted(chosen.values(), key=lambda contest: contest.wave)
 
 
 @dataclass
@@ -96,16 +99,21 @@ class Tuner:
     max_spill: int
     log: Callable[[str], object]  # takes one line of JSON
     remaining: Callable[[], float]  # seconds; raises TimeoutError when there are none
+    winners: dict[str, Fields] = field(default_factory=dict)
 
     def compiled(self, contests: list[Contest]) -> Iterator[Contest]:
         """Each contest once its candidates are compiled and the unsound ones dropped. Later ones compile meanwhile."""
-        plans = [[self._plan(contest, each) for each in contest.candidates] for contest in contests]
-        for contest, futures in zip(contests, plans, strict=True):
-            self._start_builds(contest, futures)
-        for contest in contests:
-            for candidate in contest.standing:
-                self._inspect(contest, candidate)
-            yield contest
+        for _, group in groupby(contests, key=lambda contest: contest.wave):
+            wave, settled = list(group), tuple(self.winners.items())
+            for contest in wave:
+                contest.settled = settled
+            plans = [[self._plan(contest, each) for each in contest.candidates] for contest in wave]
+            for contest, futures in zip(wave, plans, strict=True):
+                self._start_builds(contest, futures)
+            for contest in wave:
+                for candidate in contest.standing:
+                    self._inspect(contest, candidate)
+                yield contest
 
     def decide(self, contest: Contest, lab: Lab) -> Candidate | None:
         """The fastest candidate whose values are right, if any ran."""
@@ -117,11 +125,12 @@ class Tuner:
             best = min((each for each in finalists if not each.dropped), key=lambda each: each.ms, default=None)
             if best is not None and self._is_right(contest, best, lab):
                 self._note(contest, best, "won", ms=best.ms)
+                self.winners[contest.key] = best.fields
                 return best
         return None
 
     def _trial(self, contest: Contest, job: JobName, candidate: Candidate) -> Trial:
-        return Trial(job, contest.key, candidate.fields, self.arch)
+        return Trial(job, contest.key, candidate.fields, self.arch, contest.settled)
 
     def _plan(self, contest: Contest, candidate: Candidate) -> dict[JobName, Future[list[Planned]]]:
         return {job: self.compiler.plan(self._trial(contest, job, candidate)) for job in contest.jobs}
@@ -157,11 +166,14 @@ class Tuner:
             self._settle(contest, job, errors, tried)
 
         distinct: dict[tuple[Planned, ...], Candidate] = {}
+        planned = len(contest.standing)
         for candidate in contest.standing:
             twin = distinct.setdefault(tuple(each for job in contest.jobs for each in candidate.plans[job]), candidate)
             if twin is not candidate:
                 twin.current, candidate.current = twin.current or candidate.current, False
                 self._drop(contest, candidate, f"duplicate: {dict(twin.fields)}")
+        if len(distinct) == 1 < planned:  # whichever was written would not have been timed
+            self._drop(contest, contest.standing[0], "unused: no tile changes a launch")
         launch_sets = [set(launches) for launches in distinct]
         common = set.intersection(*launch_sets) if len(launch_sets) > 1 else set()
         contest.kernels = {each.kernel for launches in launch_sets for each in launches - common}

@@ -142,6 +142,21 @@ def test_running_out_of_time_keeps_finished_keys(rig):
     assert rig.tune("x.two", "family") == {"x.two": {"m": 5}}
 
 
+def test_a_later_wave_runs_with_the_earlier_winners(rig, monkeypatch):
+    jobs, seen, time_ms = sys.modules["made_up_jobs"].JOBS, {}, rig.time_ms
+    jobs[:] = [job._replace(wave=lambda key: key == "x.one") for job in jobs]
+    monkeypatch.setattr(rig, "time_ms", lambda trial, *rest: seen.update({trial.key: trial}) or time_ms(trial, *rest))
+    assert rig.tune() == {"x.one": {"m": 5}, "x.two": {"m": 5}}
+    assert seen["x.two"].settled == () and seen["x.one"].settled == (("x.two", (("m", 5),)),)
+
+
+def test_a_key_that_changes_no_launch_keeps_its_entry(rig, monkeypatch):
+    rig.path.parent.mkdir()
+    rig.path.write_text('"x.one" = {m = 7}\n')
+    monkeypatch.setattr(rig, "plan", lambda trial: done([Planned("fixed", "", "")]))
+    assert rig.tune("x.one") == {"x.one": {"m": 7}} and not rig.timed
+
+
 def test_a_mistyped_key_lists_the_known_ones():
     result = CliRunner().invoke(app, ["tune", "norm.froward.*"])
     assert result.exit_code == 2 and "norm.forward" in result.output
