@@ -10,7 +10,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from fusedformer.kernels.arguments import ceil_div, tf32_allowed
 from fusedformer.kernels.device import INTERPRETED, kernel_target
-from fusedformer.kernels.feedforward.split import LOW_WEIGHT, split
+from fusedformer.kernels.feedforward.split import is_spoilt, join, split
 from fusedformer.kernels.feedforward.tiles import Tile, Work, size_class
 from fusedformer.kernels.launch import constants, launch
 
@@ -40,9 +40,8 @@ UNGROUPED = Groups(None, None, "")
 class Context(NamedTuple):
     """What the main loop needs beside its operands."""
 
-    a_scale: Tensor | None  # float32 [m], [n] and [n]: undo the scaling of split operands
-    b_scale: Tensor | None
-    gate_scale: Tensor | None
+    peaks: tuple[Tensor, ...]  # float32 [m], [n] and with a gate [n]: of operands that are split
+    unsplit: tuple[Strided | None, ...]  # those operands as they were given
     owners: Tensor | None  # each row of `a` meets its own expert's matrix of `b`
     rows_in_use: Tensor | None
     bounds: Tensor | None  # int32 [matrices + 1]: each output matrix sums its own range of k
@@ -133,10 +132,11 @@ def launch_gemm(
     a, b, gate = operands
     m, k = a.shape
     n = k if b is None else b.shape[-2]
-    a_scale = b_scale = gate_scale = None
-    if b is not None and work.operands == "split":
-        (a, a_scale), (b, b_scale) = split(a), split(b)
-        gate, gate_scale = (None, None) if gate is None else split(gate)
+    peaks, unsplit = (), ()
+    if work.operands == "split" and tile.fused:
+        given = [operand for operand in operands if operand is not None]
+        (planes, peaks), unsplit = zip(*map(split, given), strict=True), tuple(map(strided, given))
+        a, b, gate = (*planes, None)[:3]
     tma_store = tile.tma_store and all(out is None or (out.stride(-1) == 1 and is_aligned(out)) for out in outputs)
     tma_load, resident = tile.tma_load and tile.fused, tile.resident > 0
     settings = Settings(
@@ -144,7 +144,7 @@ def launch_gemm(
         *(tile.band, resident, tile.flatten, tile.fused),
         *(tma_load, tma_store),
         *(tma_load and _is_flipped(a), tma_load and _is_flipped(b), tma_load and _is_flipped(gate)),
-        split=a_scale is not None,
+        split=bool(peaks),
         precision="tf32x3" if work.operands == "float32" and not tf32_allowed() else "tf32",
         activation=activation,
         dtype=_DTYPES[operands[0].dtype],
@@ -161,7 +161,7 @@ def launch_gemm(
         _operand(gate, tma_load, tile.n, tile.k),
         *[_operand(out, tma_store, tile.m, tile.n // tile.parts) for out in outputs],
         *extras,
-        Context(a_scale, b_scale, gate_scale, groups.owners, rows_in_use, bounds, matrices),
+        Context(peaks, unsplit, groups.owners, rows_in_use, bounds, matrices),
         *(m, n, k, constants(settings)),
         warps=tile.warps,
         stages=tile.stages,
@@ -311,11 +311,10 @@ def multiply(operands: tl.tuple, context: tl.tuple, place: tl.tuple, sizes: tl.t
                 gated, gated_low = _step(gated, gated_low, left, right_gate, cfg)
             main, main_low = _step(main, main_low, left, right, cfg)
         if cfg.split:
-            row_scale = load_vector(context.a_scale, row, m, cfg.m)[:, None]
-            main = _join(main, main_low) * (row_scale * load_vector(context.b_scale, column, n, cfg.n)[None, :])
+            span = first * cfg.k, (first + steps) * cfg.k
+            main = _finish_split(main, main_low, 1, context, place, sizes, span, cfg)
             if gate is not None:
-                gate_scale = load_vector(context.gate_scale, column, n, cfg.n)[None, :]
-                gated = _join(gated, gated_low) * (row_scale * gate_scale)
+                gated = _finish_split(gated, gated_low, 2, context, place, sizes, span, cfg)
     return main, gated
 
 
@@ -344,6 +343,27 @@ def _step(total: tl.tensor, low: tl.tensor, a: tl.tuple, b: tl.tuple, cfg: tl.co
 
 
 @triton.jit
-def _join(high: tl.tensor, low: tl.tensor) -> tl.tensor:
-    # An infinite operand leaves NaN in the low plane.
-    return tl.where(tl.abs(high) < float("inf"), high + low * LOW_WEIGHT, high)
+def _finish_split(
+    high: tl.tensor,
+    low: tl.tensor,
+    RIGHT: tl.constexpr,
+    context: tl.tuple,
+    place: tl.tuple,
+    sizes: tl.tuple,
+    span: tl.tuple,
+    cfg: tl.constexpr,
+) -> tl.tensor:
+    """The product of `a` and operand number RIGHT over a `span` of k, from the two accumulators of its planes."""
+    _, row, column = place
+    m, n, k = sizes
+    a_peaks = load_vector(context.peaks[0], row, m, cfg.m)
+    b_peaks = load_vector(context.peaks[RIGHT], column, n, cfg.n)
+    if is_spoilt(high, low, a_peaks, b_peaks, k):  # rare: start again in TF32, which has float32's range
+        total = tl.zeros_like(high)
+        for depth in tl.range(span[0], span[1], 16, num_stages=1):
+            left = load_strided(context.unsplit[0], (0, row, depth), (m, k), cfg.m, 16)
+            right = load_strided(context.unsplit[RIGHT], (0, column, depth), (n, k), cfg.n, 16)
+            total = tl.fma(tl.dot(left, right.T, input_precision="tf32x3"), 1.0, total)
+    else:
+        total = join(high, low, a_peaks, b_peaks)
+    return total

@@ -87,12 +87,15 @@ def _forward_tile(args: tl.tuple, context: tl.tuple, place: tl.tuple, sizes: tl.
     operands, outputs, biases, dropout = args
     _, row, column = place
     WIDTH: tl.constexpr = cfg.n // cfg.parts
-    if not cfg.flatten:  # they arrive during the product; a flattened loop would keep a copy for every stage
+    # The biases arrive during the product, unless a flattened loop would keep a copy for every stage or planes need
+    # the registers.
+    EARLY: tl.constexpr = not (cfg.flatten or cfg.split)
+    if EARLY:
         bias, gate_bias = _load_biases(biases, column, sizes[1], cfg)
     mains, gates = multiply(operands, context, place, sizes, cfg)
     if dropout.seed is not None:
         stream = open_stream(dropout, 0)
-    if cfg.flatten:
+    if not EARLY:
         bias, gate_bias = _load_biases(biases, column, sizes[1], cfg)
     if biases.main is not None:
         mains += bias[None, :].to(tl.float32)

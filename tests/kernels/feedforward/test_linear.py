@@ -1,3 +1,5 @@
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 import torch
@@ -23,7 +25,7 @@ def inputs_of(tokens, width, out):
 
 @pytest.mark.parametrize(
     ("sizes", "layout"),
-    [((1, 1, 1), "plain"), ((131, 70, 9), "flipped"), ((3, 4100, 5), "half"), ((9, 20, 130), "spaced")],
+    [((1, 1, 1), "plain"), ((131, 70, 9), "flipped"), ((3, 16400, 5), "half"), ((9, 20, 130), "spaced")],
 )
 def test_float32_accuracy(sizes, layout):
     check(ff.linear, plain, KERNELS, **{name: relaid(x, layout) for name, x in inputs_of(*sizes).items()})
@@ -41,11 +43,15 @@ def test_a_long_weight_gradient_is_summed_in_pieces():
     assert launches[-1].programs > 1
 
 
+def assert_accurate_sums(result, a, b):
+    """Every element of `a @ b.T` is judged by the size of its own terms."""
+    a, b = a.detach().double(), b.detach().double()
+    assert ((result - a @ b.T).abs() <= 2**-21 * (a.abs() @ b.abs().T)).all()
+
+
 def assert_each_sum_is_accurate(x, w):
-    """Every result is judged by the size of its own terms."""
     with on_kernels(*KERNELS):
-        out = ff.linear(x, w)
-    assert ((out - x.double() @ w.double().T).abs() <= 2**-21 * (x.double().abs() @ w.double().abs().T)).all()
+        assert_accurate_sums(ff.linear(x, w), x, w)
 
 
 def test_badly_scaled_and_zero_rows():
@@ -53,9 +59,54 @@ def test_badly_scaled_and_zero_rows():
     assert_each_sum_is_accurate(randn(6, 40) * scales, randn(6, 40) * scales.clamp(1e-5, 1e5))
 
 
-def test_badly_scaled_columns():
-    scales = torch.logspace(-4, 3, 40, device=DEVICE)
-    assert_each_sum_is_accurate(randn(6, 40) * scales, randn(6, 40) / scales)
+@pytest.mark.parametrize("layout", ["plain", "flipped"])
+@pytest.mark.parametrize("decades", [4, 6, 8, 15])
+def test_badly_scaled_columns(decades, layout):
+    scales = torch.logspace(-decades, decades, 40, device=DEVICE)
+    assert_each_sum_is_accurate(relaid(randn(6, 40) * scales, layout), randn(6, 40) / scales)
+
+
+@pytest.mark.parametrize("huge", [1e9, 1e12, 1e15, 1e30])
+@pytest.mark.parametrize("where", ["x", "upstream", "both", "one element"])
+def test_huge_values_that_meet_zeros_leave_the_weight_gradient_alone(where, huge):
+    x, w, upstream = randn(40, 9), weight(7, 9), torch.ones(40, 7, device=DEVICE)
+    if where in ("x", "both"):  # a token that the loss ignores
+        x[3], upstream[3] = huge, 0.0
+    if where in ("upstream", "both"):
+        x[38], upstream[38] = 0.0, huge
+    if where == "one element":
+        x[3, 2], upstream[3, 5] = huge, 0.0
+    with on_kernels(*KERNELS):
+        assert_accurate_sums(torch.autograd.grad(ff.linear(x, w), w, upstream)[0], upstream.T, x.T)
+
+
+def test_a_feed_forward_block_ignores_huge_padding_and_features():
+    inputs = dense_inputs(1100, 8, 16, torch.float32, gated=True)
+    with torch.no_grad():
+        inputs["x"][700::3] *= 1e13
+        inputs["x"][:, 2], inputs["w_in"][:, 2], inputs["w_gate"][:, 2] = 1e15, 0.0, 0.0
+    real = inputs["x"][:, :1].abs() < 1e3
+    gradients = []
+    for function, dtype in (ff.feed_forward, torch.float32), (textbook.feed_forward, torch.float64):
+        leaves = {name: x.detach().to(dtype).requires_grad_() for name, x in inputs.items()}
+        with on_kernels(*KERNELS) if function is ff.feed_forward else nullcontext():
+            out = function(**leaves, activation="silu") * real
+            gradients.append(torch.autograd.grad(out.square().sum(), list(leaves.values())))
+    for ours, exact in zip(*gradients, strict=True):
+        assert ((ours - exact).abs() <= 2**-19 * exact.abs().amax(0)).all()
+
+
+@pytest.mark.interpreter
+def test_harmless_tiny_values_and_zeros_cost_no_second_product():
+    from support.interpreter import count_dot_work
+
+    x, w = randn(6, 64).relu(), randn(6, 64)
+    with on_kernels(*KERNELS), count_dot_work() as usual:
+        ff.linear(x, w)
+    x[2], w[:, 7] = 0.0, 1e-30
+    with on_kernels(*KERNELS), count_dot_work() as work:
+        ff.linear(x, w)
+    assert work.total == usual.total
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
