@@ -6,36 +6,48 @@ Tensor cores wait while an epilogue runs, so half precision uses the fewest inst
 import triton
 import triton.language as tl
 
+from fusedformer.kernels.device import INTERPRETED
+
+DEAD = tl.constexpr(-1e4)  # here every activation and its slope are exactly 0, and float16 holds it
+_LEAST_GATE = tl.constexpr(2.0**-64)
+_HAS_ASSEMBLER = tl.constexpr(not INTERPRETED)
 _LOG2_E = tl.constexpr(1.4426950408889634)
 _TANH_LINEAR = tl.constexpr(1.5957691216057308)  # tanh-GELU is x * sigmoid(linear * x + cubic * x**3)
 _TANH_CUBIC = tl.constexpr(0.07135481627260025)
 
 
 @triton.jit
-def _normal_tail(t: tl.tensor, COARSE: tl.constexpr) -> tl.tensor:
+def _normal_tail(t: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     """P(Z > t) for t >= 0, from minimax fits of its logarithm that keep falling as t grows."""
-    if COARSE:  # GELU to 9e-5
+    if tl.bfloat16 == DTYPE:  # GELU to 9e-5
         slope = (-0.027645644 * t - 0.48822162) * t - 1.1409367
-    else:  # GELU to 7e-7
+    elif tl.float16 == DTYPE:  # to 7e-7
         slope = (((-0.00050288512 * t + 0.0073007541) * t - 0.052388192) * t - 0.4593681) * t - 1.1510702
+    else:  # to 2e-8
+        slope = ((-2.33494373e-6 * t + 3.37377507e-5) * t - 1.61293513e-4) * t - 1.91704342e-4
+        slope = (((slope * t + 0.00712686621) * t - 0.0525336139) * t - 0.459198281) * t - 1.15110604
     return tl.exp2(slope * t - 1.0)
 
 
 @triton.jit
-def _sigmoid(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    odds = tl.exp2(x * -_LOG2_E)
-    if tl.float32 == DTYPE:
-        result = 1.0 / (1.0 + odds)
+def _reciprocal(x: tl.tensor) -> tl.tensor:
+    """To one unit in the last place, in one instruction. A division takes six."""
+    if _HAS_ASSEMBLER:
+        result = tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [x], tl.float32, is_pure=True, pack=1)
     else:
-        root = tl.rsqrt(1.0 + odds)  # two instructions; a division takes six
-        result = root * root
+        result = 1.0 / x
     return result
 
 
 @triton.jit
+def _sigmoid(x: tl.tensor) -> tl.tensor:
+    return _reciprocal(1.0 + tl.exp2(x * -_LOG2_E))
+
+
+@triton.jit
 def activate(x: tl.tensor, NAME: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
-    if NAME == "gelu" and tl.float32 != DTYPE:
-        y = tl.maximum(x, 0.0) - tl.abs(x) * _normal_tail(tl.abs(x), tl.bfloat16 == DTYPE)
+    if NAME == "gelu":
+        y = tl.maximum(x, 0.0) - tl.abs(x) * _normal_tail(tl.abs(x), DTYPE)
     else:
         y, _ = activate_with_slope(x, NAME, DTYPE)
     return y
@@ -46,22 +58,32 @@ def activate_with_slope(x: tl.tensor, NAME: tl.constexpr, DTYPE: tl.constexpr) -
     if NAME == "relu":
         y, slope = tl.maximum(x, 0.0, propagate_nan=tl.PropagateNan.ALL), tl.where(x <= 0.0, 0.0, 1.0)
     elif NAME == "gelu":
-        if tl.float32 == DTYPE:
-            share = 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
-        else:
-            tail = _normal_tail(tl.abs(x), False)
-            share = tl.where(x > 0.0, 1.0 - tail, tail)
+        tail = _normal_tail(tl.abs(x), DTYPE)
+        share = tl.where(x > 0.0, 1.0 - tail, tail)
         density = tl.exp2(x * x * (-0.5 * _LOG2_E) - 1.3257480647361592)
         y, slope = x * share, share + x * density
     elif NAME == "gelu_tanh":
         inner = x * (_TANH_LINEAR + _TANH_CUBIC * (x * x))
-        share = _sigmoid(inner, DTYPE)
-        rest = _sigmoid(-inner, DTYPE) if tl.float32 == DTYPE else 1.0 - share  # the difference cancels
+        share = _sigmoid(inner)
+        rest = _sigmoid(-inner) if tl.float32 == DTYPE else 1.0 - share  # the difference cancels
         y = x * share
         slope = share + y * rest * (_TANH_LINEAR + 3 * _TANH_CUBIC * (x * x))
     else:
         tl.static_assert(NAME == "silu")
-        share = _sigmoid(x, DTYPE)
+        share = _sigmoid(x)
         y = x * share
         slope = share + y * (1.0 - share)
     return y, slope
+
+
+@triton.jit
+def away_from_zero(gate: tl.tensor) -> tl.tensor:
+    """A gate of exactly 0 would erase the other factor from the hidden layer."""
+    return tl.where(tl.abs(gate) < _LEAST_GATE, _LEAST_GATE, gate)
+
+
+@triton.jit
+def silu_with_relative_slope(gate: tl.tensor) -> tuple:
+    """SiLU, and its slope divided by it. The gate must be `away_from_zero`."""
+    share = _sigmoid(gate)
+    return gate * share, _reciprocal(gate) + (1.0 - share)

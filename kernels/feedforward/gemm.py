@@ -37,6 +37,14 @@ class Groups(NamedTuple):
 UNGROUPED = Groups(None, None, "")
 
 
+class Activation(NamedTuple):
+    name: str
+    keeps_hidden: bool = False  # the backward is given the hidden layer, and does not rebuild it
+
+
+NO_ACTIVATION = Activation("")
+
+
 class Context(NamedTuple):
     """What the main loop needs beside its operands."""
 
@@ -55,6 +63,7 @@ class Settings(NamedTuple):
     parts: int
     ahead: int
     prefetch: bool
+    sum_by_dot: bool
     band: int
     resident: bool
     flatten: bool
@@ -67,6 +76,7 @@ class Settings(NamedTuple):
     split: bool
     precision: str
     activation: str
+    keeps_hidden: bool
     dtype: Any  # of the results
 
 
@@ -120,7 +130,7 @@ def launch_gemm(
     operands: tuple[Tensor, Tensor | None, Tensor | None],
     outputs: tuple[Tensor | None, ...],
     extras: tuple[Any, ...],
-    activation: str = "",
+    activation: Activation = NO_ACTIVATION,
     groups: Groups = UNGROUPED,
     bounds: Tensor | None = None,
 ) -> None:
@@ -132,21 +142,22 @@ def launch_gemm(
     a, b, gate = operands
     m, k = a.shape
     n = k if b is None else b.shape[-2]
-    peaks, unsplit = (), ()
-    if work.operands == "split" and tile.fused:
-        given = [operand for operand in operands if operand is not None]
-        (planes, peaks), unsplit = zip(*map(split, given), strict=True), tuple(map(strided, given))
-        a, b, gate = (*planes, None)[:3]
+    splits = work.operands == "split" and tile.fused
+    unsplit = [operand for operand in operands if splits and operand is not None]
+    planes, peaks = zip(*map(split, unsplit), strict=True) if splits else ((), ())
+    if splits:
+        a, b, gate = planes[0], planes[1], None if gate is None else planes[2]
     tma_store = tile.tma_store and all(out is None or (out.stride(-1) == 1 and is_aligned(out)) for out in outputs)
     tma_load, resident = tile.tma_load and tile.fused, tile.resident > 0
     settings = Settings(
-        *(tile.m, tile.n, tile.k, tile.parts, tile.ahead, tile.prefetch and not INTERPRETED),
+        *(tile.m, tile.n, tile.k, tile.parts, tile.ahead, tile.prefetch and not INTERPRETED, tile.sum_by_dot),
         *(tile.band, resident, tile.flatten, tile.fused),
         *(tma_load, tma_store),
         *(tma_load and _is_flipped(a), tma_load and _is_flipped(b), tma_load and _is_flipped(gate)),
-        split=bool(peaks),
+        split=splits,
         precision="tf32x3" if work.operands == "float32" and not tf32_allowed() else "tf32",
-        activation=activation,
+        activation=activation.name,
+        keeps_hidden=activation.keeps_hidden,
         dtype=_DTYPES[operands[0].dtype],
     )
     rows_in_use = None if groups.starts is None else groups.starts[-1:]
@@ -161,7 +172,7 @@ def launch_gemm(
         _operand(gate, tma_load, tile.n, tile.k),
         *[_operand(out, tma_store, tile.m, tile.n // tile.parts) for out in outputs],
         *extras,
-        Context(peaks, unsplit, groups.owners, rows_in_use, bounds, matrices),
+        Context(peaks, tuple(map(strided, unsplit)), groups.owners, rows_in_use, bounds, matrices),
         *(m, n, k, constants(settings)),
         warps=tile.warps,
         stages=tile.stages,
@@ -203,9 +214,11 @@ def _addresses(source: tl.tuple, place: tl.tuple, limits: tl.tuple, R: tl.conste
 
 
 @triton.jit
-def load_strided(source: tl.tuple, place: tl.tuple, limits: tl.tuple, R: tl.constexpr, C: tl.constexpr) -> tl.tensor:
+def load_strided(
+    source: tl.tuple, place: tl.tuple, limits: tl.tuple, R: tl.constexpr, C: tl.constexpr, OUTSIDE: tl.constexpr = 0.0
+) -> tl.tensor:
     addresses, inside = _addresses(source, place, limits, R, C)
-    return tl.load(addresses, inside, 0.0)
+    return tl.load(addresses, inside, OUTSIDE)
 
 
 @triton.jit

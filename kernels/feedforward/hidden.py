@@ -1,4 +1,15 @@
-"""The hidden layer: the first product with its activation, and the matching product of the backward."""
+"""The hidden layer: the first product with its activation, and the matching product of the backward.
+
+What the forward saves, beside the hidden layer if that is kept:
+
+                    keeps_hidden    main                gate
+    any             no              pre-activation      pre-activation
+    ReLU            yes             -                   -
+    SwiGLU          yes             -                   pre-activation
+    others, ungated yes             slope               -
+
+Dropout sets what goes into the activation to DEAD before it is saved, so the backward draws no random bits.
+"""
 
 from typing import NamedTuple
 
@@ -10,8 +21,15 @@ from torch import Tensor
 from fusedformer.kernels.arguments import ceil_div
 from fusedformer.kernels.device import kernel_target
 from fusedformer.kernels.dropout import keep_tile, open_stream
-from fusedformer.kernels.feedforward.activations import activate, activate_with_slope
+from fusedformer.kernels.feedforward.activations import (
+    DEAD,
+    activate,
+    activate_with_slope,
+    away_from_zero,
+    silu_with_relative_slope,
+)
 from fusedformer.kernels.feedforward.gemm import (
+    Activation,
     Groups,
     describe,
     launch_gemm,
@@ -25,9 +43,11 @@ from fusedformer.kernels.feedforward.gemm import (
     sweep,
 )
 from fusedformer.kernels.feedforward.product import cublas
+from fusedformer.kernels.feedforward.routing import add_row_shares
 from fusedformer.kernels.feedforward.tiles import choose
 from fusedformer.kernels.opaque import opaque
 from fusedformer.kernels.seed import Dropout
+from fusedformer.kernels.shares import add_shares
 
 
 class Pair(NamedTuple):
@@ -40,21 +60,30 @@ class Pair(NamedTuple):
 NEITHER = Pair(None, None)
 
 
-@opaque("hidden", "pre")
+@opaque("hidden", "saved")
 def feed_forward_hidden(
-    x: Tensor, weights: Pair, biases: Pair, activation: str, dropout: Dropout, groups: Groups, hidden: Tensor, pre: Pair
+    x: Tensor,
+    weights: Pair,
+    biases: Pair,
+    activation: Activation,
+    dropout: Dropout,
+    groups: Groups,
+    hidden: Tensor,
+    saved: Pair,
 ) -> None:
-    """Fill `hidden` [tokens, hidden] and, for a backward, the pre-activations."""
-    step, gated = "forward" if pre.main is None else "saving", weights.gate is not None
-    work = describe(step, len(x), (x, *weights, hidden), groups, gated, dropout.seed is not None)
+    """Fill `hidden` [tokens, hidden] and what is `saved` for a backward."""
+    step = "forward" if saved.main is None and saved.gate is None else "saving"
+    work = describe(step, len(x), (x, *weights, hidden), groups, weights.gate is not None, dropout.seed is not None)
     tile = choose(kernel_target(x), work)
     operands = (x, *weights)
-    if not tile.fused:
+    if not tile.fused:  # the epilogue works in place: each element is stored by a value that depends on its load
         assert weights.main is not None
-        main = cublas(x, weights.main, biases.main, hidden if pre.main is None else pre.main)
-        gate = None if weights.gate is None else cublas(x, weights.gate, biases.gate, pre.gate)
-        operands, biases, pre = (main, None, gate), NEITHER, NEITHER
-    launch_gemm(hidden_forward, work, tile, operands, (hidden, *pre), (biases, dropout), activation, groups)
+        main = cublas(x, weights.main, biases.main, hidden if saved.main is None else saved.main)
+        gate = None if weights.gate is None else cublas(x, weights.gate, biases.gate, saved.gate)
+        operands, biases = (main, None, gate), NEITHER
+        if dropout.seed is None and not activation.keeps_hidden:
+            saved = NEITHER  # already as the backward wants it
+    launch_gemm(hidden_forward, work, tile, operands, (hidden, *saved), (biases, dropout), activation, groups)
 
 
 @triton.jit(do_not_specialize=["m"])
@@ -63,8 +92,8 @@ def hidden_forward(
     w_in: tl.tuple,
     w_gate: tl.tuple,
     hidden: tl.tuple,
-    pre: tl.tuple,
-    pre_gate: tl.tuple,
+    saved: tl.tuple,
+    saved_gate: tl.tuple,
     biases: tl.tuple,
     dropout: tl.tuple,
     context: tl.tuple,
@@ -73,7 +102,7 @@ def hidden_forward(
     k: tl.tensor,
     cfg: tl.constexpr,
 ) -> None:
-    args = (x, w_in, w_gate), (hidden, pre, pre_gate), biases, dropout
+    args = (x, w_in, w_gate), (hidden, saved, saved_gate), biases, dropout
     sweep(_forward_tile, args, context, (m, n, k), cfg)
 
 
@@ -104,58 +133,71 @@ def _forward_tile(args: tl.tuple, context: tl.tuple, place: tl.tuple, sizes: tl.
     for part in tl.static_range(cfg.parts):
         at = (0, row, column + part * WIDTH)
         main = part_of(mains, part, cfg.parts)
-        store(outputs[1], at, sizes, main, cfg)
-        if operands[2] is None:
-            hidden = activate(main, cfg.activation, cfg.dtype)
-        else:
-            gate = part_of(gates, part, cfg.parts)
-            store(outputs[2], at, sizes, gate, cfg)
-            hidden = activate(gate, cfg.activation, cfg.dtype) * main
+        pre = main if operands[2] is None else part_of(gates, part, cfg.parts)
         if dropout.seed is not None:
-            hidden = tl.where(keep_tile(stream, row, at[2], cfg.m, WIDTH, False), hidden * dropout.gain, 0.0)
-        store(outputs[0], at, sizes, hidden, cfg)
+            pre = tl.where(keep_tile(stream, row, at[2], cfg.m, WIDTH, False), pre, DEAD)
+        if operands[2] is not None:
+            if cfg.keeps_hidden:
+                pre = away_from_zero(pre)
+            store(outputs[1], at, sizes, main, cfg)
+            store(outputs[2], at, sizes, pre, cfg)
+            hidden = activate(pre, cfg.activation, cfg.dtype) * main
+        elif cfg.keeps_hidden:
+            hidden, slope = activate_with_slope(pre, cfg.activation, cfg.dtype)
+            store(outputs[1], at, sizes, slope, cfg)
+        else:
+            store(outputs[1], at, sizes, pre, cfg)
+            hidden = activate(pre, cfg.activation, cfg.dtype)
+        store(outputs[0], at, sizes, hidden if dropout.seed is None else hidden * dropout.gain, cfg)
 
 
-@opaque("hidden", "d_pre", "d_biases", "d_row_weights")
+@opaque("hidden", "d_pre", "d_biases", "d_weights")
 def feed_forward_hidden_backward(
     d_out: Tensor,
     w_out: Tensor,
-    pre: Pair,
-    row_weights: Tensor | None,
-    activation: str,
-    dropout: Dropout,
+    saved: Pair,
+    activation: Activation,
+    gain: float | None,
     groups: Groups,
+    row_weights: Tensor | None,
+    rows: Tensor | None,
     hidden: Tensor | None,
     d_pre: Pair,
     d_biases: Pair,
-    d_row_weights: Tensor | None,
+    d_weights: Tensor | None,
 ) -> None:
     """From the output's gradient, fill what is wanted: the hidden layer again, and the gradients at its input.
 
-    `row_weights` [tokens] scale the hidden layer's rows, as a router's do.
+    Where the forward saved no `main`, the hidden layer stands in its place. `gain` is dropout's. `row_weights`,
+    which scale the hidden layer's rows, and `rows` are a router's, and `d_weights` is its gradient.
     """
-    assert pre.main is not None
-    tokens, width = pre.main.shape
+    assert saved.main is not None
+    tokens, width = saved.main.shape
     operands = (d_out, w_out.mT, None)
-    work = describe("backward", tokens, (*operands, pre.main), groups, pre.gate is not None, dropout.seed is not None)
+    work = describe("backward", tokens, (*operands, saved.main), groups, saved.gate is not None)
     tile = choose(kernel_target(d_out), work)
     # Each tile writes its own sums, and they are added in a fixed order.
-    down, across = (ceil_div(tokens, tile.m), width), (ceil_div(width, tile.n), tokens)
-    wanted = [(d_biases.main, down), (d_biases.gate, down), (d_row_weights, across)]
-    sums = tuple(None if total is None else d_out.new_empty(shape, dtype=torch.float32) for total, shape in wanted)
+    bias_shares = row_shares = None
+    if d_biases.main is not None or d_biases.gate is not None:
+        bias_shares = d_out.new_empty((2, ceil_div(tokens, tile.m), width), dtype=torch.float32)
+    if d_weights is not None:
+        row_shares = d_out.new_empty((ceil_div(width, tile.n), tokens), dtype=torch.float32)
+    sums = [None if bias_shares is None or d is None else bias_shares[i] for i, d in enumerate(d_biases)]
     launch_gemm(
         hidden_backward,
         work,
         tile,
         operands if tile.fused else (cublas(d_out, w_out.mT), None, None),
         (hidden, *d_pre),
-        ((strided(pre.main), strided(pre.gate)), row_weights, sums, dropout),
+        ((strided(saved.main), strided(saved.gate)), row_weights, (*sums, row_shares), gain),
         activation,
         groups,
     )
-    for (total, _), partial in zip(wanted, sums, strict=True):
-        if total is not None and partial is not None:
-            total.copy_(partial.sum(0))
+    if bias_shares is not None:
+        add_shares(bias_shares, tuple(d_biases))
+    if row_shares is not None:
+        assert rows is not None and d_weights is not None
+        add_row_shares(row_shares, rows, d_weights)
 
 
 @triton.jit(do_not_specialize=["m"])
@@ -166,27 +208,27 @@ def hidden_backward(
     hidden: tl.tuple,
     d_main: tl.tuple,
     d_gate: tl.tuple,
-    pre: tl.tuple,
+    saved: tl.tuple,
     row_weights: tl.tensor,
     sums: tl.tuple,
-    dropout: tl.tuple,
+    gain: tl.tensor,
     context: tl.tuple,
     m: tl.tensor,
     n: tl.tensor,
     k: tl.tensor,
     cfg: tl.constexpr,
 ) -> None:
-    args = (d_out, w_out, no_gate), (hidden, d_main, d_gate), pre, row_weights, sums, dropout
+    args = (d_out, w_out, no_gate), (hidden, d_main, d_gate), saved, row_weights, sums, gain
     sweep(_backward_tile, args, context, (m, n, k), cfg)
 
 
 @triton.jit
-def _load_part(pre: tl.tuple, place: tl.tuple, sizes: tl.tuple, PART: tl.constexpr, cfg: tl.constexpr) -> tuple:
+def _load_part(saved: tl.tuple, place: tl.tuple, sizes: tl.tuple, PART: tl.constexpr, cfg: tl.constexpr) -> tuple:
     WIDTH: tl.constexpr = cfg.n // cfg.parts
     at = (0, place[1], place[2] + PART * WIDTH)
-    tiles: tl.tuple = (load_strided(pre[0], at, sizes, cfg.m, WIDTH),)
-    if pre[1] is not None:
-        tiles = tiles + (load_strided(pre[1], at, sizes, cfg.m, WIDTH),)
+    tiles: tl.tuple = (load_strided(saved[0], at, sizes, cfg.m, WIDTH),)
+    if saved[1] is not None:  # past the edges, a gate that is divided by must not put NaN into the biases' sums
+        tiles = tiles + (load_strided(saved[1], at, sizes, cfg.m, WIDTH, 1.0 if cfg.keeps_hidden else 0.0),)
     return tiles
 
 
@@ -197,55 +239,69 @@ def _laid_out_like(tile: tl.tensor, other: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _store_column_sums(sums: tl.tensor, place: tl.tuple, n: tl.tensor, tile: tl.tensor) -> None:
+def _store_column_sums(sums: tl.tensor, place: tl.tuple, n: tl.tensor, tile: tl.tensor, cfg: tl.constexpr) -> None:
     if sums is not None:
         columns = place[2] + tl.arange(0, tile.shape[1])
-        tl.store(sums + tl.cast(place[1] // tile.shape[0], tl.int64) * n + columns, tl.sum(tile, 0), columns < n)
+        first = sums + tl.cast(place[1] // cfg.m, tl.int64) * n
+        if cfg.sum_by_dot:  # each of the 16 rows holds the sums
+            total, rows = tl.dot(tl.full((16, cfg.m), 1.0, cfg.dtype), tile.to(cfg.dtype)), tl.arange(0, 16)[:, None]
+            tl.store(first + rows * n + columns[None, :], total, (rows == 0) & (columns < n)[None, :])
+        else:
+            tl.store(first + columns, tl.sum(tile, 0), columns < n)
+
+
+@triton.jit
+def _slopes(saved: tl.tuple, like: tl.tensor, cfg: tl.constexpr) -> tuple:
+    """The hidden layer, and its slopes along `main` and along the gate. What is absent or kept means nothing."""
+    main = _laid_out_like(saved[0], like)
+    hidden, main_slope, gate_slope = main, main, main
+    if len(saved) == 1:
+        if cfg.activation == "relu" or not cfg.keeps_hidden:  # ReLU's result has the same slope as its argument
+            hidden, main_slope = activate_with_slope(main, cfg.activation, cfg.dtype)
+    else:
+        gate = _laid_out_like(saved[1], like)
+        if cfg.keeps_hidden:
+            main_slope, gate_slope = silu_with_relative_slope(gate)
+        else:
+            main_slope, gate_slope = activate_with_slope(gate, cfg.activation, cfg.dtype)
+        hidden, gate_slope = main_slope * main, gate_slope * main
+    return hidden, main_slope, gate_slope
 
 
 @triton.jit
 def _backward_tile(args: tl.tuple, context: tl.tuple, place: tl.tuple, sizes: tl.tuple, cfg: tl.constexpr) -> None:
-    operands, outputs, pre, row_weights, sums, dropout = args
+    operands, outputs, saved, row_weights, sums, gain = args
     row, column, m, n = place[1], place[2], sizes[0], sizes[1]
     WIDTH: tl.constexpr = cfg.n // cfg.parts
-    saved: tl.tuple = ()
+    loaded: tl.tuple = ()
     for part in tl.static_range(cfg.ahead):  # these arrive during the product
-        saved = saved + (_load_part(pre, place, sizes, part, cfg),)
+        loaded = loaded + (_load_part(saved, place, sizes, part, cfg),)
     weight = load_vector(row_weights, row, m, cfg.m)[:, None]
     if cfg.prefetch:
-        prefetch(pre[0], place, sizes, cfg)
-        prefetch(pre[1], place, sizes, cfg)
+        prefetch(saved[0], place, sizes, cfg)
+        prefetch(saved[1], place, sizes, cfg)
     d_hiddens = multiply(operands, context, place, sizes, cfg)[0]
-    if dropout.seed is not None:
-        stream = open_stream(dropout, 0)
     d_weight = tl.zeros((cfg.m,), tl.float32)
     for part in tl.static_range(cfg.parts):
         at = (0, row, column + part * WIDTH)
         if part + cfg.ahead < cfg.parts:
-            saved = saved + (_load_part(pre, place, sizes, part + cfg.ahead, cfg),)
+            loaded = loaded + (_load_part(saved, place, sizes, part + cfg.ahead, cfg),)
         d_hidden = part_of(d_hiddens, part, cfg.parts)
-        main = _laid_out_like(saved[part][0], d_hidden)
-        if pre[1] is None:
-            hidden, main_slope = activate_with_slope(main, cfg.activation, cfg.dtype)
-        else:
-            main_slope, gate_slope = activate_with_slope(
-                _laid_out_like(saved[part][1], d_hidden), cfg.activation, cfg.dtype
-            )
-            hidden = main_slope * main
-        if dropout.seed is not None:
-            kept = tl.where(keep_tile(stream, row, at[2], cfg.m, WIDTH, False), dropout.gain, 0.0)
-            hidden, d_hidden = hidden * kept, d_hidden * kept
+        hidden, main_slope, gate_slope = _slopes(loaded[part], d_hidden, cfg)
         if row_weights is not None:
             d_weight += tl.sum(d_hidden * hidden, 1)
             hidden, d_hidden = hidden * weight, d_hidden * weight
+        d_scaled = d_hidden
+        if gain is not None:
+            hidden, d_scaled = hidden * gain, d_hidden * gain
         store(outputs[0], at, sizes, hidden, cfg)
-        d_main = d_hidden * main_slope
+        d_main = d_scaled * main_slope
         store(outputs[1], at, sizes, d_main, cfg)
-        _store_column_sums(sums[0], at, n, d_main)
-        if pre[1] is not None:
-            d_gate = d_hidden * main * gate_slope
+        _store_column_sums(sums[0], at, n, d_main, cfg)
+        if saved[1] is not None:
+            d_gate = (d_hidden if cfg.keeps_hidden else d_scaled) * gate_slope  # a kept hidden layer holds the gain
             store(outputs[2], at, sizes, d_gate, cfg)
-            _store_column_sums(sums[1], at, n, d_gate)
+            _store_column_sums(sums[1], at, n, d_gate, cfg)
     if sums[2] is not None:
         rows = row + tl.arange(0, cfg.m)
         tl.store(sums[2] + tl.cast(column // cfg.n, tl.int64) * m + rows, d_weight, rows < m)

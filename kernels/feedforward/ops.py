@@ -7,10 +7,11 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from fusedformer.kernels.arguments import contiguous, distinct, needs_grad
-from fusedformer.kernels.feedforward.gemm import UNGROUPED, Groups
+from fusedformer.kernels.feedforward.gemm import UNGROUPED, Activation, Groups
 from fusedformer.kernels.feedforward.hidden import NEITHER, Pair, feed_forward_hidden, feed_forward_hidden_backward
 from fusedformer.kernels.feedforward.product import feed_forward_product, feed_forward_weight_gradient
 from fusedformer.kernels.feedforward.routing import Routes, experts_combine, experts_gather, plan_routes
+from fusedformer.kernels.feedforward.tiles import keeps_hidden
 from fusedformer.kernels.seed import Dropout, new_dropout
 
 Gradients = tuple[Tensor | None, ...]
@@ -38,13 +39,15 @@ def _weight_gradient(d_y: Any, x: Any, weight: Any, wanted: bool, groups: Groups
 
 
 def _hidden(
-    x: Tensor, weights: Pair, biases: Pair, activation: str, dropout: Dropout, groups: Groups, save: bool
+    x: Tensor, weights: Pair, biases: Pair, activation: Activation, dropout: Dropout, groups: Groups, save: bool
 ) -> tuple[Tensor, Pair]:
+    """The hidden layer, and what the backward's kernel reads."""
     assert weights.main is not None
-    hidden = x.new_empty((x.shape[0], weights.main.shape[-2]))
-    pre = Pair(_like(hidden, save), _like(hidden, save and weights.gate is not None))
-    feed_forward_hidden(x, weights, biases, activation, dropout, groups, hidden, pre)
-    return hidden, pre
+    hidden, gated = x.new_empty((x.shape[0], weights.main.shape[-2])), weights.gate is not None
+    reads_hidden = activation.keeps_hidden and (gated or activation.name == "relu")
+    saved = Pair(_like(hidden, save and not reads_hidden), _like(hidden, save and gated))
+    feed_forward_hidden(x, weights, biases, activation, dropout, groups, hidden, saved)
+    return hidden, Pair(hidden, saved.gate) if reads_hidden else saved
 
 
 class Linear(torch.autograd.Function):
@@ -86,24 +89,28 @@ class FeedForward(torch.autograd.Function):
         dropout_p: float,
     ) -> Tensor:
         dropout = new_dropout(dropout_p, x.device)
-        hidden, pre = _hidden(x, Pair(w_in, w_gate), Pair(b_in, b_gate), activation, dropout, UNGROUPED, save=True)
+        kind = Activation(activation, keeps_hidden(x.device, x.dtype, activation, w_gate is not None))
+        hidden, saved = _hidden(x, Pair(w_in, w_gate), Pair(b_in, b_gate), kind, dropout, UNGROUPED, save=True)
         want_weights = ctx.needs_input_grad[1] or ctx.needs_input_grad[3]
-        ctx.save_for_backward(x if want_weights else None, w_in, w_gate, w_out, *pre, dropout.seed)
-        ctx.activation, ctx.threshold, ctx.gain = activation, dropout.threshold, dropout.gain
+        kept = hidden if kind.keeps_hidden and ctx.needs_input_grad[5] and hidden is not saved.main else None
+        ctx.save_for_backward(x if want_weights else None, w_in, w_gate, w_out, *saved, kept)
+        ctx.activation, ctx.gain = kind, None if dropout.seed is None else dropout.gain
         return _product(hidden, w_out, b_out)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, d_out: Tensor) -> Gradients:
-        x, w_in, w_gate, w_out, pre, pre_gate, seed = ctx.saved_tensors
+        x, w_in, w_gate, w_out, main, gate, kept = ctx.saved_tensors
         want_x, want_w_in, want_b_in, want_w_gate, want_b_gate, want_w_out, want_b_out, _, _ = ctx.needs_input_grad
-        d_out, dropout = d_out.contiguous(), Dropout(seed, ctx.threshold, ctx.gain)
-        hidden = _like(pre, want_w_out)
-        d_pre = Pair(_like(pre, want_x or want_w_in), _like(pre_gate, want_x or want_w_gate))
-        d_biases = Pair(*[pre.new_empty(pre.shape[1]) if want else None for want in (want_b_in, want_b_gate)])
+        d_out, saved, kind = d_out.contiguous(), Pair(main, gate), ctx.activation
+        hidden = _like(main, want_w_out and not kind.keeps_hidden)
+        d_pre = Pair(_like(main, want_x or want_w_in), _like(gate, want_x or want_w_gate))
+        d_biases = Pair(*[main.new_empty(main.shape[1]) if want else None for want in (want_b_in, want_b_gate)])
         feed_forward_hidden_backward(
-            d_out, w_out, Pair(pre, pre_gate), None, ctx.activation, dropout, UNGROUPED, hidden, d_pre, d_biases, None
+            d_out, w_out, saved, kind, ctx.gain, UNGROUPED, None, None, hidden, d_pre, d_biases, None
         )
+        if kind.keeps_hidden:
+            hidden = main if kept is None else kept
         d_w_out = _weight_gradient(d_out, hidden, w_out, want_w_out)
         del hidden
         d_x = None
@@ -132,8 +139,8 @@ def feed_forward(
     if needs_grad(x, w_in, b_in, w_gate, b_gate):
         parameters = _distinct(w_in, b_in, w_gate, b_gate, w_out, contiguous(b_out))
         return FeedForward.apply(x, *parameters, activation, dropout_p)
-    dropout = new_dropout(dropout_p, x.device)
-    hidden, _ = _hidden(x, Pair(w_in, w_gate), Pair(b_in, b_gate), activation, dropout, UNGROUPED, save=False)
+    dropout, kind = new_dropout(dropout_p, x.device), Activation(activation)
+    hidden, _ = _hidden(x, Pair(w_in, w_gate), Pair(b_in, b_gate), kind, dropout, UNGROUPED, save=False)
     return linear(hidden, w_out, b_out)
 
 
@@ -153,7 +160,7 @@ def _mixture(
     x: Tensor, routes: Routes, weights: Pair, w_out: Tensor, activation: str, save: bool
 ) -> tuple[Tensor, Pair]:
     dropout = new_dropout(0.0, x.device)
-    hidden, pre = _hidden(_sorted(x, routes), weights, NEITHER, activation, dropout, routes.groups, save)
+    hidden, pre = _hidden(_sorted(x, routes), weights, NEITHER, Activation(activation), dropout, routes.groups, save)
     return _combined(_product(hidden, w_out, None, routes.groups), None, routes.rows, routes.row_weights), pre
 
 
@@ -183,11 +190,12 @@ class Experts(torch.autograd.Function):
         want_x, _, want_weights, want_w_in, want_w_gate, want_w_out, _ = ctx.needs_input_grad
         groups = Groups(starts, owners, ctx.size)
         routes = Routes(groups, slots, row_weights, rows)
-        d_y, hidden, d_rows = _sorted(d_out, routes), _like(pre, want_w_out), _like(row_weights, want_weights)
+        d_y, hidden = _sorted(d_out, routes), _like(pre, want_w_out)
+        d_weights = torch.empty_like(rows, dtype=ctx.weights_dtype) if want_weights else None
         d_pre = Pair(_like(pre, want_x or want_w_in), _like(pre_gate, want_x or want_w_gate))
-        saved, dropout = Pair(pre, pre_gate), new_dropout(0.0, x.device)
+        saved, kind = Pair(pre, pre_gate), Activation(ctx.activation)
         feed_forward_hidden_backward(
-            d_y, w_out, saved, row_weights, ctx.activation, dropout, groups, hidden, d_pre, NEITHER, d_rows
+            d_y, w_out, saved, kind, None, groups, row_weights, rows, hidden, d_pre, NEITHER, d_weights
         )
         d_w_out = _weight_gradient(d_y, hidden, w_out, want_w_out, groups)
         del d_y, hidden
@@ -199,7 +207,6 @@ class Experts(torch.autograd.Function):
         x = _sorted(x, routes) if want_w_in or want_w_gate else None
         d_w_in = _weight_gradient(d_pre.main, x, w_in, want_w_in, groups)
         d_w_gate = _weight_gradient(d_pre.gate, x, w_gate, want_w_gate, groups)
-        d_weights = None if d_rows is None else torch.where(rows >= 0, d_rows[rows], 0.0).to(ctx.weights_dtype)
         return d_x, None, d_weights, d_w_in, d_w_gate, d_w_out, None
 
 

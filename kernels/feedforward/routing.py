@@ -166,3 +166,27 @@ def combine_rows(
             values *= tl.load(row_weights + row, row >= 0, 0.0)
         total += values
     tl.store(out + token * width + columns, total.to(out.dtype.element_ty), columns < width)
+
+
+def add_row_shares(shares: Tensor, rows: Tensor, out: Tensor) -> None:
+    """Set each slot of `out` to the sum of its sorted row's column of `shares` [count, sorted rows], or to 0."""
+    slots = rows.numel()
+    launch(sum_row_shares, ceil_div(slots, 128), out.device, shares, rows, out, slots, *shares.shape, 128)
+
+
+@triton.jit(do_not_specialize=["slots"])
+def sum_row_shares(
+    shares: tl.tensor,
+    rows: tl.tensor,
+    out: tl.tensor,
+    slots: tl.tensor,
+    count: tl.tensor,
+    capacity: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
+    slot = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    row = tl.load(rows + slot, slot < slots, -1)
+    total = tl.zeros((BLOCK,), tl.float32)
+    for share in range(count):
+        total += tl.load(shares + tl.cast(share, tl.int64) * capacity + row, row >= 0, 0.0)
+    tl.store(out + slot, total.to(out.dtype.element_ty), slot < slots)

@@ -3,7 +3,9 @@
 import functools
 from typing import NamedTuple
 
-from fusedformer.kernels.device import Target
+import torch
+
+from fusedformer.kernels.device import Target, target
 from fusedformer.kernels.tuned import tuned
 
 
@@ -17,8 +19,9 @@ class Tile(NamedTuple):
     resident: int = 0  # blocks for each processor that loop over the tiles; 0 for one block a tile
     flatten: bool = False  # a resident block loads its next tile during the epilogue
     parts: int = 1  # the epilogue takes the columns in this many pieces
-    ahead: int = 0  # pieces of the pre-activation that the backward loads before it needs them; at most `parts`
-    prefetch: bool = False  # the backward asks L2 for its pre-activation before the product
+    ahead: int = 0  # pieces of what was saved that the backward loads before it needs them; at most `parts`
+    prefetch: bool = False  # the backward asks L2 for what was saved before the product
+    sum_by_dot: bool = False  # half precision: the biases' gradients are summed by a product with ones
     band: int = 8  # rows of tiles that are walked together, to share operands in L2
     tma_load: bool = False
     tma_store: bool = False
@@ -28,7 +31,7 @@ class Tile(NamedTuple):
 class Work(NamedTuple):
     """What a tile is chosen by."""
 
-    step: str  # "forward", "saving" (a forward that keeps the pre-activation), "backward", "product" or "gradient"
+    step: str  # "forward", "saving" (a forward that writes more to keep), "backward", "product" or "gradient"
     operands: str  # "half", "split" (float32 as two float16 planes), "float32", or "unaligned" half precision
     size: str  # see `size_class`
     gated: bool = False
@@ -44,6 +47,20 @@ class Work(NamedTuple):
 EPILOGUE_ONLY = Tile(16, 128, 16, stages=1, band=1, fused=False)
 # Each expert's rows are padded to a multiple of this, which no tile of its size class may exceed.
 EXPERT_ROWS = {"tiny": 16, "small": 64, "large": 128}
+
+
+class Memory(NamedTuple):
+    slope: bool = False  # an ungated forward keeps the hidden layer and its slope: twice the bytes, and less to do
+
+
+@torch.compiler.assume_constant_result
+def keeps_hidden(device: torch.device, dtype: torch.dtype, activation: str, gated: bool) -> bool:
+    """Whether the backward is given the hidden layer. It is wherever that takes no more bytes than rebuilding it."""
+    if gated:  # the gate's gradient divides by the gate, which needs float32's range
+        return activation == "silu" and dtype == torch.bfloat16
+    gpu = target(device)
+    assert gpu is not None
+    return activation == "relu" or (dtype != torch.float32 and tuned(gpu, "feedforward.memory.half", Memory()).slope)
 
 
 def size_class(tokens: int) -> str:
@@ -84,7 +101,7 @@ def _default(gpu: Target, work: Work) -> Tile:
     if work.step == "backward":  # two blocks a processor: one's memory traffic runs under the other's product
         if work.experts:  # the routing weights' gradient leaves no registers for a larger tile
             return tma._replace(m=64, warps=4, parts=2, ahead=2)
-        return tma._replace(warps=4, parts=8 if work.gated or work.dropout else 4, ahead=1)
+        return tma._replace(warps=4, parts=8 if work.gated else 4, ahead=1)
     if work.step == "gradient":
         return tma._replace(n=256, stages=4)
     if work.size == "medium" or (work.dropout and not work.gated):

@@ -26,10 +26,9 @@ from fusedformer.kernels.norm.rows import (
 )
 from fusedformer.kernels.opaque import opaque
 from fusedformer.kernels.seed import Dropout
+from fusedformer.kernels.shares import add_shares
 
 HELD_COLUMNS = tl.constexpr(4096)  # wider rows fill the registers, so they read each input only where it is used
-# The second launch's tile: many narrow programs, each with all of its loads in flight at once.
-SHARES, STRIP = tl.constexpr(512), tl.constexpr(16)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -99,21 +98,6 @@ def norm_backward(
             tl.store(shares + (i * programs + program) * cfg.width + column_indices(cfg), sums[i][None, :], in_width)
 
 
-@triton.jit(do_not_specialize=["count"])
-def norm_add_shares(shares: tl.tensor, d_parameters: tl.tuple, count: tl.tensor, width: tl.tensor) -> None:
-    columns = tl.program_id(0) // 3 * STRIP + tl.arange(0, STRIP)
-    for i in tl.static_range(3):
-        if d_parameters[i] is not None:
-            if tl.program_id(0) % 3 == i:
-                total = tl.zeros([SHARES, STRIP], tl.float32)
-                for start in range(0, count, SHARES):
-                    rows = start + tl.arange(0, SHARES)[:, None]
-                    inside = (rows < count) & (columns < width)[None, :]
-                    total += tl.load(shares + (i * count + rows) * width + columns[None, :], inside, other=0.0)
-                out = d_parameters[i]
-                tl.store(out + columns, tl.sum(total, 0).to(out.dtype.element_ty), columns < width)
-
-
 @opaque("dx", "d_residual", "d_weight", "d_bias", "d_x_bias")
 def add_norm_backward(
     dy: Tensor | None,
@@ -143,6 +127,5 @@ def add_norm_backward(
     inputs = (*[matrix(t, width) for t in (dy, d_second, d_sum, total)], stats, weight)
     outputs = (dx, d_residual, shares, d_parameters)
     launch(norm_backward, programs, device, *inputs, *outputs, dropout, count, cfg, warps=tile.warps)
-    if trains:
-        strips = ceil_div(width, STRIP.value)
-        launch(norm_add_shares, 3 * strips, device, shares, d_parameters, programs, width, warps=8)
+    if shares is not None:
+        add_shares(shares, d_parameters)

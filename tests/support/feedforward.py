@@ -74,9 +74,11 @@ def every_tile(fields, key_part=""):
     """Inside the block, products whose key holds `key_part` use these tile fields, whatever their size."""
     if DEVICE == "cuda" and torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("the tiles are Hopper's")
-    return mock.patch.object(
-        tiles, "tuned", lambda gpu, key, tile: tile._replace(**fields) if key_part in key else tile
-    )
+
+    def tuned(gpu, key, tile):
+        return tile._replace(**fields) if key_part in key and set(fields) <= set(tile._fields) else tile
+
+    return mock.patch.object(tiles, "tuned", tuned)
 
 
 def results(function, inputs, **options):

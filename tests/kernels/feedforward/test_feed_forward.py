@@ -1,3 +1,4 @@
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
@@ -33,10 +34,10 @@ def kept_share(tokens, hidden, p, dtype=FP16):
         return ff.feed_forward(x, eye, eye, b_in=eye.sum(0), activation="relu", dropout_p=p)
 
 
-def holds_with_dropout(inputs, p=0.5):
+def holds_with_dropout(inputs, p=0.5, **options):
     kept = seeded(kept_share, len(inputs["x"]), len(inputs["w_in"]), p) != 0
     ours = partial(seeded, ff.feed_forward, dropout_p=p)
-    check(ours, partial(textbook.feed_forward, kept=kept.double() / (1 - p)), KERNELS, **inputs)
+    check(ours, partial(textbook.feed_forward, kept=kept.double() / (1 - p)), KERNELS, **inputs, **options)
 
 
 @pytest.mark.filterwarnings("ignore:overflow encountered in exp2")
@@ -89,6 +90,7 @@ def test_any_shape_layout_and_feature(activation, layouts, **sizes):
         (tuning.PLAIN[0], False, "plain"),
         (tuning.PLAIN[0], False, "flipped"),
         (tuning.PAIRED._replace(parts=8, ahead=2, prefetch=True)._asdict(), True, "half"),
+        (tuning.PAIRED._replace(parts=4, sum_by_dot=True)._asdict(), True, "plain"),
         (tuning.GATED[-1], True, "flipped"),
         (tuning.PAIRED._replace(tma_load=False, tma_store=False, band=2)._asdict(), False, "flipped"),
         ({"fused": False}, True, "plain"),
@@ -98,7 +100,40 @@ def test_each_kind_of_tile_with_ragged_edges_and_dropout(tile, gated, layout):
     inputs = dense_inputs(272 if layout == "flipped" else 261, 80, 272, gated=gated)
     with every_tile(tile), record_launches() as launches:
         holds_with_dropout({name: relaid(x, layout) for name, x in inputs.items()})
-    assert all(hasattr(launch.args[0], "block_shape") == tile.get("tma_load", False) for launch in launches)
+    products = [launch for launch in launches if launch.name in KERNELS]
+    assert all(hasattr(launch.args[0], "block_shape") == tile.get("tma_load", False) for launch in products)
+
+
+@pytest.mark.parametrize("hidden", [48, 19])  # the second runs the epilogue alone, in place
+@pytest.mark.parametrize("gated", [False, True])
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_dropout_is_saved_with_each_activation(activation, gated, hidden):
+    holds_with_dropout(dense_inputs(20, 16, hidden, BF16, gated), activation=activation)
+
+
+@pytest.mark.parametrize(("hidden", "frozen"), [(48, ""), (19, ""), (48, "w_out")])
+def test_keeping_the_slope(hidden, frozen):
+    inputs = {name: x.requires_grad_(name != frozen) for name, x in dense_inputs(20, 16, hidden).items()}
+    with every_tile({"slope": True}):
+        assert saved_shapes(inputs).count((20, hidden)) == (1 if frozen else 2)
+        holds(inputs)
+        holds_with_dropout(inputs)
+
+
+def test_swiglu_has_its_gradients_at_every_gate():
+    gates = torch.cat(
+        [torch.linspace(-9, 9, 245), torch.tensor([0, -0.0, 1e-30, -1e-12, 20, -20, 90, -90, 1e4, -1e4, 0])]
+    )
+    inputs = dense_inputs(1, 16, 256, BF16, gated=True, grad=False)
+    inputs |= {"x": inputs["x"] * 0, "b_gate": gates.to(DEVICE, BF16), "w_out": torch.ones_like(inputs["w_out"])}
+    inputs["b_in"][-1] = 0.0
+    slopes = []
+    for function, dtype in (ff.feed_forward, BF16), (textbook.feed_forward, torch.float64):
+        leaves = {name: x.detach().to(dtype).requires_grad_() for name, x in inputs.items()}
+        with on_kernels(*KERNELS) if dtype == BF16 else nullcontext():
+            out = function(**leaves, activation="silu")[0, 0]
+            slopes.append(torch.stack(torch.autograd.grad(out, [leaves["b_in"], leaves["b_gate"]])).double())
+    torch.testing.assert_close(*slopes, rtol=torch.finfo(BF16).eps, atol=1e-6)
 
 
 @pytest.mark.parametrize("layout", ["flipped", "half"])
@@ -106,7 +141,7 @@ def test_views_of_weights_are_read_in_place(layout):
     inputs = {name: relaid(x, layout) for name, x in dense_inputs(16, gated=True).items()}
     with on_kernels(*KERNELS) as launches:
         d_w_in = results(ff.feed_forward, inputs)[2]
-    forward, backward = launches
+    forward, backward = launches[:2]
     read = [operand.data.data_ptr() for operand in (*forward.args[1:3], backward.args[1])]
     assert read == [inputs[name].data_ptr() for name in ("w_in", "w_gate", "w_out")]
     assert d_w_in.stride() == inputs["w_in"].stride()
@@ -131,10 +166,10 @@ def test_any_layout_of_the_upstream_gradient():
 
 
 @pytest.mark.parametrize(
-    ("wanted", "products"),
-    [("x", 3), ("w_in", 2), ("w_gate", 2), ("b_in", 1), ("b_gate", 1), ("w_out", 1), ("b_out", 0)],
+    ("wanted", "steps"),
+    [("x", 3), ("w_in", 2), ("w_gate", 2), ("b_in", 2), ("b_gate", 2), ("w_out", 1), ("b_out", 0)],
 )
-def test_frozen_inputs_cost_nothing(wanted, products):
+def test_frozen_inputs_cost_nothing(wanted, steps):
     inputs = dense_inputs(5, gated=True, grad=False)
     inputs[wanted].requires_grad_()
     holds(inputs, ["hidden_forward"])
@@ -142,14 +177,20 @@ def test_frozen_inputs_cost_nothing(wanted, products):
         out = ff.feed_forward(**inputs)
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as ran, record_launches() as launches:
         out.backward(out.detach())
-    assert len(launches) + sum(event.name in ("aten::mm", "aten::addmm") for event in ran.events()) == products
+    assert len(launches) + sum(event.name in ("aten::mm", "aten::addmm") for event in ran.events()) == steps
 
 
-def test_only_the_pre_activation_is_saved():
-    inputs, saved = dense_inputs(5), []
+def saved_shapes(inputs, **options):
+    saved = []
     with on_kernels(), torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.shape) or x, lambda x: x):
-        ff.feed_forward(**inputs, dropout_p=0.1)
-    assert saved.count((5, 48)) == 1
+        ff.feed_forward(**inputs, **options, dropout_p=0.1)
+    return saved
+
+
+@pytest.mark.parametrize("gated", [False, True])
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_no_more_is_saved_than_the_pre_activation(activation, gated):
+    assert saved_shapes(dense_inputs(5, dtype=BF16, gated=gated), activation=activation).count((5, 48)) == 1 + gated
 
 
 @pytest.mark.parametrize("sizes", [(0, 32, 48), (4, 0, 48), (4, 32, 0)])
@@ -251,7 +292,8 @@ def test_new_lengths_need_few_variants():
         for tokens in [*range(1, 300), 1000, 2049, 4000]:
             results(ff.feed_forward, inputs | {"x": inputs["x"].new_zeros(tokens, 32).requires_grad_()})
     # Both kernels end with m, n, k and the settings, and Triton is told to ignore m.
-    assert len({(launch.name, variant(launch.args[:-4]), variant(launch.args[-3:])) for launch in launches}) <= 8
+    products = [launch for launch in launches if launch.name in KERNELS]
+    assert len({(launch.name, variant(launch.args[:-4]), variant(launch.args[-3:])) for launch in products}) <= 8
 
 
 @pytest.mark.parametrize("gated", [False, True])

@@ -157,7 +157,7 @@ def tf32():
 def test_tf32_goes_to_cublas_with_our_epilogue(tf32):
     with record_launches() as launches:
         check(ff.feed_forward, textbook.feed_forward, **dense_inputs(dtype=torch.float32, gated=True))
-    assert [launch.name for launch in launches] == ["hidden_forward", "hidden_backward"]
+    assert [launch.name for launch in launches] == ["hidden_forward", "hidden_backward", "sum_shares"]
 
 
 def test_bad_arguments_are_named():

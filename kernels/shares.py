@@ -1,0 +1,34 @@
+"""Finishes a sum over rows. Each program of a kernel wrote its share, and these are added in a fixed order."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fusedformer.kernels.arguments import ceil_div
+from fusedformer.kernels.launch import launch
+
+# Many narrow programs, each with all of its loads in flight at once.
+_ROWS, _STRIP = tl.constexpr(512), tl.constexpr(16)
+
+
+def add_shares(shares: Tensor, totals: tuple[Tensor | None, ...]) -> None:
+    """Set each of `totals` [width] that is wanted to the sum of its float32 `shares` [len(totals), count, width]."""
+    _, count, width = shares.shape
+    programs = len(totals) * ceil_div(width, _STRIP.value)
+    launch(sum_shares, programs, shares.device, shares, totals, count, width, warps=8)
+
+
+@triton.jit(do_not_specialize=["count"])
+def sum_shares(shares: tl.tensor, totals: tl.tuple, count: tl.tensor, width: tl.tensor) -> None:
+    columns = tl.program_id(0) // len(totals) * _STRIP + tl.arange(0, _STRIP)
+    for i in tl.static_range(len(totals)):
+        if totals[i] is not None:
+            if tl.program_id(0) % len(totals) == i:
+                total = tl.zeros([_ROWS, _STRIP], tl.float32)
+                for start in range(0, count, _ROWS):
+                    rows = start + tl.arange(0, _ROWS)[:, None]
+                    inside = (rows < count) & (columns < width)[None, :]
+                    offsets = (i * count + rows).to(tl.int64) * width + columns[None, :]
+                    total += tl.load(shares + offsets, inside, other=0.0)
+                out = totals[i]
+                tl.store(out + columns, tl.sum(total, 0).to(out.dtype.element_ty), columns < width)
