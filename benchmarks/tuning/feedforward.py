@@ -48,9 +48,10 @@ def _dense(
 def _experts(device: torch.device, tokens: int, train: bool = False) -> Call:
     count, choices, width, hidden = 64, 8, 2048, 768
     shapes: dict[str, tuple[int, ...]] = {"x": (tokens, width), "weights": (tokens, choices)}
-    shapes |= {"w_in": (count, hidden, width), "w_gate": (count, hidden, width), "w_out": (count, width, hidden)}
+    shapes |= {"w_in": (count, 2 * hidden, width), "w_out": (count, width, hidden)}
     indices = torch.rand(tokens, count, device=device).topk(choices).indices
-    return _call(partial(ff.experts, indices=indices), _random(shapes, torch.bfloat16, device), train)
+    function = partial(ff.experts, indices=indices, packed_gate=True)
+    return _call(function, _random(shapes, torch.bfloat16, device), train)
 
 
 def _tiles(base: Tile, *changes: dict[str, Any]) -> Tiles:
@@ -83,6 +84,16 @@ PLAIN_BACKWARD = [  # these spill with a gate
     *_tiles(PAIRED._replace(parts=4, ahead=4), {}, EIGHT_WARPS),
     *_tiles(PAIRED, PREFETCHING | EIGHT_WARPS, PREFETCHING | {"m": 64, "parts": 2, "stages": 4}),
 ]
+BIASED_BACKWARD = [
+    *_tiles(PAIRED._replace(parts=4, ahead=4, sum_by_dot=True), EIGHT_WARPS, EIGHT_WARPS | {"parts": 2, "ahead": 2}),
+    *_tiles(WIDE._replace(stages=4, parts=4, sum_by_dot=True), {}, {"prefetch": True}),
+]
+GATHERING = _tiles(PAIRED._replace(warps=8, stages=4, gather=True), {}, {"band": 1}, {"resident": 1})
+EXPERT_BACKWARD = [
+    *BACKWARD,
+    *_tiles(WIDE._replace(stages=4, parts=8, flatten=False), {}, {"prefetch": True}, {"parts": 4}),
+    *_tiles(PAIRED._replace(parts=4), EIGHT_WARPS | {"prefetch": True}, {"parts": 8, "ahead": 1}),
+]
 MEDIUM = _tiles(PAIRED, {}, {"warps": 8, "stages": 4}, {"m": 64, "stages": 4}, {"tma_load": False, "tma_store": False})
 SMALL = _tiles(Tile(64, 64, 64, stages=4), {"k": 128}, {"n": 32, "k": 128}, {"m": 32, "k": 128}, {"stages": 8})
 TINY = _tiles(Tile(16, 32, 128, stages=4), {"k": 256}, {"stages": 6}, {"n": 16, "k": 256, "warps": 2}, {"n": 64})
@@ -100,12 +111,19 @@ JOBS = [
     Job(
         "gelu, training",
         partial(_dense, tokens=16384, train=True),
-        {"feedforward.saving.half.large": PLAIN, "feedforward.backward.half.large": BACKWARD + PLAIN_BACKWARD},
+        {
+            "feedforward.memory.half": [{"slope": True}],  # first, since it changes what the other two run
+            "feedforward.saving.half.large": PLAIN,
+            "feedforward.backward.half.large": BACKWARD + PLAIN_BACKWARD + BIASED_BACKWARD,
+        },
     ),
     Job(
         "gelu, training with dropout",
         partial(_dense, tokens=11611, train=True, dropout_p=0.1),
-        {"feedforward.saving.half.dropout.large": PLAIN, "feedforward.backward.half.dropout.large": BACKWARD},
+        {
+            "feedforward.saving.half.dropout.large": PLAIN,
+            "feedforward.backward.half.large": BACKWARD + PLAIN_BACKWARD + BIASED_BACKWARD,
+        },
     ),
     Job("swiglu", partial(_dense, tokens=16384, gated=True), {"feedforward.forward.half.gated.large": GATED}),
     Job(
@@ -122,19 +140,23 @@ JOBS = [
         partial(_dense, tokens=11611, dtype=torch.float32),
         {"feedforward.forward.split.large": SPLIT, "feedforward.product.split.large": SPLIT},
     ),
-    Job("experts", partial(_experts, tokens=8192), {"experts.forward.half.gated.large": GATED}),
+    Job("experts", partial(_experts, tokens=8192), {"experts.forward.half.gated.large": GATED + GATHERING}),
     Job(
         "experts, training",
         partial(_experts, tokens=8192, train=True),
         {
+            "experts.saving.half.gated.large": GATED + GATHERING,
             "experts.product.half.large": PLAIN,
-            "experts.backward.half.gated.large": BACKWARD[:4],
+            "experts.backward.half.gated.large": EXPERT_BACKWARD,
             "experts.gradient.half.large": GRADIENT,
         },
     ),
     Job(
         "experts, 1 token",
         partial(_experts, tokens=1),
-        {"experts.forward.half.gated.tiny": TINY, "experts.product.half.tiny": TINY},
+        {
+            "experts.forward.half.gated.tiny": [tile | {"gather": True} for tile in TINY],
+            "experts.product.half.tiny": TINY,
+        },
     ),
 ]

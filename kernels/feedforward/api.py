@@ -82,17 +82,24 @@ def experts(
     w_out: Tensor,
     *,
     w_gate: Tensor | None = None,
+    packed_gate: bool = False,
     activation: str = "silu",
 ) -> Tensor:
     """A mixture of experts: each token's sum over its choices of `weights * feed_forward(x, expert indices)`.
 
     `x` is [..., width]; `indices` and `weights` are [..., choices]; `w_in` and `w_gate` are [experts, hidden, width]
     and `w_out` is [experts, width, hidden]. A choice whose index names no expert adds nothing.
+
+    With `packed_gate`, `w_in` is [experts, 2 * hidden, width], with the gate's rows first. That trains with less work
+    than its two halves would.
     """
     _check_activation(activation)
     x, cast = _input(x)
-    count, hidden, _ = _sizes("w_in", w_in, 3)
-    w_in = _parameter("w_in", w_in, (count, hidden, x.shape[-1]), x, cast)
+    if packed_gate and w_gate is not None:
+        raise ValueError("with packed_gate the gate is part of w_in, so w_gate must be None")
+    count, height, _ = _sizes("w_in", w_in, 3)
+    hidden = height // 2 if packed_gate else height
+    w_in = _parameter("w_in", w_in, (count, 2 * hidden if packed_gate else hidden, x.shape[-1]), x, cast)
     w_out = _parameter("w_out", w_out, (count, x.shape[-1], hidden), x, cast)
     w_gate = None if w_gate is None else _parameter("w_gate", w_gate, w_in.shape, x, cast)
     arguments.check_integers("indices", indices)
@@ -103,7 +110,8 @@ def experts(
     arguments.check_device("indices", indices, x.device)
     arguments.check_device("weights", weights, x.device)
     path = ops if _on_kernels("experts", x, (indices, weights, w_in, w_gate, w_out), "") else pytorch
-    return _like_rows_of(x, path.experts(_rows(x), _rows(indices), _rows(weights), w_in, w_gate, w_out, activation))
+    out = path.experts(_rows(x), _rows(indices), _rows(weights), w_in, w_gate, w_out, activation, packed_gate)
+    return _like_rows_of(x, out)
 
 
 def _on_kernels(op: str, x: Tensor, others: tuple[Tensor | None, ...], torch_faster: str) -> bool:

@@ -31,10 +31,13 @@ class Groups(NamedTuple):
 
     starts: Tensor | None  # int32 [experts + 1]: each expert's first row, then the number of rows in use
     owners: Tensor | None  # int32 [rows]: each row's expert
+    tokens: Tensor | None  # int32 [rows]: each row's token; -1 for padding
+    weights: Tensor | None  # float32 [rows]: the router's; 0 for padding
+    rows: Tensor | None  # int32 [tokens, choices]: each choice's row; -1 where the index names no expert
     size: str  # the size class that set the padding
 
 
-UNGROUPED = Groups(None, None, "")
+UNGROUPED = Groups(None, None, None, None, None, "")
 
 
 class Activation(NamedTuple):
@@ -51,6 +54,7 @@ class Context(NamedTuple):
     peaks: tuple[Tensor, ...]  # float32 [m], [n] and with a gate [n]: of operands that are split
     unsplit: tuple[Strided | None, ...]  # those operands as they were given
     owners: Tensor | None  # each row of `a` meets its own expert's matrix of `b`
+    tokens: Tensor | None  # which row of `a` to read for each row of the result; -1 for zeros
     rows_in_use: Tensor | None
     bounds: Tensor | None  # int32 [matrices + 1]: each output matrix sums its own range of k
     matrices: int
@@ -133,14 +137,15 @@ def launch_gemm(
     activation: Activation = NO_ACTIVATION,
     groups: Groups = UNGROUPED,
     bounds: Tensor | None = None,
+    tokens: Tensor | None = None,
 ) -> None:
     """Launch `kernel` over the tiles of `a [m, k] @ b [n, k].T`, and of `a @ gate.T` if there is a gate.
 
-    With `groups`, `b` and `gate` are stacks of matrices; with `bounds`, the outputs are. If the tile is not fused,
-    `a` and `gate` are the finished products and `b` is None.
+    With `groups`, `b` and `gate` are stacks of matrices; with `bounds`, the outputs are. With `tokens`, those rows of
+    `a` stand in its place. If the tile is not fused, `a` and `gate` are the finished products and `b` is None.
     """
     a, b, gate = operands
-    m, k = a.shape
+    m, k = len(a if tokens is None else tokens), a.shape[1]
     n = k if b is None else b.shape[-2]
     splits = work.operands == "split" and tile.fused
     unsplit = [operand for operand in operands if splits and operand is not None]
@@ -167,12 +172,12 @@ def launch_gemm(
         kernel,
         min(tiles, tile.resident * kernel_target(a).processors) if resident else tiles,
         a.device,
-        _operand(a, tma_load, tile.m, tile.k),
+        _operand(a, tma_load and tokens is None, tile.m, tile.k),
         _operand(b, tma_load, tile.n, tile.k),
         _operand(gate, tma_load, tile.n, tile.k),
         *[_operand(out, tma_store, tile.m, tile.n // tile.parts) for out in outputs],
         *extras,
-        Context(peaks, tuple(map(strided, unsplit)), groups.owners, rows_in_use, bounds, matrices),
+        Context(peaks, tuple(map(strided, unsplit)), groups.owners, tokens, rows_in_use, bounds, matrices),
         *(m, n, k, constants(settings)),
         warps=tile.warps,
         stages=tile.stages,
@@ -258,6 +263,13 @@ def _load(
 
 
 @triton.jit
+def _gather(source: tl.tuple, rows: tl.tensor, depth: tl.tensor, k: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
+    """The tile [m, k] of the `rows` [m, 1] of a row-major operand. Hopper's TMA cannot do this."""
+    columns = depth + tl.arange(0, cfg.k)[None, :]
+    return tl.load(source.data + rows.to(tl.int64) * source.row_stride + columns, (rows >= 0) & (columns < k), 0.0)
+
+
+@triton.jit
 def store(out: tl.tuple, place: tl.tuple, sizes: tl.tuple, tile: tl.tensor, cfg: tl.constexpr) -> None:
     """Round and store `tile`, unless `out` is None."""
     if out is not None:
@@ -310,6 +322,8 @@ def multiply(operands: tl.tuple, context: tl.tuple, place: tl.tuple, sizes: tl.t
         steps = tl.maximum(tl.cdiv(k, cfg.k), 1)  # a path around the loop makes the assembler serialize a gate's dots
         if context.owners is not None:
             expert = tl.load(context.owners + row)
+        if context.tokens is not None:
+            tokens = tl.load(context.tokens + row + tl.arange(0, cfg.m))[:, None]
         if context.bounds is not None:
             first = tl.load(context.bounds + matrix) // cfg.k
             steps = tl.minimum(tl.load(context.bounds + matrix + 1) // cfg.k, steps) - first
@@ -317,7 +331,10 @@ def multiply(operands: tl.tuple, context: tl.tuple, place: tl.tuple, sizes: tl.t
             tl.assume(steps > 0)  # or a flattened loop gets a second copy of the epilogue
         for step in range(steps):
             depth = (first + step) * cfg.k
-            left = _load_planes(a, (0, row, depth), (m, k), True, cfg.a_flipped, cfg)
+            if context.tokens is None:
+                left = _load_planes(a, (0, row, depth), (m, k), True, cfg.a_flipped, cfg)
+            else:
+                left = (_gather(a, tokens, depth, k, cfg),)
             right = _load_planes(b, (expert, column, depth), (n, k), False, cfg.b_flipped, cfg)
             if gate is not None:
                 right_gate = _load_planes(gate, (expert, column, depth), (n, k), False, cfg.gate_flipped, cfg)

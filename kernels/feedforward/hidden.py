@@ -28,10 +28,12 @@ from fusedformer.kernels.feedforward.activations import (
     away_from_zero,
     silu_with_relative_slope,
 )
+from fusedformer.kernels.feedforward.dispatch import add_row_shares, sorted_rows
 from fusedformer.kernels.feedforward.gemm import (
     Activation,
     Groups,
     describe,
+    is_aligned,
     launch_gemm,
     load_strided,
     load_vector,
@@ -43,7 +45,6 @@ from fusedformer.kernels.feedforward.gemm import (
     sweep,
 )
 from fusedformer.kernels.feedforward.product import cublas
-from fusedformer.kernels.feedforward.routing import add_row_shares
 from fusedformer.kernels.feedforward.tiles import choose
 from fusedformer.kernels.opaque import opaque
 from fusedformer.kernels.seed import Dropout
@@ -71,10 +72,13 @@ def feed_forward_hidden(
     hidden: Tensor,
     saved: Pair,
 ) -> None:
-    """Fill `hidden` [tokens, hidden] and what is `saved` for a backward."""
-    step = "forward" if saved.main is None and saved.gate is None else "saving"
-    work = describe(step, len(x), (x, *weights, hidden), groups, weights.gate is not None, dropout.seed is not None)
-    tile = choose(kernel_target(x), work)
+    """Fill `hidden` [tokens, hidden] and what is `saved` for a backward. With groups, their rows are sorted ones."""
+    step, gated = "forward" if saved.main is None and saved.gate is None else "saving", weights.gate is not None
+    like_x = x if groups.tokens is None else x.new_empty((0, x.shape[1]))  # a sorted copy is contiguous
+    work = describe(step, len(x), (like_x, *weights, hidden), groups, gated, dropout.seed is not None)
+    tile, tokens = choose(kernel_target(x), work), groups.tokens
+    if tokens is not None and not (tile.gather and x.stride(1) == 1 and is_aligned(x)):
+        x, tokens = sorted_rows(x, groups), None
     operands = (x, *weights)
     if not tile.fused:  # the epilogue works in place: each element is stored by a value that depends on its load
         assert weights.main is not None
@@ -83,7 +87,9 @@ def feed_forward_hidden(
         operands, biases = (main, None, gate), NEITHER
         if dropout.seed is None and not activation.keeps_hidden:
             saved = NEITHER  # already as the backward wants it
-    launch_gemm(hidden_forward, work, tile, operands, (hidden, *saved), (biases, dropout), activation, groups)
+    launch_gemm(
+        hidden_forward, work, tile, operands, (hidden, *saved), (biases, dropout), activation, groups, tokens=tokens
+    )
 
 
 @triton.jit(do_not_specialize=["m"])
@@ -159,8 +165,6 @@ def feed_forward_hidden_backward(
     activation: Activation,
     gain: float | None,
     groups: Groups,
-    row_weights: Tensor | None,
-    rows: Tensor | None,
     hidden: Tensor | None,
     d_pre: Pair,
     d_biases: Pair,
@@ -168,8 +172,8 @@ def feed_forward_hidden_backward(
 ) -> None:
     """From the output's gradient, fill what is wanted: the hidden layer again, and the gradients at its input.
 
-    Where the forward saved no `main`, the hidden layer stands in its place. `gain` is dropout's. `row_weights`,
-    which scale the hidden layer's rows, and `rows` are a router's, and `d_weights` is its gradient.
+    Where the forward saved no `main`, the hidden layer stands in its place. `gain` is dropout's. The router's
+    weights scale the hidden layer's rows, and `d_weights` [tokens, choices] is their gradient.
     """
     assert saved.main is not None
     tokens, width = saved.main.shape
@@ -189,15 +193,15 @@ def feed_forward_hidden_backward(
         tile,
         operands if tile.fused else (cublas(d_out, w_out.mT), None, None),
         (hidden, *d_pre),
-        ((strided(saved.main), strided(saved.gate)), row_weights, (*sums, row_shares), gain),
+        ((strided(saved.main), strided(saved.gate)), groups.weights, (*sums, row_shares), gain),
         activation,
         groups,
     )
     if bias_shares is not None:
         add_shares(bias_shares, tuple(d_biases))
     if row_shares is not None:
-        assert rows is not None and d_weights is not None
-        add_row_shares(row_shares, rows, d_weights)
+        assert groups.rows is not None and d_weights is not None
+        add_row_shares(row_shares, groups.rows, d_weights)
 
 
 @triton.jit(do_not_specialize=["m"])

@@ -7,10 +7,11 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from fusedformer.kernels.arguments import contiguous, distinct, needs_grad
+from fusedformer.kernels.feedforward.dispatch import experts_combine, sorted_rows
 from fusedformer.kernels.feedforward.gemm import UNGROUPED, Activation, Groups
 from fusedformer.kernels.feedforward.hidden import NEITHER, Pair, feed_forward_hidden, feed_forward_hidden_backward
 from fusedformer.kernels.feedforward.product import feed_forward_product, feed_forward_weight_gradient
-from fusedformer.kernels.feedforward.routing import Routes, experts_combine, experts_gather, plan_routes
+from fusedformer.kernels.feedforward.routing import plan_routes
 from fusedformer.kernels.feedforward.tiles import keeps_hidden
 from fusedformer.kernels.seed import Dropout, new_dropout
 
@@ -43,7 +44,8 @@ def _hidden(
 ) -> tuple[Tensor, Pair]:
     """The hidden layer, and what the backward's kernel reads."""
     assert weights.main is not None
-    hidden, gated = x.new_empty((x.shape[0], weights.main.shape[-2])), weights.gate is not None
+    rows = (x if groups.tokens is None else groups.tokens).shape[0]
+    hidden, gated = x.new_empty((rows, weights.main.shape[-2])), weights.gate is not None
     reads_hidden = activation.keeps_hidden and (gated or activation.name == "relu")
     saved = Pair(_like(hidden, save and not reads_hidden), _like(hidden, save and gated))
     feed_forward_hidden(x, weights, biases, activation, dropout, groups, hidden, saved)
@@ -106,9 +108,7 @@ class FeedForward(torch.autograd.Function):
         hidden = _like(main, want_w_out and not kind.keeps_hidden)
         d_pre = Pair(_like(main, want_x or want_w_in), _like(gate, want_x or want_w_gate))
         d_biases = Pair(*[main.new_empty(main.shape[1]) if want else None for want in (want_b_in, want_b_gate)])
-        feed_forward_hidden_backward(
-            d_out, w_out, saved, kind, ctx.gain, UNGROUPED, None, None, hidden, d_pre, d_biases, None
-        )
+        feed_forward_hidden_backward(d_out, w_out, saved, kind, ctx.gain, UNGROUPED, hidden, d_pre, d_biases, None)
         if kind.keeps_hidden:
             hidden = main if kept is None else kept
         d_w_out = _weight_gradient(d_out, hidden, w_out, want_w_out)
@@ -144,24 +144,22 @@ def feed_forward(
     return linear(hidden, w_out, b_out)
 
 
-def _sorted(x: Tensor, routes: Routes) -> Tensor:
-    out = x.new_empty((routes.slots.shape[0], x.shape[1]))
-    experts_gather(x, routes, out)
-    return out
-
-
-def _combined(y: Tensor, second: Tensor | None, rows: Tensor, row_weights: Tensor | None) -> Tensor:
+def _combined(y: Tensor, second: Tensor | None, rows: Any, row_weights: Tensor | None) -> Tensor:
     out = y.new_empty((rows.shape[0], y.shape[1]))
     experts_combine(y, second, rows, row_weights, out)
     return out
 
 
+def _halves(packed: Tensor | None, axis: int) -> Pair:
+    """The gate's comes first."""
+    return NEITHER if packed is None else Pair(*packed.chunk(2, axis)[::-1])
+
+
 def _mixture(
-    x: Tensor, routes: Routes, weights: Pair, w_out: Tensor, activation: str, save: bool
+    x: Tensor, groups: Groups, weights: Pair, w_out: Tensor, activation: str, save: bool
 ) -> tuple[Tensor, Pair]:
-    dropout = new_dropout(0.0, x.device)
-    hidden, pre = _hidden(_sorted(x, routes), weights, NEITHER, Activation(activation), dropout, routes.groups, save)
-    return _combined(_product(hidden, w_out, None, routes.groups), None, routes.rows, routes.row_weights), pre
+    hidden, pre = _hidden(x, weights, NEITHER, Activation(activation), new_dropout(0.0, x.device), groups, save)
+    return _combined(_product(hidden, w_out, None, groups), None, groups.rows, groups.weights), pre
 
 
 class Experts(torch.autograd.Function):
@@ -175,45 +173,53 @@ class Experts(torch.autograd.Function):
         w_gate: Tensor | None,
         w_out: Tensor,
         activation: str,
+        packed: bool,
     ) -> Tensor:
-        routes = plan_routes(indices, weights, w_in.shape[0])
-        out, pre = _mixture(x, routes, Pair(w_in, w_gate), w_out, activation, save=True)
-        ctx.save_for_backward(x, w_in, w_gate, w_out, *pre, *routes.groups[:2], *routes[1:])
-        ctx.activation, ctx.size, ctx.weights_dtype = activation, routes.groups.size, weights.dtype
+        groups = plan_routes(indices, weights, w_in.shape[0])
+        out, pre = _mixture(x, groups, _halves(w_in, 1) if packed else Pair(w_in, w_gate), w_out, activation, save=True)
+        ctx.save_for_backward(x, w_in, w_gate, w_out, *pre, *groups[:-1])
+        ctx.activation, ctx.packed, ctx.size, ctx.weights_dtype = activation, packed, groups.size, weights.dtype
         return out
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, d_out: Tensor) -> Gradients:
         x, w_in, w_gate, w_out, pre, pre_gate, *routing = ctx.saved_tensors
-        starts, owners, slots, row_weights, rows = (each.contiguous() for each in routing)  # a hook may stride them
-        want_x, _, want_weights, want_w_in, want_w_gate, want_w_out, _ = ctx.needs_input_grad
-        groups = Groups(starts, owners, ctx.size)
-        routes = Routes(groups, slots, row_weights, rows)
-        d_y, hidden = _sorted(d_out, routes), _like(pre, want_w_out)
+        starts, owners, tokens, row_weights, rows = (each.contiguous() for each in routing)  # a hook may stride them
+        want_x, _, want_weights, want_w_in, want_w_gate, want_w_out, _, _ = ctx.needs_input_grad
+        groups = Groups(starts, owners, tokens, row_weights, rows, ctx.size)
+        d_y, hidden = sorted_rows(d_out, groups), _like(pre, want_w_out)
         d_weights = torch.empty_like(rows, dtype=ctx.weights_dtype) if want_weights else None
-        d_pre = Pair(_like(pre, want_x or want_w_in), _like(pre_gate, want_x or want_w_gate))
+        # One gradient for each weight, so a packed one takes a single product for `x` and a single one for itself.
+        d_main = pre.new_empty((pre.shape[0], w_in.shape[1])) if want_x or want_w_in else None
+        d_gate = None if w_gate is None else _like(pre_gate, want_x or want_w_gate)
+        d_pre = _halves(d_main, 1) if ctx.packed else Pair(d_main, d_gate)
         saved, kind = Pair(pre, pre_gate), Activation(ctx.activation)
-        feed_forward_hidden_backward(
-            d_y, w_out, saved, kind, None, groups, row_weights, rows, hidden, d_pre, NEITHER, d_weights
-        )
+        feed_forward_hidden_backward(d_y, w_out, saved, kind, None, groups, hidden, d_pre, NEITHER, d_weights)
         d_w_out = _weight_gradient(d_y, hidden, w_out, want_w_out, groups)
         del d_y, hidden
         d_x = None
-        if want_x and d_pre.main is not None:
-            through_gate = None if d_pre.gate is None else _product(d_pre.gate, w_gate.mT, None, groups)
-            d_x = _combined(_product(d_pre.main, w_in.mT, None, groups), through_gate, rows, None)
+        if want_x and d_main is not None:
+            through_gate = None if d_gate is None else _product(d_gate, w_gate.mT, None, groups)
+            d_x = _combined(_product(d_main, w_in.mT, None, groups), through_gate, rows, None)
             del through_gate
-        x = _sorted(x, routes) if want_w_in or want_w_gate else None
-        d_w_in = _weight_gradient(d_pre.main, x, w_in, want_w_in, groups)
-        d_w_gate = _weight_gradient(d_pre.gate, x, w_gate, want_w_gate, groups)
-        return d_x, None, d_weights, d_w_in, d_w_gate, d_w_out, None
+        x = sorted_rows(x, groups) if want_w_in or want_w_gate else None
+        d_w_in = _weight_gradient(d_main, x, w_in, want_w_in, groups)
+        d_w_gate = _weight_gradient(d_gate, x, w_gate, want_w_gate, groups)
+        return d_x, None, d_weights, d_w_in, d_w_gate, d_w_out, None, None
 
 
 def experts(
-    x: Tensor, indices: Tensor, weights: Tensor, w_in: Tensor, w_gate: Tensor | None, w_out: Tensor, activation: str
+    x: Tensor,
+    indices: Tensor,
+    weights: Tensor,
+    w_in: Tensor,
+    w_gate: Tensor | None,
+    w_out: Tensor,
+    activation: str,
+    packed: bool,
 ) -> Tensor:
     if needs_grad(x, weights, w_in, w_gate, w_out):
-        return Experts.apply(x, indices, *_distinct(weights, w_in, w_gate, w_out), activation)
-    routes = plan_routes(indices, weights, w_in.shape[0])
-    return _mixture(x, routes, Pair(w_in, w_gate), w_out, activation, save=False)[0]
+        return Experts.apply(x, indices, *_distinct(weights, w_in, w_gate, w_out), activation, packed)
+    groups = plan_routes(indices, weights, w_in.shape[0])
+    return _mixture(x, groups, _halves(w_in, 1) if packed else Pair(w_in, w_gate), w_out, activation, save=False)[0]

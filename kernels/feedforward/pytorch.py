@@ -44,8 +44,17 @@ def feed_forward(
 
 
 def experts(
-    x: Tensor, indices: Tensor, weights: Tensor, w_in: Tensor, w_gate: Tensor | None, w_out: Tensor, activation: str
+    x: Tensor,
+    indices: Tensor,
+    weights: Tensor,
+    w_in: Tensor,
+    w_gate: Tensor | None,
+    w_out: Tensor,
+    activation: str,
+    packed: bool,
 ) -> Tensor:
+    if packed:
+        w_gate, w_in = w_in.tensor_split(2, 1)
     out = torch.zeros_like(x, dtype=torch.promote_types(x.dtype, torch.float32))
     chosen, shares = indices.flatten(), weights.to(out.dtype).reshape(indices.numel(), 1)
     # An idle expert is skipped, unless that would lose a gradient or steer a trace.

@@ -25,6 +25,7 @@ class Tile(NamedTuple):
     band: int = 8  # rows of tiles that are walked together, to share operands in L2
     tma_load: bool = False
     tma_store: bool = False
+    gather: bool = False  # the experts' forward reads tokens where they are, by pointers, and not from a sorted copy
     fused: bool = True  # False leaves the product to cuBLAS and runs the epilogue alone
 
 
@@ -77,6 +78,7 @@ def _key_and_default(gpu: Target, work: Work) -> tuple[str, Tile]:
     if work.experts:
         axis = "k" if work.step == "gradient" else "m"
         tile = tile._replace(**{axis: min(getattr(tile, axis), EXPERT_ROWS[work.size])})
+        tile = tile._replace(gather=not tile.tma_load)  # the loads are by pointers anyway
     return work.key, tile
 
 

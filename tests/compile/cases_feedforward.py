@@ -21,22 +21,25 @@ def feed_forward(tokens, width, hidden, dtype, train=(), gated=False, **options)
     call(ff.feed_forward, dtype, shapes if train is True else train, shapes, **options)
 
 
-def experts(tokens, dtype, train=False):
+def experts(tokens, dtype, train=False, packed_gate=False):
     shapes = {"x": (tokens, 2048), "weights": (tokens, 8), "w_out": (64, 2048, 768)}
-    shapes |= {"w_in": (64, 768, 2048), "w_gate": (64, 768, 2048)}
+    shapes |= {"w_in": (64, 1536, 2048)} if packed_gate else {"w_in": (64, 768, 2048), "w_gate": (64, 768, 2048)}
     indices = torch.empty(tokens, 8, dtype=torch.int64, device="meta")
-    call(ff.experts, dtype, shapes if train else (), shapes, indices=indices)
+    call(ff.experts, dtype, shapes if train else (), shapes, indices=indices, packed_gate=packed_gate)
 
 
 CASES = {
     "gelu inference": lambda: feed_forward(11611, 768, 3072, BF16),
     "gelu with dropout": lambda: feed_forward(11611, 768, 3072, BF16, train=True, dropout_p=0.1),
+    "relu with dropout": lambda: feed_forward(11611, 768, 3072, BF16, train=True, dropout_p=0.1, activation="relu"),
+    "swiglu in float16": lambda: feed_forward(16384, 2048, 5632, FP16, train=True, gated=True, activation="silu"),
     "swiglu": lambda: feed_forward(16384, 2048, 5632, BF16, train=True, gated=True, activation="silu"),
     "one token, weights as GPT-2 stores them": lambda: feed_forward(
         1, 768, 3072, FP16, flipped=["w_in", "w_out"], activation="gelu_tanh"
     ),
     "unaligned, size 1": lambda: feed_forward(77, 1, 333, FP16, train=["b_in"], activation="relu", dropout_p=0.1),
     "float32": lambda: feed_forward(11611, 768, 3072, FP32, train=["w_in"]),
-    "experts": lambda: experts(8192, BF16, train=True),
+    "experts": lambda: experts(8192, BF16, train=True, packed_gate=True),
+    "experts, one token": lambda: experts(1, BF16, train=True),
 }
 PORTABLE = ["gelu inference", "swiglu", "float32"]

@@ -24,8 +24,10 @@ def feed_forward(x, w_in, w_out, b_in=None, b_out=None, w_gate=None, b_gate=None
     return F.linear(hidden if kept is None else (hidden * kept).to(hidden.dtype), w_out, b_out)
 
 
-def experts(x, indices, weights, w_in, w_out, w_gate=None, activation="silu"):
+def experts(x, indices, weights, w_in, w_out, w_gate=None, packed_gate=False, activation="silu"):
     """Every expert on every token, then a weighted sum."""
+    if packed_gate:
+        w_gate, w_in = w_in.chunk(2, 1)
     total = 0
     for expert in range(len(w_in)):
         gate = None if w_gate is None else w_gate[expert]
@@ -54,6 +56,12 @@ def expert_inputs(tokens=9, count=3, choices=2, width=32, hidden=48, dtype=torch
     routing = {"indices": indices, "weights": scores.to(dtype).requires_grad_(grad)}
     parameters = {name: weight(*shape, dtype=dtype, grad=grad) for name, shape in shapes.items()}
     return {"x": randn(tokens, width, dtype=dtype, grad=grad)} | routing | parameters
+
+
+def packed(inputs):
+    """The same experts with `w_gate` and `w_in` in one tensor."""
+    both = torch.cat([inputs["w_gate"], inputs["w_in"]], 1).detach().requires_grad_(inputs["w_in"].requires_grad)
+    return {name: x for name, x in inputs.items() if name != "w_gate"} | {"w_in": both}
 
 
 def relaid(tensor, layout):

@@ -7,28 +7,29 @@ import fusedformer as ff
 from fusedformer.benchmarks.tuning import feedforward as tuning
 from fusedformer.kernels.feedforward.routing import plan_routes
 from support import feedforward as textbook
-from support.feedforward import assert_equal, every_tile, expert_inputs, relaid, results
+from support.feedforward import assert_equal, every_tile, expert_inputs, packed, relaid, results
 from support.judge import DEVICE, DTYPES, check, on_kernels
 
-KERNELS = ("route", "gather_rows", "hidden_forward", "product", "combine_rows")
+KERNELS = ("route", "spread_rows", "hidden_forward", "product", "combine_rows")
 
 
 def holds(inputs, **options):
     check(ff.experts, textbook.experts, KERNELS, **inputs, **options)
 
 
-@pytest.mark.parametrize(("tokens", "count"), [(1, 5), (40, 3), (2100, 2), (3, 70)])
-def test_routes_sort_every_choice_once(tokens, count):
-    indices, weights = torch.randint(-1, count + 1, (tokens, 2), device=DEVICE), torch.rand(tokens, 2, device=DEVICE)
+@pytest.mark.parametrize(("length", "count"), [(1, 5), (40, 3), (256, 3), (2100, 2), (3, 70), (8300, 130)])
+def test_routes_sort_every_choice_once(length, count):
+    indices, weights = torch.randint(-1, count + 1, (length, 2), device=DEVICE), torch.rand(length, 2, device=DEVICE)
     with on_kernels("route"):
-        (starts, owners, _), slots, row_weights, rows = plan_routes(indices, weights, count)
+        starts, owners, tokens, row_weights, rows, _ = plan_routes(indices, weights, count)
     named = (indices >= 0) & (indices < count)
-    assert starts[0] == 0 and starts[-1] <= len(slots) and not (starts % 16).any()
+    assert starts[0] == 0 and starts[-1] <= len(tokens) and not (starts % 16).any()
     assert (rows[~named] == -1).all() and torch.equal(row_weights[rows[named]], weights[named])
-    assert torch.equal(slots[rows[named]].long(), named.flatten().nonzero()[:, 0])
+    assert torch.equal(tokens[rows[named]].long(), named.nonzero()[:, 0])
     for expert, (start, end) in enumerate(zip(starts.tolist(), starts[1:].tolist(), strict=False)):
-        mine = (indices == expert).flatten().nonzero()[:, 0].tolist()
-        assert slots[start:end].tolist() == mine + [-1] * (end - start - len(mine))
+        mine = (indices == expert).nonzero()[:, 0].tolist()
+        assert rows[indices == expert].tolist() == list(range(start, start + len(mine)))
+        assert tokens[start:end].tolist() == mine + [-1] * (end - start - len(mine))
         assert (owners[start:end] == expert).all() and not row_weights[start + len(mine) : end].any()
 
 
@@ -65,6 +66,32 @@ def test_large_tiles(tile, layout):
         holds({name: relaid(x, layout) if name.startswith("w_") else x for name, x in inputs.items()})
 
 
+@pytest.mark.parametrize(
+    ("tokens", "tile", "layout", "copies"),
+    [(5, {}, "half", 0), (5, {}, "spaced", 1), (140, {}, "plain", 1), (140, {"gather": True}, "plain", 0)],
+)
+def test_the_first_product_may_read_tokens_where_they_are(tokens, tile, layout, copies):
+    inputs = expert_inputs(tokens, count=2, width=80, grad=False)
+    inputs["indices"][3, 1] = -1
+    with every_tile(tile), on_kernels() as launches:
+        check(ff.experts, textbook.experts, ["hidden_forward"], **inputs | {"x": relaid(inputs["x"], layout)})
+    assert [launch.name for launch in launches].count("spread_rows") == copies
+
+
+@pytest.mark.parametrize(("tokens", "hidden", "layout"), [(5, 19, "plain"), (5, 16, "flipped"), (140, 48, "plain")])
+def test_a_packed_gate_takes_one_product_for_each_gradient(tokens, hidden, layout):
+    inputs = packed(expert_inputs(tokens, count=2, hidden=hidden))
+    with on_kernels() as launches:
+        holds(inputs | {"w_in": relaid(inputs["w_in"], layout)}, packed_gate=True)
+    assert [launch.name for launch in launches].count("product") == 4
+
+
+@pytest.mark.parametrize("wanted", ["nothing", "x", "weights", "w_in"])
+def test_a_packed_gate_with_frozen_inputs(wanted):
+    inputs = {name: x.requires_grad_(name == wanted) for name, x in packed(expert_inputs(3, grad=False)).items()}
+    check(ff.experts, textbook.experts, ["hidden_forward"], **inputs, packed_gate=True)
+
+
 @pytest.mark.parametrize(("wanted", "products"), [("x", 2), ("weights", 0), ("w_gate", 1), ("w_out", 1)])
 def test_frozen_inputs_cost_nothing(wanted, products):
     inputs = expert_inputs(2, count=2, hidden=16, grad=False)
@@ -95,13 +122,14 @@ def test_offsets_past_32_bits():
     holds({name: x.requires_grad_(x.is_floating_point()) for name, x in inputs.items()})
 
 
-def test_compiles_whole_with_dynamic_lengths():
+@pytest.mark.parametrize("packed_gate", [False, True])
+def test_compiles_whole_with_dynamic_lengths(packed_gate):
     torch.compiler.reset()
     compiled = torch.compile(ff.experts, fullgraph=True, dynamic=True, backend="aot_eager")
     for tokens, stance in [(4, "default"), (5, "fail_on_recompile")]:
-        inputs = expert_inputs(tokens, hidden=16)
+        inputs = (packed if packed_gate else dict)(expert_inputs(tokens, hidden=16))
         with on_kernels(*KERNELS), torch.compiler.set_stance(stance):
-            assert_equal(results(compiled, inputs), results(ff.experts, inputs))
+            assert_equal(*(results(each, inputs, packed_gate=packed_gate) for each in (compiled, ff.experts)))
 
 
 @pytest.mark.parametrize("tokens", [0, 4])
@@ -120,6 +148,9 @@ def test_pytorch_path():
     inputs = expert_inputs(dtype=torch.float64)
     inputs["indices"][0, 0] = -1
     torch.testing.assert_close(results(ff.experts, inputs), results(textbook.experts, inputs))
+    torch.testing.assert_close(
+        *(results(each, packed(inputs), packed_gate=True) for each in (ff.experts, textbook.experts))
+    )
 
 
 @pytest.mark.parametrize(
@@ -129,6 +160,8 @@ def test_pytorch_path():
         ({"indices": torch.zeros(8, 2, dtype=torch.int64)}, ValueError, "indices must have shape"),
         ({"weights": torch.zeros(9, 3)}, ValueError, r"weights must have shape \[9, 2\]"),
         ({"w_in": torch.zeros(48, 32)}, ValueError, "w_in must have 3 dimensions"),
+        ({"packed_gate": True}, ValueError, "w_gate must be None"),
+        ({"packed_gate": True, "w_gate": None}, ValueError, r"w_out must have shape \[3, 32, 24\]"),
         ({"w_out": torch.zeros(3, 48, 32)}, ValueError, r"w_out must have shape \[3, 32, 48\]"),
     ],
 )
