@@ -90,9 +90,9 @@ BIASED_BACKWARD = [
 ]
 GATHERING = _tiles(PAIRED._replace(warps=8, stages=4, gather=True), {}, {"band": 1}, {"resident": 1})
 EXPERT_BACKWARD = [
-    *BACKWARD,
-    *_tiles(WIDE._replace(stages=4, parts=8, flatten=False), {}, {"prefetch": True}, {"parts": 4}),
-    *_tiles(PAIRED._replace(parts=4), EIGHT_WARPS | {"prefetch": True}, {"parts": 8, "ahead": 1}),
+    *BACKWARD[:4],
+    *_tiles(WIDE._replace(stages=4, parts=8), {}, {"resident": 0, "flatten": False, "prefetch": True}),
+    *_tiles(PAIRED._replace(parts=4), EIGHT_WARPS | {"prefetch": True}, {"prefetch": True}),
 ]
 MEDIUM = _tiles(PAIRED, {}, {"warps": 8, "stages": 4}, {"m": 64, "stages": 4}, {"tma_load": False, "tma_store": False})
 SMALL = _tiles(Tile(64, 64, 64, stages=4), {"k": 128}, {"n": 32, "k": 128}, {"m": 32, "k": 128}, {"stages": 8})
@@ -102,7 +102,6 @@ SPLIT = _tiles(
     Tile(128, 128, 64, warps=8, parts=4, tma_load=True),
     {"tma_store": True},
     {"m": 64, "k": 32, "warps": 4, "stages": 4, "tma_store": True},
-    {"resident": 1, "tma_store": True},
 )
 
 JOBS = [

@@ -9,7 +9,7 @@ import triton.language as tl
 from fusedformer.kernels.device import INTERPRETED
 
 DEAD = tl.constexpr(-1e4)  # here every activation and its slope are exactly 0, and float16 holds it
-_LEAST_GATE = tl.constexpr(2.0**-64)
+_LEAST_FACTOR = tl.constexpr(2.0**-64)
 _HAS_ASSEMBLER = tl.constexpr(not INTERPRETED)
 _LOG2_E = tl.constexpr(1.4426950408889634)
 _TANH_LINEAR = tl.constexpr(1.5957691216057308)  # tanh-GELU is x * sigmoid(linear * x + cubic * x**3)
@@ -77,9 +77,9 @@ def activate_with_slope(x: tl.tensor, NAME: tl.constexpr, DTYPE: tl.constexpr) -
 
 
 @triton.jit
-def away_from_zero(gate: tl.tensor) -> tl.tensor:
-    """A gate of exactly 0 would erase the other factor from the hidden layer."""
-    return tl.where(tl.abs(gate) < _LEAST_GATE, _LEAST_GATE, gate)
+def away_from_zero(factor: tl.tensor) -> tl.tensor:
+    """For a factor that the backward divides out again: exactly 0 would erase the other one."""
+    return tl.where(tl.abs(factor) < _LEAST_FACTOR, _LEAST_FACTOR, factor)
 
 
 @triton.jit

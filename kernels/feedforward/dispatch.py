@@ -5,25 +5,27 @@ import triton.language as tl
 from torch import Tensor
 
 from fusedformer.kernels.arguments import ceil_div
+from fusedformer.kernels.feedforward.activations import away_from_zero
 from fusedformer.kernels.feedforward.gemm import Groups
 from fusedformer.kernels.feedforward.tiles import EXPERT_ROWS
 from fusedformer.kernels.launch import launch
 from fusedformer.kernels.opaque import opaque
 
 
-def sorted_rows(x: Tensor, groups: Groups) -> Tensor:
-    """Each token's row of `x` in each of its sorted rows, and zeros in the padding."""
+def sorted_rows(x: Tensor, groups: Groups, weighted: bool = False) -> Tensor:
+    """Each token's row of `x` in each of its sorted rows, times the router's weight if `weighted`. Padding is 0."""
     assert groups.tokens is not None
     out = x.new_empty((groups.tokens.shape[0], x.shape[1]))
-    experts_spread(x, groups, out)
+    experts_spread(x, groups, weighted, out)
     return out
 
 
 @opaque("out")
-def experts_spread(x: Tensor, groups: Groups, out: Tensor) -> None:
+def experts_spread(x: Tensor, groups: Groups, weighted: bool, out: Tensor) -> None:
     assert groups.starts is not None and groups.rows is not None
     (tokens, width), experts = x.shape, len(groups.starts) - 1
-    arguments = (x, x.stride(), groups.starts, groups.tokens, groups.rows, out, experts, width)
+    weights = groups.weights if weighted else None
+    arguments = (x, x.stride(), groups.starts, groups.tokens, groups.rows, weights, out, experts, width)
     programs = (experts + tokens) * ceil_div(width, 1024)
     launch(spread_rows, programs, x.device, *arguments, groups.rows.shape[1], EXPERT_ROWS[groups.size], 1024)
 
@@ -35,6 +37,7 @@ def spread_rows(
     starts: tl.tensor,
     tokens: tl.tensor,
     rows: tl.tensor,
+    row_weights: tl.tensor,
     out: tl.tensor,
     experts: tl.tensor,
     width: tl.tensor,
@@ -58,10 +61,18 @@ def spread_rows(
         # All the loads come first: the compiler would not move one past a store.
         targets: tl.tuple = ()
         for choice in tl.static_range(CHOICES):
-            targets = targets + (tl.load(rows + token * CHOICES + choice),)
+            row = tl.load(rows + token * CHOICES + choice)
+            targets = targets + ((row, 1.0 if row_weights is None else _load_weights(row_weights, row)),)
         for choice in tl.static_range(CHOICES):
-            row = targets[choice]
-            tl.store(out + row.to(tl.int64) * width + columns, values, columns < tl.where(row >= 0, width, 0))
+            row, weight = targets[choice]
+            copy = values if row_weights is None else (values.to(tl.float32) * weight).to(values.dtype)
+            tl.store(out + row.to(tl.int64) * width + columns, copy, columns < tl.where(row >= 0, width, 0))
+
+
+@triton.jit
+def _load_weights(row_weights: tl.tensor, rows: tl.tensor) -> tl.tensor:
+    """The router's weights, fit to be divided out again."""
+    return away_from_zero(tl.load(row_weights + rows, rows >= 0, 0.0))
 
 
 @opaque("out")
@@ -99,16 +110,22 @@ def combine_rows(
     tl.store(out + token * width + columns, total.to(out.dtype.element_ty), columns < width)
 
 
-def add_row_shares(shares: Tensor, rows: Tensor, out: Tensor) -> None:
-    """Set each slot of `out` to the sum of its sorted row's column of `shares` [count, sorted rows], or to 0."""
-    slots = rows.numel()
-    launch(sum_row_shares, ceil_div(slots, 128), out.device, shares, rows, out, slots, *shares.shape, 128)
+def add_row_shares(shares: Tensor, groups: Groups, weighted: bool, out: Tensor) -> None:
+    """Set each slot of `out` to the sum of its sorted row's `shares` [count, sorted rows], or to 0.
+
+    If the shares came from `weighted` rows, the weight is divided out.
+    """
+    slots, weights = out.numel(), groups.weights if weighted else None
+    launch(
+        sum_row_shares, ceil_div(slots, 128), out.device, shares, groups.rows, weights, out, slots, *shares.shape, 128
+    )
 
 
 @triton.jit(do_not_specialize=["slots"])
 def sum_row_shares(
     shares: tl.tensor,
     rows: tl.tensor,
+    row_weights: tl.tensor,
     out: tl.tensor,
     slots: tl.tensor,
     count: tl.tensor,
@@ -120,4 +137,6 @@ def sum_row_shares(
     total = tl.zeros((BLOCK,), tl.float32)
     for share in range(count):
         total += tl.load(shares + tl.cast(share, tl.int64) * capacity + row, row >= 0, 0.0)
+    if row_weights is not None:
+        total /= _load_weights(row_weights, row)
     tl.store(out + slot, total.to(out.dtype.element_ty), slot < slots)

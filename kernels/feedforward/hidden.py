@@ -148,11 +148,9 @@ def _forward_tile(args: tl.tuple, context: tl.tuple, place: tl.tuple, sizes: tl.
             store(outputs[1], at, sizes, main, cfg)
             store(outputs[2], at, sizes, pre, cfg)
             hidden = activate(pre, cfg.activation, cfg.dtype) * main
-        elif cfg.keeps_hidden:
-            hidden, slope = activate_with_slope(pre, cfg.activation, cfg.dtype)
-            store(outputs[1], at, sizes, slope, cfg)
         else:
-            store(outputs[1], at, sizes, pre, cfg)
+            saved = activate_with_slope(pre, cfg.activation, cfg.dtype)[1] if cfg.keeps_hidden else pre
+            store(outputs[1], at, sizes, saved, cfg)
             hidden = activate(pre, cfg.activation, cfg.dtype)
         store(outputs[0], at, sizes, hidden if dropout.seed is None else hidden * dropout.gain, cfg)
 
@@ -173,7 +171,7 @@ def feed_forward_hidden_backward(
     """From the output's gradient, fill what is wanted: the hidden layer again, and the gradients at its input.
 
     Where the forward saved no `main`, the hidden layer stands in its place. `gain` is dropout's. The router's
-    weights scale the hidden layer's rows, and `d_weights` [tokens, choices] is their gradient.
+    weights scale the hidden layer's rows or, if that is kept, have scaled `d_out`'s. `d_weights` is their gradient.
     """
     assert saved.main is not None
     tokens, width = saved.main.shape
@@ -185,23 +183,23 @@ def feed_forward_hidden_backward(
     if d_biases.main is not None or d_biases.gate is not None:
         bias_shares = d_out.new_empty((2, ceil_div(tokens, tile.m), width), dtype=torch.float32)
     if d_weights is not None:
-        row_shares = d_out.new_empty((ceil_div(width, tile.n), tokens), dtype=torch.float32)
+        row_shares = d_out.new_empty((ceil_div(width, tile.n) * tile.parts, tokens), dtype=torch.float32)
     sums = [None if bias_shares is None or d is None else bias_shares[i] for i, d in enumerate(d_biases)]
+    row_weights = None if activation.keeps_hidden else groups.weights
     launch_gemm(
         hidden_backward,
         work,
         tile,
         operands if tile.fused else (cublas(d_out, w_out.mT), None, None),
         (hidden, *d_pre),
-        ((strided(saved.main), strided(saved.gate)), groups.weights, (*sums, row_shares), gain),
+        ((strided(saved.main), strided(saved.gate)), row_weights, (*sums, row_shares), gain),
         activation,
         groups,
     )
     if bias_shares is not None:
         add_shares(bias_shares, tuple(d_biases))
-    if row_shares is not None:
-        assert groups.rows is not None and d_weights is not None
-        add_row_shares(row_shares, groups.rows, d_weights)
+    if row_shares is not None and d_weights is not None:
+        add_row_shares(row_shares, groups, activation.keeps_hidden, d_weights)
 
 
 @triton.jit(do_not_specialize=["m"])
@@ -256,7 +254,7 @@ def _store_column_sums(sums: tl.tensor, place: tl.tuple, n: tl.tensor, tile: tl.
 
 @triton.jit
 def _slopes(saved: tl.tuple, like: tl.tensor, cfg: tl.constexpr) -> tuple:
-    """The hidden layer, and its slopes along `main` and along the gate. What is absent or kept means nothing."""
+    """The hidden layer, and its slopes along `main` and along the gate. Without a gate the last means nothing."""
     main = _laid_out_like(saved[0], like)
     hidden, main_slope, gate_slope = main, main, main
     if len(saved) == 1:
@@ -268,7 +266,8 @@ def _slopes(saved: tl.tuple, like: tl.tensor, cfg: tl.constexpr) -> tuple:
             main_slope, gate_slope = silu_with_relative_slope(gate)
         else:
             main_slope, gate_slope = activate_with_slope(gate, cfg.activation, cfg.dtype)
-        hidden, gate_slope = main_slope * main, gate_slope * main
+            hidden = main_slope * main
+        gate_slope *= main
     return hidden, main_slope, gate_slope
 
 
@@ -285,15 +284,16 @@ def _backward_tile(args: tl.tuple, context: tl.tuple, place: tl.tuple, sizes: tl
         prefetch(saved[0], place, sizes, cfg)
         prefetch(saved[1], place, sizes, cfg)
     d_hiddens = multiply(operands, context, place, sizes, cfg)[0]
-    d_weight = tl.zeros((cfg.m,), tl.float32)
     for part in tl.static_range(cfg.parts):
         at = (0, row, column + part * WIDTH)
         if part + cfg.ahead < cfg.parts:
             loaded = loaded + (_load_part(saved, place, sizes, part + cfg.ahead, cfg),)
         d_hidden = part_of(d_hiddens, part, cfg.parts)
         hidden, main_slope, gate_slope = _slopes(loaded[part], d_hidden, cfg)
+        if sums[2] is not None:  # a share for each part: carrying one sum across them spills registers
+            rows = row + tl.arange(0, cfg.m)
+            tl.store(sums[2] + tl.cast(at[2] // WIDTH, tl.int64) * m + rows, tl.sum(d_hidden * hidden, 1), rows < m)
         if row_weights is not None:
-            d_weight += tl.sum(d_hidden * hidden, 1)
             hidden, d_hidden = hidden * weight, d_hidden * weight
         d_scaled = d_hidden
         if gain is not None:
@@ -306,6 +306,3 @@ def _backward_tile(args: tl.tuple, context: tl.tuple, place: tl.tuple, sizes: tl
             d_gate = (d_hidden if cfg.keeps_hidden else d_scaled) * gate_slope  # a kept hidden layer holds the gain
             store(outputs[2], at, sizes, d_gate, cfg)
             _store_column_sums(sums[1], at, n, d_gate, cfg)
-    if sums[2] is not None:
-        rows = row + tl.arange(0, cfg.m)
-        tl.store(sums[2] + tl.cast(column // cfg.n, tl.int64) * m + rows, d_weight, rows < m)

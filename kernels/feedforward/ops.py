@@ -156,10 +156,10 @@ def _halves(packed: Tensor | None, axis: int) -> Pair:
 
 
 def _mixture(
-    x: Tensor, groups: Groups, weights: Pair, w_out: Tensor, activation: str, save: bool
+    x: Tensor, groups: Groups, weights: Pair, w_out: Tensor, kind: Activation, save: bool
 ) -> tuple[Tensor, Pair]:
-    hidden, pre = _hidden(x, weights, NEITHER, Activation(activation), new_dropout(0.0, x.device), groups, save)
-    return _combined(_product(hidden, w_out, None, groups), None, groups.rows, groups.weights), pre
+    hidden, saved = _hidden(x, weights, NEITHER, kind, new_dropout(0.0, x.device), groups, save)
+    return _combined(_product(hidden, w_out, None, groups), None, groups.rows, groups.weights), saved
 
 
 class Experts(torch.autograd.Function):
@@ -176,27 +176,29 @@ class Experts(torch.autograd.Function):
         packed: bool,
     ) -> Tensor:
         groups = plan_routes(indices, weights, w_in.shape[0])
-        out, pre = _mixture(x, groups, _halves(w_in, 1) if packed else Pair(w_in, w_gate), w_out, activation, save=True)
-        ctx.save_for_backward(x, w_in, w_gate, w_out, *pre, *groups[:-1])
-        ctx.activation, ctx.packed, ctx.size, ctx.weights_dtype = activation, packed, groups.size, weights.dtype
+        gated = packed or w_gate is not None
+        kind = Activation(activation, gated and keeps_hidden(x.device, x.dtype, activation, gated))
+        out, saved = _mixture(x, groups, _halves(w_in, 1) if packed else Pair(w_in, w_gate), w_out, kind, save=True)
+        ctx.save_for_backward(x, w_in, w_gate, w_out, *saved, *groups[:-1])
+        ctx.activation, ctx.packed, ctx.size, ctx.weights_dtype = kind, packed, groups.size, weights.dtype
         return out
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, d_out: Tensor) -> Gradients:
-        x, w_in, w_gate, w_out, pre, pre_gate, *routing = ctx.saved_tensors
+        x, w_in, w_gate, w_out, main, gate, *routing = ctx.saved_tensors
         starts, owners, tokens, row_weights, rows = (each.contiguous() for each in routing)  # a hook may stride them
         want_x, _, want_weights, want_w_in, want_w_gate, want_w_out, _, _ = ctx.needs_input_grad
         groups = Groups(starts, owners, tokens, row_weights, rows, ctx.size)
-        d_y, hidden = sorted_rows(d_out, groups), _like(pre, want_w_out)
+        saved, kind = Pair(main, gate), ctx.activation
+        d_y, hidden = sorted_rows(d_out, groups, kind.keeps_hidden), _like(main, want_w_out and not kind.keeps_hidden)
         d_weights = torch.empty_like(rows, dtype=ctx.weights_dtype) if want_weights else None
         # One gradient for each weight, so a packed one takes a single product for `x` and a single one for itself.
-        d_main = pre.new_empty((pre.shape[0], w_in.shape[1])) if want_x or want_w_in else None
-        d_gate = None if w_gate is None else _like(pre_gate, want_x or want_w_gate)
+        d_main = main.new_empty((main.shape[0], w_in.shape[1])) if want_x or want_w_in else None
+        d_gate = None if w_gate is None else _like(gate, want_x or want_w_gate)
         d_pre = _halves(d_main, 1) if ctx.packed else Pair(d_main, d_gate)
-        saved, kind = Pair(pre, pre_gate), Activation(ctx.activation)
         feed_forward_hidden_backward(d_y, w_out, saved, kind, None, groups, hidden, d_pre, NEITHER, d_weights)
-        d_w_out = _weight_gradient(d_y, hidden, w_out, want_w_out, groups)
+        d_w_out = _weight_gradient(d_y, main if kind.keeps_hidden else hidden, w_out, want_w_out, groups)
         del d_y, hidden
         d_x = None
         if want_x and d_main is not None:
@@ -222,4 +224,5 @@ def experts(
     if needs_grad(x, weights, w_in, w_gate, w_out):
         return Experts.apply(x, indices, *_distinct(weights, w_in, w_gate, w_out), activation, packed)
     groups = plan_routes(indices, weights, w_in.shape[0])
-    return _mixture(x, groups, _halves(w_in, 1) if packed else Pair(w_in, w_gate), w_out, activation, save=False)[0]
+    first = _halves(w_in, 1) if packed else Pair(w_in, w_gate)
+    return _mixture(x, groups, first, w_out, Activation(activation), save=False)[0]

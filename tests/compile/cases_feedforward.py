@@ -41,5 +41,6 @@ CASES = {
     "float32": lambda: feed_forward(11611, 768, 3072, FP32, train=["w_in"]),
     "experts": lambda: experts(8192, BF16, train=True, packed_gate=True),
     "experts, one token": lambda: experts(1, BF16, train=True),
+    "experts in float16": lambda: experts(8192, FP16, train=True),
 }
 PORTABLE = ["gelu inference", "swiglu", "float32"]

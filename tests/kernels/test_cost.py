@@ -45,6 +45,10 @@ def rotary(q, k):
     return ff.rotary(q, k, meta(q.shape[2], dtype=torch.int64), inv_freq=torch.empty(32, device="meta"))
 
 
+def biased(x, w_in, w_out, b_in):
+    return ff.feed_forward(x, w_in, w_out, b_in=b_in)
+
+
 # The call, its inputs at a length, and the forward's and the backward's (launches, operators).
 CALLS = {
     "attention": (ff.attention, heads, (1, {}), (2, {})),
@@ -56,6 +60,12 @@ CALLS = {
         lambda n: [meta(2, n, 256), meta(1024, 256), meta(256, 1024)],
         (1, {"mm": 1}),
         (1, {"mm": 3}),
+    ),
+    "feed_forward with a bias": (
+        biased,
+        lambda n: [meta(n, 256), meta(1024, 256), meta(256, 1024), meta(1024)],
+        (1, {"mm": 1}),
+        (2, {"mm": 3}),
     ),
     "add_norm": (ff.add_norm, lambda n: [meta(2, n, 256), meta(2, n, 256), meta(256), meta(256)], (1, {}), (2, {})),
     "rotary": (rotary, lambda n: heads(n)[:2], (1, {}), (1, {})),
@@ -76,6 +86,14 @@ def test_launches_and_no_hidden_copy(name, length):
     assert cost(lambda: results.append(function(*inputs))) == forward
     outputs = results[0] if isinstance(results[0], tuple) else results
     assert cost(lambda: torch.autograd.grad(outputs, inputs, [torch.empty_like(x) for x in outputs])) == backward
+
+
+@pytest.mark.parametrize(("tokens", "forward"), [(1, 4), (8192, 6)])
+def test_experts_run_no_operator(tokens, forward):
+    x, weights, *matrices = inputs = [meta(tokens, 256), meta(tokens, 8), meta(64, 256, 256), meta(64, 256, 128)]
+    indices, results = meta(tokens, 8, dtype=torch.int64), []
+    assert cost(lambda: results.append(ff.experts(x, indices, weights, *matrices, packed_gate=True))) == (forward, {})
+    assert cost(lambda: torch.autograd.grad(results, inputs, torch.empty_like(x))) == (8, {})
 
 
 def test_decoding_reads_the_cache_in_place():

@@ -58,6 +58,14 @@ def test_idle_experts_repeated_choices_and_stray_indices(dtype):
     holds(expert_inputs(4, count=4, hidden=32, dtype=dtype) | {"indices": indices})
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_zero_weights_and_zero_gates_have_their_gradients(dtype):
+    inputs = expert_inputs(6, count=2, dtype=dtype)
+    with torch.no_grad():
+        inputs["weights"][::2, 0], inputs["weights"][1, 1], inputs["w_gate"][0, ::2] = 0.0, -0.5, 0.0
+    holds(inputs)
+
+
 @pytest.mark.parametrize(("tile", "layout"), [({}, "half"), (tuning.PLAIN[0] | {"n": 128}, "flipped")])
 def test_large_tiles(tile, layout):
     inputs = expert_inputs(260, count=2, choices=1, hidden=144)
@@ -80,7 +88,7 @@ def test_the_first_product_may_read_tokens_where_they_are(tokens, tile, layout, 
 
 @pytest.mark.parametrize(("tokens", "hidden", "layout"), [(5, 19, "plain"), (5, 16, "flipped"), (140, 48, "plain")])
 def test_a_packed_gate_takes_one_product_for_each_gradient(tokens, hidden, layout):
-    inputs = packed(expert_inputs(tokens, count=2, hidden=hidden))
+    inputs = packed(expert_inputs(tokens, count=2, hidden=hidden, dtype=torch.bfloat16))
     with on_kernels() as launches:
         holds(inputs | {"w_in": relaid(inputs["w_in"], layout)}, packed_gate=True)
     assert [launch.name for launch in launches].count("product") == 4
