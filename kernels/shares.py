@@ -15,15 +15,15 @@ def add_shares(shares: Tensor, totals: tuple[Tensor | None, ...]) -> None:
     """Set each of `totals` [width] that is wanted to the sum of its float32 `shares` [len(totals), count, width]."""
     _, count, width = shares.shape
     programs = len(totals) * ceil_div(width, _STRIP.value)
-    launch(sum_shares, programs, shares.device, shares, totals, count, width, warps=8)
+    launch(sum_shares, programs, shares.device, shares, totals, count, width, len(totals), warps=8)
 
 
 @triton.jit(do_not_specialize=["count"])
-def sum_shares(shares: tl.tensor, totals: tl.tuple, count: tl.tensor, width: tl.tensor) -> None:
-    columns = tl.program_id(0) // len(totals) * _STRIP + tl.arange(0, _STRIP)
-    for i in tl.static_range(len(totals)):
+def sum_shares(shares: tl.tensor, totals: tl.tuple, count: tl.tensor, width: tl.tensor, TOTALS: tl.constexpr) -> None:
+    columns = tl.program_id(0) // TOTALS * _STRIP + tl.arange(0, _STRIP)
+    for i in tl.static_range(TOTALS):
         if totals[i] is not None:
-            if tl.program_id(0) % len(totals) == i:
+            if tl.program_id(0) % TOTALS == i:
                 total = tl.zeros([_ROWS, _STRIP], tl.float32)
                 for start in range(0, count, _ROWS):
                     rows = start + tl.arange(0, _ROWS)[:, None]

@@ -85,7 +85,7 @@ PLAIN_BACKWARD = [  # these spill with a gate
     *_tiles(PAIRED, PREFETCHING | EIGHT_WARPS, PREFETCHING | {"m": 64, "parts": 2, "stages": 4}),
 ]
 BIASED_BACKWARD = [
-    *_tiles(PAIRED._replace(parts=4, ahead=4, sum_by_dot=True), EIGHT_WARPS, EIGHT_WARPS | {"parts": 2, "ahead": 2}),
+    *_tiles(PAIRED._replace(parts=4, ahead=4, sum_by_dot=True), EIGHT_WARPS, EIGHT_WARPS | {"ahead": 2}),
     *_tiles(WIDE._replace(stages=4, parts=4, sum_by_dot=True), {}, {"prefetch": True}),
 ]
 GATHERING = _tiles(PAIRED._replace(warps=8, stages=4, gather=True), {}, {"band": 1}, {"resident": 1})

@@ -1,6 +1,6 @@
 """The activations and their slopes, on float32 tiles. `DTYPE` is what the result will be rounded to.
 
-Tensor cores wait while an epilogue runs, so half precision uses the fewest instructions that its rounding hides.
+Tensor cores wait while an epilogue runs, so each dtype gets the fewest instructions that its rounding hides.
 """
 
 import triton
@@ -46,7 +46,7 @@ def _sigmoid(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def activate(x: tl.tensor, NAME: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
-    if NAME == "gelu":
+    if NAME == "gelu" and tl.float32 != DTYPE:
         y = tl.maximum(x, 0.0) - tl.abs(x) * _normal_tail(tl.abs(x), DTYPE)
     else:
         y, _ = activate_with_slope(x, NAME, DTYPE)

@@ -79,6 +79,8 @@ def feed_forward_hidden(
     tile, tokens = choose(kernel_target(x), work), groups.tokens
     if tokens is not None and not (tile.gather and x.stride(1) == 1 and is_aligned(x)):
         x, tokens = sorted_rows(x, groups), None
+    if activation.keeps_hidden and saved.main is not None and tile.parts > 1:
+        tile = tile._replace(parts=2 * tile.parts)  # the slope doubles the registers that a part needs
     operands = (x, *weights)
     if not tile.fused:  # the epilogue works in place: each element is stored by a value that depends on its load
         assert weights.main is not None
@@ -148,9 +150,11 @@ def _forward_tile(args: tl.tuple, context: tl.tuple, place: tl.tuple, sizes: tl.
             store(outputs[1], at, sizes, main, cfg)
             store(outputs[2], at, sizes, pre, cfg)
             hidden = activate(pre, cfg.activation, cfg.dtype) * main
+        elif cfg.keeps_hidden:
+            hidden, slope = activate_with_slope(pre, cfg.activation, cfg.dtype)
+            store(outputs[1], at, sizes, slope, cfg)
         else:
-            saved = activate_with_slope(pre, cfg.activation, cfg.dtype)[1] if cfg.keeps_hidden else pre
-            store(outputs[1], at, sizes, saved, cfg)
+            store(outputs[1], at, sizes, pre, cfg)
             hidden = activate(pre, cfg.activation, cfg.dtype)
         store(outputs[0], at, sizes, hidden if dropout.seed is None else hidden * dropout.gain, cfg)
 
@@ -295,14 +299,15 @@ def _backward_tile(args: tl.tuple, context: tl.tuple, place: tl.tuple, sizes: tl
             tl.store(sums[2] + tl.cast(at[2] // WIDTH, tl.int64) * m + rows, tl.sum(d_hidden * hidden, 1), rows < m)
         if row_weights is not None:
             hidden, d_hidden = hidden * weight, d_hidden * weight
-        d_scaled = d_hidden
         if gain is not None:
-            hidden, d_scaled = hidden * gain, d_hidden * gain
+            hidden, main_slope = hidden * gain, main_slope * gain
+            if not cfg.keeps_hidden:  # a kept hidden layer holds the gain
+                gate_slope *= gain
         store(outputs[0], at, sizes, hidden, cfg)
-        d_main = d_scaled * main_slope
+        d_main = d_hidden * main_slope
         store(outputs[1], at, sizes, d_main, cfg)
         _store_column_sums(sums[0], at, n, d_main, cfg)
         if saved[1] is not None:
-            d_gate = (d_hidden if cfg.keeps_hidden else d_scaled) * gate_slope  # a kept hidden layer holds the gain
+            d_gate = d_hidden * gate_slope
             store(outputs[2], at, sizes, d_gate, cfg)
             _store_column_sums(sums[1], at, n, d_gate, cfg)

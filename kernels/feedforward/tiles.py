@@ -107,7 +107,8 @@ def _default(gpu: Target, work: Work) -> Tile:
     if work.step == "gradient":
         return tma._replace(n=256, stages=4)
     if work.size == "medium" or (work.dropout and not work.gated):
-        return tma._replace(n=128 // accumulators, warps=4, parts=2)
+        parts = 4 if work.dropout and work.step == "forward" else 2  # with one store a part, ReLU's halves would spill
+        return tma._replace(n=128 // accumulators, warps=4, parts=parts)
     if accumulators == 2:  # the assembler serializes a flattened loop with two accumulators
         return tma._replace(stages=4)
     return tma._replace(n=256, stages=4, resident=1, flatten=True, parts=2)
