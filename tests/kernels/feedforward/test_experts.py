@@ -186,6 +186,7 @@ def test_large_repeatable_and_never_waiting_for_the_device(tokens, dtype):
     inputs = expert_inputs(tokens, count=64, choices=8, width=1024, hidden=384, dtype=dtype)
     inputs["indices"][inputs["indices"] == 5] = 6
     holds(inputs)
+    holds(packed(inputs), packed_gate=True)
     with on_kernels(*KERNELS):
         first = results(ff.experts, inputs)
     with ff.backend("triton"):  # a record of the launches would keep every result alive
