@@ -111,10 +111,11 @@ JOBS = [
         "gelu, training",
         partial(_dense, tokens=16384, train=True),
         {
-            "feedforward.memory.half": [{"slope": True}],  # first, since it changes what the other two run
+            "feedforward.memory.half": [{"slope": True}],
             "feedforward.saving.half.large": PLAIN,
             "feedforward.backward.half.large": BACKWARD + PLAIN_BACKWARD + BIASED_BACKWARD,
         },
+        wave=lambda key: -1 if "memory" in key else 0,  # it changes what the other two run
     ),
     Job(
         "gelu, training with dropout",

@@ -155,8 +155,7 @@ class Experts(Block):
 
     def fusedformer(self) -> Callable[[Inputs], Tensor]:
         def experts(x: Tensor, indices: Tensor, weights: Tensor, w_gate_in: Tensor, w_out: Tensor, p: float) -> Tensor:
-            w_gate, w_in = w_gate_in.chunk(2, 1)
-            return ff.experts(x, indices, weights, w_in, w_out, w_gate=w_gate, activation="silu")
+            return ff.experts(x, indices, weights, w_gate_in, w_out, packed_gate=True, activation="silu")
 
         return self.calling(experts)
 

@@ -25,9 +25,7 @@ def mix_experts(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_w
     if reason := why_experts_are_stock(module):
         use_kernels("experts", reason)
         return type(module).forward.__wrapped__(module, hidden_states, top_k_index, top_k_weights)
-    w_gate, w_in = module.gate_up_proj.chunk(2, dim=1)
     activation: Any = name_activation(module.act_fn)
-    out = experts(
-        hidden_states, top_k_index, top_k_weights, w_in, module.down_proj, w_gate=w_gate, activation=activation
-    )
+    w_in, w_out = module.gate_up_proj, module.down_proj
+    out = experts(hidden_states, top_k_index, top_k_weights, w_in, w_out, packed_gate=True, activation=activation)
     return out.to(hidden_states.dtype)
