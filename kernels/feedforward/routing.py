@@ -31,7 +31,7 @@ def plan_routes(indices: Tensor, weights: Tensor, experts: int) -> Groups:
     count = indices.numel()
     size = "tiny" if count <= 16 * experts else "small" if count <= 128 * experts else "large"
     padding = EXPERT_ROWS[size]
-    capacity = (count + torch.sym_min(count, experts) * (padding - 1)) // padding * padding
+    capacity = (count + min(count, experts) * (padding - 1)) // padding * padding
     starts, owners, tokens, rows = (
         indices.new_empty(shape, dtype=torch.int32) for shape in (experts + 1, capacity, capacity, indices.shape)
     )

@@ -140,6 +140,13 @@ def test_compiles_whole_with_dynamic_lengths(packed_gate):
             assert_equal(*(results(each, inputs, packed_gate=packed_gate) for each in (compiled, ff.experts)))
 
 
+def test_compiles_whole_with_a_fixed_length():
+    torch.compiler.reset()
+    compiled, inputs = torch.compile(ff.experts, fullgraph=True, backend="aot_eager"), expert_inputs(4, hidden=16)
+    with on_kernels(*KERNELS):
+        assert_equal(results(compiled, inputs), results(ff.experts, inputs))
+
+
 @pytest.mark.parametrize("tokens", [0, 4])
 @pytest.mark.parametrize("gated", [False, True])
 def test_pytorch_path_with_idle_experts_and_stray_choices(tokens, gated):
