@@ -82,16 +82,25 @@ def join(high: tl.tensor, low: tl.tensor, a_peaks: tl.tensor, b_peaks: tl.tensor
 
 @triton.jit
 def is_spoilt(high: tl.tensor, low: tl.tensor, a_peaks: tl.tensor, b_peaks: tl.tensor, k: tl.tensor) -> tl.tensor:
-    """Whether what the planes lost could show in any sum of that product."""
+    """Whether what the planes lost could show: in any one sum if values were faint, or else beside the largest."""
     # Each of k terms is off by at most 2**-35 * 2**15, either way: in all, 2**-23 of this bound.
-    bound = _bits(8.0 * tl.sqrt(tl.cast(k, tl.float32)))
-    sizes = _bits(tl.abs(high) + tl.abs(low))  # one sum may cancel by chance, but hardly both
-    spoilt = tl.min(tl.min(sizes, 1)) < bound
+    bound = 8.0 * tl.sqrt(tl.cast(k, tl.float32))
+    sizes = tl.abs(high) + tl.abs(low)  # one sum may cancel by chance, but hardly both
+    spoilt = tl.min(tl.min(_bits(sizes), 1)) < _bits(bound)
     if spoilt:
         # Zero means that there are no terms, unless both factors of each were faint. Less one, it wraps around.
-        exempt = tl.maximum(tl.min(a_peaks), tl.min(b_peaks)) >= 0.0
-        spoilt = tl.min(tl.min(sizes - exempt.to(tl.uint32), 1)) < bound
+        a_least, b_least = tl.min(a_peaks), tl.min(b_peaks)
+        exempt = tl.maximum(a_least, b_least) >= 0.0
+        spoilt = tl.min(tl.min(_bits(sizes) - exempt.to(tl.uint32), 1)) < _bits(bound)
+        if spoilt & (tl.minimum(a_least, b_least) >= 0.0):  # common: a unit that few tokens excite has small sums
+            largest = tl.max(sizes * _relative_scales(b_peaks)[None, :], 1) * _relative_scales(a_peaks)
+            spoilt = tl.max(largest) < bound
     return spoilt
+
+
+@triton.jit
+def _relative_scales(peaks: tl.tensor) -> tl.tensor:
+    return row_scale(peaks)[0] * row_scale(tl.max(peaks))[1]
 
 
 @triton.jit

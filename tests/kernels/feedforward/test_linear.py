@@ -109,6 +109,29 @@ def test_harmless_tiny_values_and_zeros_cost_no_second_product():
     assert work.total == usual.total
 
 
+@pytest.mark.interpreter
+def test_a_unit_that_only_a_well_predicted_token_excites_costs_no_second_product():
+    from support.interpreter import count_dot_work
+
+    hidden, w, upstream, work = randn(40, 9).relu(), weight(7, 9), randn(40, 7), []
+    hidden[:, 4] = torch.arange(40) == 3
+    for scale in (1.0, 1e-8):
+        upstream[3] = scale
+        with on_kernels(*KERNELS), count_dot_work() as dots:
+            (gradient,) = torch.autograd.grad(ff.linear(hidden, w), w, upstream)
+        assert_accurate_sums(gradient, upstream.T, hidden.T)
+        work.append(dots.total)
+    assert work[0] == work[1]
+
+
+@pytest.mark.parametrize("rows", [slice(None), slice(1)])
+@pytest.mark.parametrize("side", [0, 1])
+def test_values_that_only_just_survive_the_split(side, rows):
+    pair = [1 + torch.rand(6, 40, device=DEVICE), randn(6, 40)]
+    pair[0][rows, 2], pair[1][:, 2] = 2.0**37, 0.0
+    assert_each_sum_is_accurate(pair[side], pair[1 - side])
+
+
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("layout", ["plain", "flipped"])
 def test_infinities_and_nan_are_those_of_pytorch(layout):
