@@ -29,9 +29,9 @@ def split(x: Tensor) -> tuple[Tensor, Tensor]:
         planes = x.new_empty((2, columns, ceil_div(rows, 16) * 16), dtype=torch.float16).mT[:, :rows]
     else:
         planes = x.new_empty((2, rows, ceil_div(columns, 16) * 16), dtype=torch.float16)[..., :columns]
-    span = 32 if flipped else min(max(next_power_of_2(columns), 256), _HELD_COLUMNS)
+    shared = flipped or columns > _HELD_COLUMNS  # many programs share a row, so its peak is found beforehand
+    span = 32 if flipped else 4096 if shared else max(next_power_of_2(columns), 256)
     height, warps = max(4096 // span, 1), 8 if span <= 4096 else 16
-    shared = flipped or columns > span  # many programs share a row, so its peak is found beforehand
     peaks = torch.linalg.vector_norm(x, torch.inf, dim=1) if shared else x.new_empty(rows)
     arguments = (x, x.stride(), peaks, planes, planes.stride(), rows, columns, height, span, shared)
     launch(split_planes, ceil_div(rows, height) * ceil_div(columns, span), x.device, *arguments, warps=warps)

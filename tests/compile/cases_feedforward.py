@@ -42,5 +42,6 @@ CASES = {
     "experts": lambda: experts(8192, BF16, train=True, packed_gate=True),
     "experts, one token": lambda: experts(1, BF16, train=True),
     "experts in float16": lambda: experts(8192, FP16, train=True),
+    "float32, long odd rows": lambda: call(ff.linear, FP32, (), {"x": (512, 50257), "weight": (768, 50257)}),
 }
 PORTABLE = ["gelu inference", "swiglu", "float32"]
