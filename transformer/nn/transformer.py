@@ -180,7 +180,8 @@ class Transformer(nn.Transformer):
             )
         check_inputs(encoder.layers[0], src, source)
         check_inputs(decoder.layers[0], tgt, target, src, cross)
-        stacks = _stacks_sharing_a_packing(encoder, decoder) if source.padding is cross.padding else None
+        same_padding = source.padding is not None and source.padding is cross.padding
+        stacks = _stacks_sharing_a_packing(encoder, decoder) if same_padding else None
         source, target, cross = read_masks(source, target, cross)  # one sync for both stacks
         if stacks and source.ragged and target.ragged and cross.ragged:
             if cross.ragged.packs_as_memory() and not source.ragged.is_full():  # the memory stays packed
