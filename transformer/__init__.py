@@ -10,6 +10,8 @@ from fusedformer.kernels.feedforward.api import experts, feed_forward, linear
 from fusedformer.kernels.norm.api import add_norm
 from fusedformer.kernels.rotary.api import rotary, rotary_into_cache
 
+__version__ = "0.2.0"
+
 __all__ = [
     "Mask",
     "MaskPlan",

@@ -111,7 +111,7 @@ def classify_flags(
     quads = ((quads & 0x7F7F7F7F) + 0x7F7F7F7F | quads) >> 7 & 0x01010101  # a byte that is not 0 becomes 1
     quads = tl.reshape(quads, (8, 8, 16))
     seen = tl.sum(tl.sum(quads, axis=0) * 0x01010101 >> 24)
-    kind = tl.where(seen == 0, HIDDEN, tl.where(seen == TILE * tl.minimum(columns - column, TILE), FULL, PARTIAL))
+    kind = tl.where(seen == 0, HIDDEN, tl.where(seen == tl.minimum(columns - column, TILE) * TILE, FULL, PARTIAL))
     tl.store(kinds + tl.program_id(0), kind.to(tl.int8))
     if kind == PARTIAL:
         hidden = quads ^ 0x01010101
