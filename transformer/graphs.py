@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from fusedformer.kernels.arguments import autocast_dtype, next_power_of_2
 from fusedformer.kernels.attention.configs import TORCH_FASTER
 from fusedformer.kernels.backend import can_sync, current_backend, obstacle, record_paths
-from fusedformer.sublayers import has_global_hooks
+from fusedformer.plain import has_global_hooks
 
 MAX_GRAPHS = 48  # for each module. Further shapes run eagerly: evicting would capture again and again
 

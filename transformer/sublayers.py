@@ -5,7 +5,6 @@ threads a `Stream` through them; otherwise it calls the children. Both happen on
 """
 
 import functools
-from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from itertools import chain
 from typing import Any, NamedTuple
@@ -13,8 +12,6 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.modules import module as torch_module
-from torch.utils.module_tracker import ModuleTracker
 
 from fusedformer.casting import CastTogether, cut
 from fusedformer.kernels.arguments import autocast, autocast_dtype
@@ -23,6 +20,8 @@ from fusedformer.kernels.feedforward.api import feed_forward
 from fusedformer.kernels.norm.api import add_norm
 from fusedformer.kernels.seed import sharing_draws
 from fusedformer.kernels.tape.api import taped
+from fusedformer.patches import patched_function
+from fusedformer.plain import is_plain
 
 # The exact classes that `Dense.of`, `Norm.of` and `dropout_rate` understand.
 LINEARS = (nn.Linear, nn.modules.linear.NonDynamicallyQuantizableLinear)
@@ -31,48 +30,8 @@ DROPOUTS = (nn.Dropout, nn.Identity)
 
 Update = tuple[Tensor, Tensor | None]  # a branch's output, and the bias still to be added to it
 
-_PLAIN_WEIGHTS = (nn.Parameter, Tensor, type(None))  # `torch.func.functional_call` puts bare tensors in
-_ACTIVATION_FUNCTIONS = ((F.relu, "relu"), (F.gelu, "gelu"), (F.silu, "silu"), (torch.relu, "relu"))
+_ACTIVATION_FUNCTIONS = ((F, "relu"), (F, "gelu"), (F, "silu"), (torch, "relu"))
 _ACTIVATION_MODULES = {nn.ReLU: "relu", nn.GELU: "gelu", nn.SiLU: "silu"}
-
-
-def hooks_of(module: Any) -> list[Callable[..., Any]]:
-    if not (module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks):
-        return []
-    tables = (module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks)
-    return [hook for table in tables for hook in table.values()]
-
-
-def why_not_plain(module: Any, kinds: tuple[type, ...]) -> str:
-    """Why using this module's weights could differ from calling it, or "". Its children are not looked at."""
-    if type(module) not in kinds:  # also subclasses, parametrizations, LoRA, quantised layers and FSDP
-        return f"is a {type(module).__module__}.{type(module).__name__}"
-    if hooks_of(module):
-        return "has hooks"
-    if "forward" in module.__dict__:  # offloading does this
-        return "has its own forward"
-    for weight in module._parameters.values():
-        if type(weight) not in _PLAIN_WEIGHTS:
-            return f"holds a {type(weight).__name__}"
-    return ""
-
-
-def is_plain(module: Any, kinds: tuple[type, ...]) -> bool:
-    """Whether `module` is exactly one of `kinds`, as PyTorch made it. Ask `has_global_hooks` too, once a forward."""
-    return not why_not_plain(module, kinds)
-
-
-def has_global_hooks() -> bool:
-    """Whether a hook waits for every module call. The FLOP counter's do not count: it should see the usual path."""
-    for hooks in (
-        torch_module._global_forward_hooks,
-        torch_module._global_forward_pre_hooks,
-        torch_module._global_backward_hooks,
-        torch_module._global_backward_pre_hooks,
-    ):
-        if hooks and any(type(getattr(hook, "__self__", None)) is not ModuleTracker for hook in hooks.values()):
-            return True
-    return False
 
 
 def weight_of(module: nn.Module, name: str) -> Any:
@@ -87,12 +46,12 @@ def dropout_rate(module: Any) -> float:
 
 def activation_name(activation: Any) -> str | None:
     """The kernels' name for an activation function or module, or None if it has to be called."""
-    for function, name in _ACTIVATION_FUNCTIONS:
-        if activation is function:
-            return name
+    for module, name in _ACTIVATION_FUNCTIONS:
+        if activation is getattr(module, name):
+            return None if patched_function(module, name) else name
     if type(activation) is functools.partial:
         is_tanh = activation.func is F.gelu and not activation.args and activation.keywords == {"approximate": "tanh"}
-        return "gelu_tanh" if is_tanh else None
+        return "gelu_tanh" if is_tanh and not patched_function(F, "gelu") else None
     if not is_plain(activation, tuple(_ACTIVATION_MODULES)):
         return None
     if type(activation) is nn.GELU and activation.approximate == "tanh":
@@ -124,12 +83,12 @@ class Stacked(NamedTuple):
 class Norm(NamedTuple):
     weight: Tensor | None
     bias: Tensor | None
-    eps: float
+    eps: float | None  # None is `nn.RMSNorm`'s default, which depends on the input's dtype
     kind: Any = "layer"  # or "rms"
 
     @staticmethod
     def of(module: Any) -> "Norm":
-        """Read one of `NORMS` that spans the last axis only and has an explicit `eps`."""
+        """Read one of `NORMS` that spans the last axis only."""
         is_rms = type(module) is nn.RMSNorm
         bias = None if is_rms else weight_of(module, "bias")
         return Norm(weight_of(module, "weight"), bias, module.eps, "rms" if is_rms else "layer")
@@ -269,6 +228,8 @@ class Stream:
         update, x_bias, dropout_p = self._update, self._bias, self._dropout_p
         self._update, self._bias, self._dropout_p, self._norm = None, None, 0.0, None
         weight, bias, eps, kind = norm
+        if eps is None:  # PyTorch takes the epsilon of the dtype that it computes in, which is at least float32.
+            eps = torch.finfo(torch.promote_types(self._x.dtype, torch.float32)).eps
         if update is None:
             return add_norm(self._x, None, weight, bias, eps=eps, norm=kind, **outputs)
         return add_norm(

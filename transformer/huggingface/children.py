@@ -9,16 +9,8 @@ from transformers.pytorch_utils import Conv1D
 
 from fusedformer.huggingface.layouts import Mlp
 from fusedformer.kernels.arguments import autocast_dtype
-from fusedformer.sublayers import (
-    DROPOUTS,
-    LINEARS,
-    Dense,
-    FeedForward,
-    activation_name,
-    dropout_rate,
-    hooks_of,
-    why_not_plain,
-)
+from fusedformer.plain import hooks_of, why_not_plain
+from fusedformer.sublayers import DROPOUTS, LINEARS, Dense, FeedForward, activation_name, dropout_rate
 
 _ACTIVATIONS = {
     activations.GELUActivation: "gelu",

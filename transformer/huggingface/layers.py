@@ -13,18 +13,8 @@ from fusedformer.kernels.arguments import autocast, autocast_dtype
 from fusedformer.kernels.attention.api import attention, self_attention
 from fusedformer.kernels.feedforward.api import linear
 from fusedformer.kernels.tape.api import taped
-from fusedformer.sublayers import (
-    NORMS,
-    Dense,
-    Norm,
-    Stream,
-    Sublayer,
-    Update,
-    apply_sublayers,
-    one_draw_for,
-    weight_of,
-    why_not_plain,
-)
+from fusedformer.plain import why_not_plain
+from fusedformer.sublayers import NORMS, Dense, Norm, Stream, Sublayer, Update, apply_sublayers, one_draw_for, weight_of
 
 
 class Source(NamedTuple):

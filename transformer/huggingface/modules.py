@@ -20,7 +20,8 @@ from fusedformer.kernels.attention.mask import Mask
 from fusedformer.kernels.backend import is_plain
 from fusedformer.kernels.norm.api import add_norm
 from fusedformer.packing import Packing, rounding_for
-from fusedformer.sublayers import Sublayer, has_global_hooks, hooks_of, transform, weight_of
+from fusedformer.plain import has_global_hooks, hooks_of
+from fusedformer.sublayers import Sublayer, transform, weight_of
 
 
 def few_tokens(x: Tensor) -> bool:

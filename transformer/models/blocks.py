@@ -18,18 +18,8 @@ from fusedformer.kernels.attention.mask import Mask, MaskPlan
 from fusedformer.kernels.feedforward.api import experts, linear
 from fusedformer.kernels.feedforward.pytorch import ACTIVATIONS
 from fusedformer.kernels.rotary.api import rotary, rotary_into_cache
-from fusedformer.sublayers import (
-    LINEARS,
-    NORMS,
-    Dense,
-    Norm,
-    Stream,
-    Sublayer,
-    Update,
-    has_global_hooks,
-    is_plain,
-    replay_sublayers,
-)
+from fusedformer.plain import has_global_hooks, is_plain
+from fusedformer.sublayers import LINEARS, NORMS, Dense, Norm, Stream, Sublayer, Update, replay_sublayers
 
 from .cache import Cache
 from .config import Config

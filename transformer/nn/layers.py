@@ -10,7 +10,7 @@ from fusedformer.nn.attention import MultiheadAttention
 from fusedformer.nn.masks import Masks, read_masks
 from fusedformer.nn.stack import Stack, check_inputs, overridden_block, why_children_are_called, zero_padding
 from fusedformer.packing import map_nested
-from fusedformer.sublayers import has_global_hooks
+from fusedformer.plain import has_global_hooks
 
 SRC = ("src_mask", "src_key_padding_mask", "is_causal")
 TGT = ("tgt_mask", "tgt_key_padding_mask", "tgt_is_causal")

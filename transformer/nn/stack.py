@@ -13,6 +13,7 @@ from fusedformer.nn.attention import MultiheadAttention, count_extra_keys, input
 from fusedformer.nn.branches import Context, CrossAttention
 from fusedformer.nn.masks import Masks, Ragged, check_tokens, extent
 from fusedformer.packing import HIDDEN, Packing, Rounding, rounding_for
+from fusedformer.plain import has_global_hooks, why_not_plain
 from fusedformer.sublayers import (
     DROPOUTS,
     LINEARS,
@@ -25,9 +26,7 @@ from fusedformer.sublayers import (
     Sublayer,
     activation_name,
     dropout_rate,
-    has_global_hooks,
     replay_sublayers,
-    why_not_plain,
 )
 
 # Each sublayer's attention (None for the feed-forward), dropout and norm.

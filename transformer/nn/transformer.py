@@ -22,7 +22,7 @@ from fusedformer.nn.stack import (
     zero_padding,
 )
 from fusedformer.packing import map_nested
-from fusedformer.sublayers import has_global_hooks, is_plain
+from fusedformer.plain import has_global_hooks, is_plain
 
 _ENCODER_NAMES = ("mask", "src_key_padding_mask", "is_causal")
 _SOURCE_NAMES = (*SRC[:2], "src_is_causal")
