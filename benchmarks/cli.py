@@ -1,16 +1,27 @@
 """The `fusedformer` command."""
 
+from typing import Annotated
+
 import typer
 
-from fusedformer.benchmarks.commands import bench, profile, publish, report, scale
-from fusedformer.benchmarks.compile_report import compile
-from fusedformer.benchmarks.tuning.command import tune
+import fusedformer as ff
+from fusedformer.benchmarks.commands import bench, compile, profile, publish, report, scale, tune
 
 app = typer.Typer(help="Benchmark, profile and tune fusedformer's kernels.", no_args_is_help=True, add_completion=False)
-app.command()(bench)
-app.command()(scale)
-app.command()(profile)
-app.command()(report)
-app.command()(publish)
-app.command()(compile)
-app.command()(tune)
+for command in bench, scale, profile, report, publish, compile, tune:
+    app.command()(command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"fusedformer {ff.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def main(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version and stop.")
+    ] = False,
+) -> None:
+    pass

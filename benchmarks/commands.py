@@ -1,7 +1,9 @@
-"""The benchmark commands and their arguments. The heavy modules load only when a command runs."""
+"""The commands and their arguments. The heavy modules load only when a command runs."""
 
 import itertools
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
@@ -15,7 +17,7 @@ Commit = Annotated[str, Option(help="The commit to record, where git cannot tell
 Providers = Annotated[list[str] | None, Option("--provider", "-p", help="Run only these providers (globs; repeat).")]
 Out = Annotated[Path, Option(file_okay=False, help="The folder for the JSON and the plots.")]
 Resume = Annotated[bool, Option("--resume", help="Keep the results already written and run what they lack.")]
-_OWN = "Your own shapes (each replaces that setting in the chosen rows)"
+_OWN = "Your own shapes (each replaces that setting in the chosen workloads)"
 Size = Annotated[int | None, Option(min=1, rich_help_panel=_OWN)]
 Dtype = Annotated[str | None, Option(help="bf16, fp16 or fp32.", rich_help_panel=_OWN)]
 Mask = Annotated[
@@ -25,15 +27,26 @@ Dropout = Annotated[float | None, Option(min=0, max=0.9, rich_help_panel=_OWN)]
 Train = Annotated[bool | None, Option("--train/--forward", show_default=False, rich_help_panel=_OWN)]
 
 
+@contextmanager
+def _exit_on(*kinds: type[Exception]) -> Iterator[None]:
+    """Show these errors as a message, with no traceback, and exit with 2."""
+    try:
+        yield
+    except kinds as error:
+        typer.echo(f"Error: {error}", err=True)
+        raise typer.Exit(2) from None
+
+
+@_exit_on(OSError)
 def bench(
-    workloads: Annotated[list[str] | None, Argument(help="Rows to run, as names or globs. Default: all.")] = None,
+    workloads: Annotated[list[str] | None, Argument(help="Workloads to run, as names or globs. Default: all.")] = None,
     quick: Quick = False,
     json: Annotated[Path | None, Option(dir_okay=False, help="Write the results here as they come.")] = None,
-    list_cases: Annotated[bool, Option("--list", help="List the chosen cases and providers, and stop.")] = False,
-    half: Annotated[bool, Option("--half", help="In large rows, run half of the cases.")] = False,
+    list_cases: Annotated[bool, Option("--list", help="Describe the chosen workloads, and stop.")] = False,
+    half: Annotated[bool, Option("--half", help="In large workloads, run half of the cases.")] = False,
     case: Annotated[list[str] | None, Option(help="Run only cases whose name has all these words (repeat).")] = None,
     provider: Providers = None,
-    skip: Annotated[list[str] | None, Option(help="Leave out PROVIDER or ROW/PROVIDER (globs; repeat).")] = None,
+    skip: Annotated[list[str] | None, Option(help="Leave out PROVIDER or WORKLOAD/PROVIDER (globs).")] = None,
     seconds: Seconds = math.inf,
     resume: Resume = False,
     update: Annotated[bool, Option("--update", help="Keep the file's results and replace those run now.")] = False,
@@ -57,27 +70,27 @@ def bench(
 ) -> None:
     """Check and time the kernels against PyTorch's best, on the scoreboard's workloads or your own shapes."""
     from fusedformer.benchmarks import runner, selection
-    from fusedformer.benchmarks.results_file import Results
+    from fusedformer.benchmarks.harness.clock import device_name
+    from fusedformer.benchmarks.output import Output
 
     settings = {"batch": batch, "length": length, "heads": heads, "kv_heads": kv_heads, "head_dim": head_dim}
     settings |= {"window": window, "layers": layers, "tokens": tokens, "width": width, "hidden": hidden}
     own = settings | {"dtype": dtype, "mask": mask, "dropout": dropout, "train": train}
-    with runner.usage_errors():
+    with _exit_on(ValueError):
         if (resume or update) and not json:
             raise ValueError("--resume and --update need --json FILE")
         works = selection.choose_works(workloads or ["*"], own, case or [], "quick" if quick else "half" * half)
         cases = selection.choose_providers(works, provider or [], skip or [], quick)
-        results = Results.read(json) if (resume or update) and json and json.exists() else Results()
         if list_cases:
-            for chosen in cases:
-                typer.echo(f"{chosen.workload}: {chosen.work.label}: {' '.join(cell.name for cell in chosen.cells)}")
+            typer.echo(selection.describe(cases))
             return
-        cases = selection.unfinished(cases, results) if resume else cases
-        runner.check_destination(results, json)
-    runner.run(cases, results, json, workers, seconds, box / 4 if quick else box, commit, details=True)
-    runner.conclude(results)
+        output = Output(json, resume, update)
+        output.check(device_name())
+    runner.run(cases, output, workers, seconds, box / 4 if quick else box, commit, details=True)
+    runner.conclude(output.results)
 
 
+@_exit_on(OSError)
 def scale(
     series: Annotated[list[str] | None, Argument(help="causal, window or encoder. Default: all.")] = None,
     quick: Quick = False,
@@ -96,32 +109,34 @@ def scale(
     train: Train = None,
 ) -> None:
     """Plot speed and memory against sequence length, for attention and for a whole model."""
-    from fusedformer.benchmarks import runner, scaling, selection
-    from fusedformer.benchmarks.results_file import Results
+    from fusedformer.benchmarks import runner, scaling
+    from fusedformer.benchmarks.harness.clock import device_name
+    from fusedformer.benchmarks.output import Output
 
     own = {"batch": batch, "heads": heads, "head_dim": head_dim, "layers": layers, "dtype": dtype, "train": train}
     path = out / "scale.json"
-    with runner.usage_errors():
+    with _exit_on(ValueError):
         cases = scaling.choose_cases(series or ["*"], own, longest, provider or [], quick)
-        results = Results.read(path) if resume and path.exists() else Results()
-        scaling.check_same_shapes(cases, results)
-        runner.check_destination(results, path)
-    runner.run(selection.unfinished(cases, results), results, path, workers, seconds, 0.03, commit, details=False)
+        output = Output(path, resume, sweep=scaling.stored_curves)
+        scaling.check_same_shapes(cases, output.results)
+        output.check(device_name())
+    runner.run(cases, output, workers, seconds, 0.03, commit, details=False)
+    results = output.results
     curves = scaling.curves(results)
-    results.write(path, curves=[curve.summary() for curve in curves])
+    runner.console.print(scaling.table(curves), "")
+    if curves and not output.set_aside:  # The plots always show what scale.json holds.
+        from fusedformer.benchmarks import plots  # Matplotlib is slow to start, so it waits until the timing is done.
 
-    from fusedformer.benchmarks import plots  # last: Matplotlib is slow to start
-
-    written = [path, *plots.scaling_plots(results, curves, out)]
-    runner.console.print(scaling.table(curves), f"\nWrote {', '.join(map(str, written))}.")
+        runner.say(f"Wrote {', '.join(map(str, [path, *plots.scaling_plots(results, curves, out)]))}.")
     runner.sign_off(results)
 
 
+@_exit_on(OSError)
 def profile(
-    workloads: Annotated[list[str] | None, Argument(help="Rows of the scoreboard. Default: encoder-padded.")] = None,
+    workloads: Annotated[list[str] | None, Argument(help="Names or globs. Default: encoder-padded.")] = None,
     quick: Annotated[bool, Option("--quick", help="Fewer calls.")] = False,
     out: Annotated[Path, Option(file_okay=False, help="The folder for the JSON, plot and traces.")] = Path("profile"),
-    case: Annotated[str, Option(help="Words from the case's name. Default: the row's first case.")] = "",
+    case: Annotated[str, Option(help="Words from the case's name. Default: the workload's first case.")] = "",
     against: Annotated[str, Option(help="The peer to show beside us.")] = "default",
     batch: Size = None,
     length: Size = None,
@@ -131,39 +146,84 @@ def profile(
     train: Train = None,
 ) -> None:
     """Show where a call's time goes, by kernel, fused beside stock, and write traces for Perfetto."""
-    from fusedformer.benchmarks import profiling, runner, selection
+    from fusedformer.benchmarks import profiling, selection
 
     own = {"batch": batch, "length": length, "layers": layers, "dtype": dtype, "mask": mask, "train": train}
-    with runner.usage_errors():
+    with _exit_on(ValueError):
         chosen = selection.choose_works(workloads or ["encoder-padded"], own, [case], "")
-        works = {row: next(cases)[1] for row, cases in itertools.groupby(chosen, lambda pair: pair[0])}
-        peers = {row: selection.matching([against], work.peers(), "peer")[0] for row, work in works.items()}
-        folders = {row: out / row if len(works) > 1 else out for row in works}
+        works = {name: next(cases)[1] for name, cases in itertools.groupby(chosen, lambda pair: pair[0])}
+        peers = {name: selection.matching([against], work.peers(), "peer")[0] for name, work in works.items()}
+        folders = {name: out / name if len(works) > 1 else out for name in works}
         reports = profiling.run(works, peers, 2 if quick else 10, folders)
 
-    from fusedformer.benchmarks import plots  # last: Matplotlib is slow to start
+    from fusedformer.benchmarks import plots  # Matplotlib is slow to start, so it waits until the timing is done.
 
     for profiled in reports:
         plots.profile_plot(profiled, folders[profiled["workload"]] / "profile.png")
 
 
+@_exit_on(OSError)
 def publish(
     root: Annotated[Path, Argument(help="The checkout.", exists=True, file_okay=False)] = Path(),
 ) -> None:
     """Regenerate the tables and plots in README.md and docs/benchmarks.md from benchmarks/results/."""
-    from fusedformer.benchmarks import publishing, runner
+    from fusedformer.benchmarks import publishing
 
-    with runner.usage_errors():
+    with _exit_on(ValueError):
         typer.echo(f"Wrote {', '.join(map(str, publishing.publish(root)))}.")
 
 
+@_exit_on(OSError)
 def report(file: Annotated[Path, Argument(help="A results file written by bench.")]) -> None:
     """Print the tables of a results file."""
     from fusedformer.benchmarks import runner
     from fusedformer.benchmarks.results_file import Results
 
-    with runner.usage_errors():
+    with _exit_on(ValueError):
         results = Results.read(file)
     for key in results.cases():
         runner.show_case(results, *key)
     runner.conclude(results)
+
+
+@_exit_on(OSError)
+def compile(
+    workloads: Annotated[list[str] | None, Argument(help="Names or globs. Default: all.")] = None,
+    arch: Annotated[str, Option(help="The GPU architecture.")] = "sm_90",
+    json: Annotated[Path | None, Option(dir_okay=False, help="Also write the list here.")] = None,
+) -> None:
+    """Compile the kernels that the workloads launch and list their resources. Needs no GPU.
+
+    Exits with 1 if a case fails to compile or a kernel does not fit in the GPU's shared memory.
+    """
+    from fusedformer.benchmarks import compile_report, files, selection
+    from fusedformer.benchmarks.workloads.scoreboard import WORKLOADS
+    from fusedformer.kernels.device import SHARED_KIB
+
+    known = {f"sm_{number}": number for number in SHARED_KIB}
+    with _exit_on(ValueError):
+        if arch not in known:
+            raise ValueError(f"unknown architecture {arch!r}; choose from {', '.join(known)}")
+        names = selection.matching(workloads or ["*"], WORKLOADS, "workload")
+        if json:
+            files.check_output(json, "a list of compiled kernels", compile_report.is_report)
+    if not compile_report.run(names, known[arch], json):
+        raise typer.Exit(1)
+
+
+@_exit_on(OSError)
+def tune(
+    patterns: Annotated[
+        list[str] | None, Argument(help="Families (attention, feedforward, norm) or globs over keys, first to last.")
+    ] = None,
+    max_spill: Annotated[int, Option(min=0, help="Drop candidates that spill more bytes than this.")] = 0,
+    log: Annotated[Path | None, Option(dir_okay=False, help="Append every measurement, as JSON lines.")] = None,
+    out: Annotated[Path | None, Option(dir_okay=False, help="The table to write, if not the package's.")] = None,
+    seconds: Annotated[float | None, Option(min=0, help="Stop after this long, keeping finished keys.")] = None,
+) -> None:
+    """Measure candidate tiles on this GPU and write the winners to its tile table."""
+    from fusedformer.benchmarks.tuning import session
+
+    with _exit_on(ValueError):
+        plan = session.plan(patterns or [], log, out)
+    session.run(plan, max_spill, log, seconds)

@@ -3,10 +3,9 @@
 import dataclasses
 import json
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
-import typer
 from rich.console import Console
 from rich.progress import track
 from rich.table import Table
@@ -14,15 +13,15 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from fusedformer.benchmarks.runner import check_writable
-from fusedformer.benchmarks.selection import matching
-from fusedformer.benchmarks.tuning.worker import Failure
-from fusedformer.benchmarks.workloads.rows import ROWS
+from fusedformer.benchmarks import files
+from fusedformer.benchmarks.workers import Failure
+from fusedformer.benchmarks.workloads.scoreboard import WORKLOADS
 from fusedformer.benchmarks.workloads.work import Work
-from fusedformer.kernels.device import SHARED_KIB, Target
+from fusedformer.kernels.device import Target
 
-LARGE = 2**18  # elements: above any padding mask, whose values steer the packing
-# Repeats launch nothing new. Two layers, since the first and the last may differ from the rest.
+# Tensors with more elements are not computed. Padding masks stay below this, because their values steer the packing.
+LARGE = 2**18
+# More layers or new tokens would repeat the same launches. Two layers stay, as the first and the last may differ.
 SHORTENED = {"layers": 2, "new": 3}
 
 
@@ -59,7 +58,9 @@ def _blank(meta: Tensor) -> Tensor:
     return tensor.zero_() if tensor.numel() <= LARGE else tensor  # a small one may be used as an index
 
 
-class Case(NamedTuple):
+class OfflineCase(NamedTuple):
+    """A case whose launches are listed for that architecture, and not run."""
+
     work: Work
     arch: int
 
@@ -86,7 +87,7 @@ def compile_workloads(names: list[str], arch: int) -> tuple[list[dict[str, Any]]
     """One entry for each distinct kernel of each workload, and a line for each case that failed."""
     from fusedformer.benchmarks.tuning.compiler import Compiler  # needs Triton, which the other commands do not
 
-    cases = [(name, Case(work, arch)) for name in names for work in ROWS[name].cases]
+    cases = [(name, OfflineCase(work, arch)) for name in names for work in WORKLOADS[name].cases]
     entries: dict[object, dict[str, Any]] = {}
     errors, console = [], Console(stderr=True)
     with Compiler() as compiler:
@@ -104,34 +105,25 @@ def compile_workloads(names: list[str], arch: int) -> tuple[list[dict[str, Any]]
     return list(entries.values()), errors
 
 
-def compile(
-    workloads: Annotated[list[str] | None, typer.Argument(help="Scoreboard rows or globs; all by default.")] = None,
-    arch: Annotated[str, typer.Option(help="The GPU architecture.")] = "sm_90",
-    json_file: Annotated[Path | None, typer.Option("--json", dir_okay=False, help="Also write the list here.")] = None,
-) -> None:
-    """Compile the kernels that the workloads launch and list their resources. Needs no GPU.
+def is_report(held: bytes) -> bool:
+    entries = json.loads(held)
+    return isinstance(entries, list) and all("spill_bytes" in entry for entry in entries)
 
-    Exits with 1 if a case fails to compile or a kernel does not fit in the GPU's shared memory.
-    """
-    known = {f"sm_{number}": number for number in SHARED_KIB}
-    if arch not in known:
-        raise typer.BadParameter(f"expected one of {', '.join(known)}, got {arch}", param_hint="--arch")
-    try:
-        names = matching(workloads or ["*"], ROWS, "workload")
-        check_writable(json_file)
-    except ValueError as error:
-        raise typer.BadParameter(str(error)) from None
-    entries, errors = compile_workloads(names, known[arch])
+
+def run(names: list[str], arch: int, json_file: Path | None) -> bool:
+    """Print the report, and return whether every case compiled and fits."""
+    entries, errors = compile_workloads(names, arch)
     if json_file:
-        json_file.write_text(json.dumps(entries, indent=1) + "\n")
+        files.write_text(json_file, json.dumps(entries, indent=1) + "\n")
 
-    table = Table("workload", "kernel", "registers", "spill B", "shared B", "tensor-core", "", title=arch, box=None)
-    problems = [faults(entry, known[arch]) for entry in entries]
+    table = Table(
+        "workload", "kernel", "registers", "spill B", "shared B", "tensor-core", "", title=f"sm_{arch}", box=None
+    )
+    problems = [faults(entry, arch) for entry in entries]
     for entry, problem in zip(entries, problems, strict=True):
         columns = ("workload", "kernel", "registers", "spill_bytes", "shared_bytes", "tensor_core_instructions")
         table.add_row(*(str(entry[column]) for column in columns), ", ".join(problem), style="red" if problem else None)
-    console = Console(markup=False, highlight=False)
+    console = Console(markup=False, emoji=False, highlight=False)
     console.print(table, *errors, sep="\n")
     console.print(f"{len(entries)} kernels, {sum(map(bool, problems))} with faults; {len(errors)} cases failed.")
-    if errors or any("does not fit" in problem for problem in problems):
-        raise typer.Exit(1)
+    return not errors and not any("does not fit" in problem for problem in problems)

@@ -1,5 +1,6 @@
 """The PNG plots."""
 
+import itertools
 import math
 from pathlib import Path
 from typing import Any
@@ -11,9 +12,10 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, FuncFormatter, LogLocator, NullFormatter
 
+from fusedformer.benchmarks import files
 from fusedformer.benchmarks.results_file import Results, mean_ratios
 from fusedformer.benchmarks.scaling import SERIES, Curve, length_name
-from fusedformer.benchmarks.tables import in_order
+from fusedformer.benchmarks.tables import in_order, printable
 
 OURS, GREY = "#d9480f", "#5c6773"
 PEERS = {"default": "#1864ab", "plain": GREY}
@@ -33,10 +35,20 @@ STYLE: Any = {
 }
 
 
+def _literal(text: str) -> str:
+    """Matplotlib would read text between dollar signs as a formula."""
+    return printable(text).replace("$", r"\$")
+
+
+def _save(figure: Figure, path: Path) -> None:
+    with files.replacing(path) as draft:
+        figure.savefig(draft)
+
+
 def _titled(size: tuple[float, float], title: str, device: str, kernel_timings: bool) -> Figure:
     figure = Figure(figsize=size)
     where = device if kernel_timings else "PyTorch's CPU operators: NOT kernel timings"
-    figure.suptitle(f"{title}  ·  {where}", x=0.008, ha="left", fontsize=12, fontweight="bold")
+    figure.suptitle(_literal(f"{title}  ·  {where}"), x=0.008, ha="left", fontsize=12, fontweight="bold")
     return figure
 
 
@@ -57,7 +69,7 @@ def _draw_curve(panels: list[Axes], curve: Curve, color: str) -> Line2D:
                 axes.plot(turn["length"], height, "D", color=color, markerfacecolor="white", markersize=7, zorder=4)
     time, memory = curve.exponent("median_ms"), curve.exponent("peak_bytes")
     growth = f"\ntime $L^{{{time:.1f}}}$, memory $L^{{{memory:.1f}}}$" if time and memory else ""
-    line.set_label(curve.provider + growth)
+    line.set_label(_literal(curve.provider) + growth)
     return line
 
 
@@ -65,13 +77,13 @@ def _draw_curve(panels: list[Axes], curve: Curve, color: str) -> Line2D:
 def scaling_plots(results: Results, curves: list[Curve], folder: Path) -> list[Path]:
     """One figure for each series: tokens a second, TFLOP/s and peak memory."""
     paths = []
-    for series in dict.fromkeys(curve.series for curve in curves):
+    for series in dict.fromkeys(curve.series for curve in curves if curve.series in SERIES):
         shown = [curve for curve in curves if curve.series == series]
         case = shown[0].points[0]["case"].split()
         settings = " ".join(word for word in case[1:] if not (word[0] in "bL" and word[1:].isdigit()))
         figure = _titled((13, 4.5), f"{SERIES[series][0]} ({settings})", results.device, results.kernel_timings)
         panels = list(figure.subplots(1, 3))
-        spare = iter(OTHERS * 2)
+        spare = itertools.cycle(OTHERS)
         colors = [
             OURS if curve.provider == results.ours else PEERS.get(curve.provider) or next(spare) for curve in shown
         ]
@@ -80,7 +92,7 @@ def scaling_plots(results: Results, curves: list[Curve], folder: Path) -> list[P
             handles.append(Line2D([], [], ls="", marker="X", markersize=9, color="black", label="out of memory"))
         if any(curve.crossovers for curve in shown):
             handles.append(Line2D([], [], ls="", marker="D", mfc="white", color="black", label="crosses ours"))
-        lengths = sorted({entry["length"] for entry in results.rows + results.untimed if entry["workload"] == series})
+        lengths = sorted({entry["length"] for entry in results.entries if entry["workload"] == series})
         for axes, title in zip(panels, ("Tokens a second", "TFLOP/s of visible work", "Peak memory"), strict=True):
             axes.set(title=title, xscale="log", xlabel="sequence length L")
             axes.set_xticks(lengths, [length_name(length) for length in lengths], fontsize=8)
@@ -94,18 +106,18 @@ def scaling_plots(results: Results, curves: list[Curve], folder: Path) -> list[P
         figure.legend(handles=handles, loc="outside lower center", ncols=min(len(handles), 7), fontsize=9)
         panels[1].set_xlabel("sequence length L (exponents below are for one sequence)")
         paths.append(folder / f"scale-{series}.png")
-        figure.savefig(paths[-1])
+        _save(figure, paths[-1])
     return paths
 
 
 @matplotlib.rc_context(STYLE)
 def scoreboard_plot(results: Results, path: Path) -> None:
-    """Each row's two ratios, as bars that start at parity."""
-    rows = {row: mean_ratios(standings) for row, standings in in_order(results.standings())}
-    figure = _titled((9, 1.3 + 0.36 * len(rows)), "Times faster", results.device, results.kernel_timings)
+    """Each workload's two speedups, as bars that start at parity."""
+    workloads = {name: mean_ratios(standings) for name, standings in in_order(results.standings())}
+    figure = _titled((9, 1.3 + 0.36 * len(workloads)), "Times faster", results.device, results.kernel_timings)
     axes = figure.subplots()
     for column, (label, color) in enumerate([("than unchanged PyTorch", OURS), ("than the best peer", GREY)]):
-        known = [(place, ratio) for place, ratios in enumerate(rows.values()) if (ratio := ratios[column])]
+        known = [(place, ratio) for place, ratios in enumerate(workloads.values()) if (ratio := ratios[column])]
         places, widths = [place - 0.2 + 0.4 * column for place, _ in known], [ratio - 1 for _, ratio in known]
         bars = axes.barh(places, widths, 0.38, left=1, color=color, label=label)
         axes.bar_label(bars, [f"{ratio:.2f}x" for _, ratio in known], padding=3, fontsize=8)
@@ -113,12 +125,12 @@ def scoreboard_plot(results: Results, path: Path) -> None:
     axes.use_sticky_edges = False
     axes.margins(x=0.08, y=0.01)
     axes.xaxis.set_major_formatter(FuncFormatter(lambda ratio, _: f"{ratio:g}x"))
-    axes.set_yticks(range(len(rows)), list(rows))
+    axes.set_yticks(range(len(workloads)), list(map(_literal, workloads)))
     axes.invert_yaxis()
     axes.grid(axis="y", visible=False)
     axes.axvline(1, color="black", linewidth=1)
     figure.legend(loc="outside lower center", ncols=2)
-    figure.savefig(path)
+    _save(figure, path)
 
 
 @matplotlib.rc_context(STYLE)
@@ -134,9 +146,9 @@ def profile_plot(report: dict[str, Any], path: Path) -> None:
         axes.bar_label(
             bars, [f"{kernel['ms']:.2f} ms, {kernel['calls']:g} calls" for kernel in kernels], padding=3, fontsize=8
         )
-        axes.set_yticks(range(len(kernels)), [kernel["name"][:44] for kernel in kernels], fontsize=8)
+        axes.set_yticks(range(len(kernels)), [_literal(kernel["name"][:44]) for kernel in kernels], fontsize=8)
         axes.set_ylim(max(len(other["top"]) for other in report["providers"]) - 0.4, -0.6)
         axes.set(title=f"{entry['provider']}: {entry['wall_ms']:.2f} ms a call", xlabel="ms a call")
         axes.margins(x=0.35)
         axes.grid(axis="y", visible=False)
-    figure.savefig(path)
+    _save(figure, path)

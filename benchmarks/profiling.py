@@ -13,8 +13,9 @@ from typing import Any
 from torch.autograd import DeviceType
 from torch.autograd.profiler import profile
 
+from fusedformer.benchmarks import files
 from fusedformer.benchmarks.harness import clock
-from fusedformer.benchmarks.harness.station import Station
+from fusedformer.benchmarks.harness.case_runner import CaseRunner
 from fusedformer.benchmarks.runner import console
 from fusedformer.benchmarks.tables import NOT_KERNEL_TIMINGS, Table, figure
 from fusedformer.benchmarks.workloads.work import OURS, Work
@@ -47,7 +48,8 @@ def _kernels(call: Callable[[], object], calls: int, trace_path: Path) -> list[d
     """A call's time by GPU kernel or, without a GPU, by operator; longest first."""
     with profile(use_device="cuda" if clock.ON_GPU else None, use_kineto=True) as trace:
         clock.seconds_per_call(call, calls)
-    trace.export_chrome_trace(str(trace_path))
+    with files.replacing(trace_path) as draft:
+        trace.export_chrome_trace(str(draft))
     # Raw events, because building the profiler's Python objects takes seconds for a model.
     if clock.ON_GPU:
         events = trace.kineto_results.events()
@@ -77,45 +79,47 @@ def _planned_launches(work: Work) -> dict[str, int]:
     return dict(Counter(launch.name for launch in launches_of(work.call("cpu"), 90)))
 
 
-def _time(station: Station, work: Work, peer: str, calls: int) -> list[dict[str, Any]]:
+def _time(runner: CaseRunner, work: Work, peer: str, calls: int) -> list[dict[str, Any]]:
     entries: list[dict[str, Any]] = []
     for name in (OURS if clock.ON_GPU else f"{OURS}-torch", peer):
         try:
-            fault = station.check(work, name).fault
+            fault = runner.check(work, name).fault
         except Exception as error:
             raise ValueError(f"{name} cannot run this case: {type(error).__name__}: {error}") from error
         if fault:
             raise ValueError(f"{name} is wrong on this case: {fault}")
-        peak, _ = station.open(work, name)
-        with station.calling(name) as call:
+        peak, _ = runner.open(work, name)
+        with runner.calling(name) as call:
             host = statistics.median(_host_seconds(call) for _ in range(calls))
-        wall = station.sample(name, calls)
+        wall = runner.sample(name, calls)
         entries.append({"provider": name, "wall_ms": 1e3 * wall, "host_ms": 1e3 * host, "peak_bytes": peak})
     return entries
 
 
-def _trace(station: Station, work: Work, entries: list[dict[str, Any]], calls: int, folder: Path) -> dict[str, Any]:
+def _trace(runner: CaseRunner, work: Work, entries: list[dict[str, Any]], calls: int, folder: Path) -> dict[str, Any]:
     for entry in entries:
-        with station.calling(entry["provider"]) as call:
+        with runner.calling(entry["provider"]) as call:
             kernels = _kernels(call, min(calls, TRACED_CALLS), folder / f"trace-{entry['provider']}.json")
         entry |= {"busy_ms": sum(k["ms"] for k in kernels), "launches": sum(k["calls"] for k in kernels)}
         entry |= {"kernels": kernels, "top": _top(kernels)}
     report = {"case": work.label, "device": clock.device_name(), "kernel_timings": clock.ON_GPU}
-    report |= {"tiles_skipped": work.hidden_tiles(station.inputs(work, 1)[0]), "providers": entries}
-    station.release()
+    report |= {"tiles_skipped": work.hidden_tiles(runner.inputs(work, 1)[0]), "providers": entries}
+    runner.release()
     return report | ({"planned_launches": _planned_launches(work)} if HAS_TRITON and not clock.ON_GPU else {})
 
 
 def run(works: dict[str, Work], peers: dict[str, str], calls: int, folders: dict[str, Path]) -> list[dict[str, Any]]:
-    """Profile each row's work. All are timed first, because the profiler slows launches from then on."""
-    stations, reports = {row: Station() for row in works}, []
+    """Profile each workload's case. All are timed first, because the profiler slows launches from then on."""
+    paths = {name: folder / "profile.json" for name, folder in folders.items()}
+    for path in paths.values():
+        files.check_output(path, "a profile", lambda held: "providers" in json.loads(held))
+    runners, reports = {name: CaseRunner() for name in works}, []
     with console.status("profiling"):
-        timed = {row: _time(stations[row], work, peers[row], calls) for row, work in works.items()}
-        for row, work in works.items():
-            folders[row].mkdir(parents=True, exist_ok=True)
-            reports.append({"workload": row} | _trace(stations[row], work, timed[row], calls, folders[row]))
-            (folders[row] / "profile.json").write_text(json.dumps(reports[-1], indent=1) + "\n")
-            _show(reports[-1], folders[row])
+        timed = {name: _time(runners[name], work, peers[name], calls) for name, work in works.items()}
+        for name, work in works.items():
+            reports.append({"workload": name} | _trace(runners[name], work, timed[name], calls, folders[name]))
+            files.write_text(paths[name], json.dumps(reports[-1], indent=1) + "\n")
+            _show(reports[-1], folders[name])
     return reports
 
 

@@ -23,8 +23,8 @@ SERIES: dict[str, tuple[str, Attention | Encoder, list[str]]] = {  # title, work
     ),
     "encoder": ("A whole encoder", Encoder(batch=1, length=128, layers=4), ["default", "plain", "fastpath-off"]),
 }
-FITTED_POINTS = 3  # the longest lengths that a provider ran
-TIE = 0.03  # a difference in speed below this makes no crossover
+FITTED_POINTS = 3  # An exponent is fitted to this many of the longest lengths that a provider ran.
+TIE = 0.03  # A smaller difference in speed is a tie, which makes no crossover.
 
 
 def length_name(length: float) -> str:
@@ -58,7 +58,7 @@ def choose_cases(
 def check_same_shapes(cases: list[Case], results: Results) -> None:
     """A curve that went on with other settings would join points of two different workloads."""
     labels = {(case.workload, case.tags["length"]): case.work.label for case in cases}
-    for entry in results.rows + results.untimed:
+    for entry in results.entries:
         if (label := labels.get((entry["workload"], entry["length"]), entry["case"])) != entry["case"]:
             raise ValueError(f"--resume needs the earlier run's settings: it has {entry['case']!r}, not {label!r}")
 
@@ -111,6 +111,10 @@ def curves(results: Results) -> list[Curve]:
     return found
 
 
+def stored_curves(results: Results) -> dict[str, Any]:
+    return {"curves": [curve.summary() for curve in curves(results)]}
+
+
 def table(found: list[Curve]) -> Table:
     lines = []
     for curve in found:
@@ -124,5 +128,6 @@ def table(found: list[Curve]) -> Table:
         growth = ["-" if exponent is None else f"{exponent:.2f}" for exponent in exponents]
         lines.append([curve.series, curve.provider, *growth, full, ", ".join(turns) or steady])
     return Table(
-        ["series", "provider", "time exponent", "memory exponent", "runs out of memory at", "against us"], lines
+        ["series", "provider", "time exponent", "memory exponent", "runs out of memory at", "its speed against ours"],
+        lines,
     )

@@ -1,5 +1,6 @@
 """Turns a command's arguments into the cases to run. Bad arguments raise ValueError."""
 
+import itertools
 from collections.abc import Iterable
 from dataclasses import replace
 from fnmatch import fnmatch
@@ -8,8 +9,12 @@ from typing import Any
 from fusedformer.benchmarks.harness.clock import ON_GPU
 from fusedformer.benchmarks.harness.session import Case
 from fusedformer.benchmarks.results_file import Results
-from fusedformer.benchmarks.workloads.rows import ROWS
+from fusedformer.benchmarks.workloads.scoreboard import WORKLOADS
 from fusedformer.benchmarks.workloads.work import OURS, Provider, Work
+
+CASE_WORDS = """\
+In a case's name, b is the batch size, L the length, h the heads (query/KV), d the head dim, w the window, t the tokens,
+p the dropout rate and new the tokens generated. 12x768/3072 is layers x width / feed-forward width."""
 
 
 def matching(patterns: list[str], known: Iterable[str], kind: str) -> list[str]:
@@ -33,11 +38,13 @@ def check_settings(works: list[Work], own: dict[str, Any]) -> None:
 
 
 def choose_works(patterns: list[str], own: dict[str, Any], words: list[str], size: str) -> list[tuple[str, Work]]:
-    """`size` is "quick" for each row's first and last case, "half", or empty for all."""
+    """`size` is "quick" for each workload's first and last case, "half", or empty for all."""
     chosen = []
-    for name in matching(patterns, ROWS, "workload"):
+    for name in matching(patterns, WORKLOADS, "workload"):
         try:
-            works = [customise(work, own) for work in (ROWS[name].half if size == "half" else ROWS[name].cases)]
+            works = [
+                customise(work, own) for work in (WORKLOADS[name].half if size == "half" else WORKLOADS[name].cases)
+            ]
         except ValueError as error:
             raise ValueError(f"{name}: {error}") from None
         works = [work for work in works if not words or any({*w.split()} <= {*work.label.split()} for w in words)]
@@ -48,39 +55,49 @@ def choose_works(patterns: list[str], own: dict[str, Any], words: list[str], siz
     return chosen
 
 
-def _skips(pattern: str, row: str, provider: str) -> bool:
-    return fnmatch(provider, pattern) or fnmatch(f"{row}/{provider}", pattern)
+def _skips(pattern: str, workload: str, provider: str) -> bool:
+    return fnmatch(provider, pattern) or fnmatch(f"{workload}/{provider}", pattern)
 
 
 def choose_providers(works: list[tuple[str, Work]], only: list[str], skip: list[str], quick: bool) -> list[Case]:
     """Unless they are named, compiled peers run only in a full run on a GPU."""
-    pairs = [(row, name) for row, work in works for name in work.providers(ON_GPU)]
+    pairs = [(workload, name) for workload, work in works for name in work.providers(ON_GPU)]
     named = matching(only, (name for _, name in pairs), "provider")
     for pattern in skip:
         if not any(_skips(pattern, *pair) for pair in pairs):
             names = ", ".join(dict.fromkeys(name for _, name in pairs))
             raise ValueError(
-                f"--skip {pattern!r} matches no PROVIDER or ROW/PROVIDER of these rows, which have {names}"
+                f"--skip {pattern!r} matches no PROVIDER or WORKLOAD/PROVIDER of these workloads, which have {names}"
             )
     if OURS in named and not ON_GPU:
         named.append(f"{OURS}-torch")
 
-    def case_of(row: str, work: Work) -> Case:
+    def case_of(workload: str, work: Work) -> Case:
         def wanted(name: str, provider: Provider) -> bool:
-            if any(_skips(pattern, row, name) for pattern in skip):
+            if any(_skips(pattern, workload, name) for pattern in skip):
                 return False
             return name in named if only else not provider.compiled or (ON_GPU and not quick)
 
-        return Case.of(row, work, wanted)
+        return Case.of(workload, work, wanted)
 
-    cases = [case for row, work in works if (case := case_of(row, work)).cells]
+    cases = [case for workload, work in works if (case := case_of(workload, work)).cells]
     if not cases:
         raise ValueError("--skip leaves no provider to run")
     return cases
 
 
+def describe(cases: list[Case]) -> str:
+    """Each workload in words, then its cases with their providers."""
+    lines = []
+    for name, group in itertools.groupby(cases, lambda case: case.workload):
+        lines.append(f"{name}: {WORKLOADS[name].about}")
+        lines += [f"  {case.work.label}: {' '.join(cell.name for cell in case.cells)}" for case in group]
+    shrunk = [] if ON_GPU else ["There is no GPU, so the cases are smaller than their descriptions."]
+    return "\n".join([*lines, "", CASE_WORDS, *shrunk])
+
+
 def unfinished(cases: list[Case], results: Results) -> list[Case]:
-    """The cases with a cell that `results` lacks or ran out of time for. They run whole, to stay interleaved."""
+    """The cases with a cell that `results` lacks or ran out of time for. All their providers run again, in turns."""
     known = results.cases()
 
     def finished(case: Case) -> bool:

@@ -1,1 +1,1 @@
-"""Checks and times workloads: `session.py` drives a pool of `worker.py` processes, each holding a `station.py`."""
+"""Checks and times workloads: `session.py` drives worker processes, each of which holds a `CaseRunner`."""

@@ -11,22 +11,21 @@ import statistics
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
-from fusedformer.benchmarks.harness import clock
-from fusedformer.benchmarks.harness.station import ROTATE_BELOW, Check
-from fusedformer.benchmarks.harness.worker import Failure, Worker
+from fusedformer.benchmarks.harness import clock, remote
+from fusedformer.benchmarks.harness.case_runner import ROTATE_BELOW, Check
+from fusedformer.benchmarks.workers import Failure, Worker
 from fusedformer.benchmarks.workloads.work import OURS, Cost, Provider, Work
 
-ROUNDS = 5
-COMPILE_SHARE = 0.55  # of a time budget; no compilation starts later
-PATIENCE = 240  # seconds that one request may take, compilation included
-GRACE = 15  # seconds that a request may run past the end of its stage
+ROUNDS = 5  # The providers of a case take turns this many times, for one sample each.
+COMPILE_SHARE = 0.55  # No compilation starts after this share of the time budget.
+REQUEST_SECONDS = 240  # A request that takes longer, compilation included, counts as hung.
+GRACE_SECONDS = 15  # A request may run this long past the end of its stage.
 
 
 @dataclass(eq=False)
@@ -44,6 +43,8 @@ class Cell:
 
 @dataclass(eq=False)
 class Case:
+    """One setting of a workload, with a cell for each provider that runs it."""
+
     workload: str
     work: Work
     cells: list[Cell]
@@ -57,7 +58,7 @@ class Case:
         return cls(workload, work, [Cell(name, traits) for name, traits in providers if wanted(name, traits)])
 
     def units(self) -> list[list[Cell]]:
-        """The cells that share a process: all the eager ones, and each compiled one with its graphed twin."""
+        """The groups of cells that share a process: all the eager ones, and each compiled one with its CUDA graph."""
         units: dict[str, list[Cell]] = {}
         for cell in self.cells:
             units.setdefault(cell.name.removesuffix("-graphs") if cell.traits.compiled else "", []).append(cell)
@@ -97,34 +98,33 @@ class Session:
         self.cases, self.box = cases, box
         self.start, self.seconds = time.monotonic(), seconds
         self.deadline = self.start + COMPILE_SHARE * seconds
-        self.workers = [Worker() for _ in range(min(workers, sum(len(case.units()) for case in cases)))]
-        self.threads = ThreadPoolExecutor(len(self.workers))
+        self.pool = remote.start_pool(min(workers, sum(len(case.units()) for case in cases)))
 
     def close(self) -> None:
         self.deadline = 0
-        for worker in self.workers:
-            worker.close()
-        self.threads.shutdown()
+        self.pool.close()
 
     def ask(self, worker: Worker | None, method: str, *args: Any) -> Any:
+        """Call a method of that worker's `CaseRunner`, or raise `Failure`."""
         assert worker is not None
-        return worker.ask(method, *args, timeout=min(PATIENCE, max(self.deadline - time.monotonic(), 0) + GRACE))
+        timeout = min(REQUEST_SECONDS, max(self.deadline - time.monotonic(), 0) + GRACE_SECONDS)
+        return worker.run(remote.call, method, *args, timeout=timeout)
 
     def release(self, worker: Worker) -> None:
-        if worker.answers:  # one that is starting again holds nothing
+        if worker.tasks_run:  # A worker that has just been replaced holds nothing.
             with suppress(Failure):
                 self.ask(worker, "release")
 
     def prepare(self, done: Callable[[Case, list[Cell], float], None]) -> None:
         """Stage one. Reports each finished unit, with the seconds that it took."""
 
-        def urgency(job: Job) -> int:  # long compilations first, so that they end with the rest
+        def urgency(job: Job) -> int:  # Long compilations start first, so that they end with the rest.
             case, (first, *_) = job
-            return (0 if first.traits.compiled else 1) if case.work.heft else (3 if first.traits.compiled else 2)
+            return (0 if first.traits.compiled else 1) if case.work.size_class else (3 if first.traits.compiled else 2)
 
-        # Take the rows in turn: neighbours in a row would compile the same kernels at the same time.
-        rows = [list(cases) for _, cases in itertools.groupby(self.cases, lambda case: case.workload)]
-        mixed = filter(None, itertools.chain(*itertools.zip_longest(*rows)))
+        # Alternate between workloads, because neighbouring cases of one would compile the same kernels at once.
+        workloads = [list(cases) for _, cases in itertools.groupby(self.cases, lambda case: case.workload)]
+        mixed = filter(None, itertools.chain(*itertools.zip_longest(*workloads)))
         jobs: queue.SimpleQueue[Job] = queue.SimpleQueue()
         for job in sorted(((case, unit) for case in mixed for unit in case.units()), key=urgency):
             jobs.put(job)
@@ -150,7 +150,7 @@ class Session:
                             cell.worker = None
                         jobs.put(held.pop())
 
-        list(self.threads.map(serve, self.workers))
+        list(self.pool.threads.map(serve, self.pool.workers))
         self.deadline = self.start + self.seconds
 
     def _check_beside_others(self, case: Case, cell: Cell) -> None:
@@ -162,10 +162,10 @@ class Session:
                 if failure.status != "out of memory" or failure.fatal:
                     cell.failure = failure
                     return
-                time.sleep(1)  # the others' memory may be the cause; stage two has the last word
+                time.sleep(1)  # Other workers may have filled the GPU. Stage two tries once more, alone.
 
     def _ready_worker(self) -> Worker:
-        return max(self.workers, key=lambda worker: worker.answers)  # not one that is starting again
+        return max(self.pool.workers, key=lambda worker: worker.tasks_run)  # A new one is still starting.
 
     def machine(self) -> dict[str, Any]:
         """The device and its ceilings. Call it between the stages."""
@@ -178,30 +178,31 @@ class Session:
         """Stage two. Yields each case as it is finished, cheap ones first, until the time is up."""
 
         def cost(case: Case) -> tuple[bool, int]:
-            return any(not cell.worker and not cell.traits.compiled for cell in case.live()), case.work.heft
+            return any(not cell.worker and not cell.traits.compiled for cell in case.live()), case.work.size_class
 
         for case in sorted(self.cases, key=cost):
             if time.monotonic() > self.deadline:
                 return
             for cell in case.live():
                 if cell.traits.compiled and not cell.worker:
-                    cell.failure = Failure("out of time", "not compiled within the time budget")
+                    cell.failure = Failure("not compiled within the time budget", "out of time")
                 cell.worker = cell.worker or self._ready_worker()
             light = [cell for cell in case.live() if not cell.traits.bulky]
-            # A bulky provider comes afterwards and alone, so that it neither starves the others nor is starved.
+            # A provider that may fill the GPU's memory is timed after the others, and alone.
             for group in [light, *([cell] for cell in case.live() if cell.traits.bulky)]:
                 workers = {cell.worker for cell in group if cell.worker}
                 while not self._measure(case, [cell for cell in group if not cell.failure]):
-                    pass  # a worker was lost with one cell; start again without that cell
+                    pass  # One cell killed its worker, so the group starts again without that cell.
                 with case.spending("release"):
-                    list(self.threads.map(self.release, workers))
+                    list(self.pool.threads.map(self.release, workers))
             yield case
 
     def _measure(self, case: Case, cells: list[Cell]) -> bool:
+        """Check, warm up and time the cells in turns. False means that a worker was lost."""
         plans: dict[Cell, tuple[int, int]] = {}
 
         def load(worker: Worker | None) -> None:
-            with suppress(Failure):  # it fails again when a cell is opened, and becomes that cell's reason
+            with suppress(Failure):  # Opening a cell raises the same error, which is recorded then.
                 case.cost = self.ask(worker, "load", case.work)
 
         def attempt(action: Callable[[Cell], None], cell: Cell) -> bool:
@@ -217,7 +218,7 @@ class Session:
         def check(cell: Cell) -> None:
             cell.check = cell.check or self.ask(cell.worker, "check", case.work, cell.name)
             if cell.name == OURS and not clock.ON_GPU:
-                raise Failure("interpreted", "checked in Triton's interpreter, not timed")
+                raise Failure("checked in Triton's interpreter, not timed", "interpreted")
 
         def warm(cell: Cell) -> None:
             cell.peak, estimate = self.ask(cell.worker, "open", case.work, cell.name, self.box / 2)
@@ -230,8 +231,9 @@ class Session:
                 cell.samples.append(self.ask(cell.worker, "sample", cell.name, calls))
 
         with case.spending("load"):
-            list(self.threads.map(load, {cell.worker for cell in cells}))
-        cells = sorted(cells, key=lambda cell: not cell.traits.graphed)  # a capture empties its process's cache
+            list(self.pool.threads.map(load, {cell.worker for cell in cells}))
+        # Graphs are captured first, because a capture empties the allocator's cache that the others have warmed.
+        cells = sorted(cells, key=lambda cell: not cell.traits.graphed)
         return all(attempt(action, cell) for action in [check, warm, *[sample] * ROUNDS] for cell in cells)
 
 

@@ -20,7 +20,7 @@ Tiles = list[dict[str, Any]]
 PLAIN = {"tma": True, "one_loop": True, "hoist": True} | dict.fromkeys(
     ("separate", "turn_bias", "lag", "one_pass"), False
 )
-# (m, n, stages, register cap). A cap of 168, 128 or 96 fits three, four or five programs of 4 warps on a processor.
+# (m, n, stages, register cap). A cap of 168, 128 or 96 fits three, four or five programs of 4 warps on an SM.
 HALF = {
     ("forward", 64): [
         (64, 64, 3, 0),
@@ -37,7 +37,8 @@ HALF = {
     ("dkv", 128): [(64, 64, 2, 0), (64, 32, 3, 0), (64, 32, 4, 0), (64, 16, 4, 0), (128, 64, 3, 0)],
 }
 FLOAT = {64: [(64, 32, 2, 0), (64, 64, 2, 0), (128, 64, 2, 0)], 128: [(64, 32, 2, 0), (128, 32, 2, 0), (128, 64, 2, 0)]}
-# Both designs cost more for each program and less for each step, so only long walks try them.
+# `lag` overlaps the product with V and the next softmax; `one_pass` accumulates dQ with atomics. Both cost more for
+# each program and less for each tile, so they are tried only on long sequences.
 LAG = {
     64: [(64, 64, 3, 168), (64, 64, 2, 128), (128, 64, 3, 128), (128, 128, 3, 0)],
     128: [(64, 64, 2, 0), (128, 64, 3, 0), (128, 128, 3, 0)],
@@ -62,7 +63,7 @@ def tiles(kernel: str, dim: int, precision: str, shape: str) -> Tiles:
         switches.append({"tma": False})
     if kernel == "dkv" and "bias" in shape:
         switches += [switch | {"turn_bias": True} for switch in switches]
-    if dim == 128 and kernel != "forward":  # short of registers
+    if dim == 128 and kernel != "forward":  # These kernels are short of registers, which `hoist` uses.
         switches += [switch | {"hoist": False} for switch in switches if switch.get("one_loop", True)]
     found = combine(HALF[kernel, dim], switches)
     if kernel == "forward" and not packs and not short:
@@ -85,7 +86,7 @@ def candidates(dim: int, precision: str, shape: str) -> dict[str, Tiles]:
 
 
 def wave(key: str) -> int:
-    """A key for padding inherits from another, and `one_pass` competes with the sweep for dQ."""
+    """A padding key inherits from another key, and a dK/dV tile with `one_pass` competes with the tuned dQ kernel."""
     return key.endswith("/padding") + ("/dkv/" in key)
 
 

@@ -3,10 +3,7 @@
 import functools
 import multiprocessing.forkserver
 import os
-import queue
-import threading
-from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any, NamedTuple, Protocol
 from unittest import mock
@@ -15,7 +12,7 @@ import torch
 from triton.backends.nvidia.driver import CudaLauncher
 
 from fusedformer.benchmarks.offline import Resources, compile_launch, resources, variant_of
-from fusedformer.benchmarks.tuning.worker import Failure, Worker
+from fusedformer.benchmarks.workers import Failure, WorkerPool
 from fusedformer.kernels.launch import Launch
 
 TASK_SECONDS = 180
@@ -79,43 +76,26 @@ class Compiler:
         self._launchers = torch.cuda.is_available()
         # Workers fork from one warm process that has neither the interpreter nor a GPU, so replacing one is quick.
         with mock.patch.dict(os.environ, TRITON_INTERPRET="0", CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1"):
-            multiprocessing.forkserver.set_forkserver_preload(["fusedformer.benchmarks.tuning.warm"])
+            multiprocessing.forkserver.set_forkserver_preload(["fusedformer.benchmarks.tuning.warm", __name__])
             multiprocessing.forkserver.ensure_running()
-        self._threads = ThreadPoolExecutor(len(os.sched_getaffinity(0)))
-        self._idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
-        self._workers: list[Worker] = []
-        self._starting = threading.Lock()
+        self._pool = WorkerPool(len(os.sched_getaffinity(0)), "forkserver")
         self._builds: dict[str, Future[Built]] = {}
 
     def __enter__(self) -> "Compiler":
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._threads.shutdown(wait=False, cancel_futures=True)
-        with self._starting:
-            for worker in self._workers:
-                worker.close()
-
-    def _run(self, function: Callable[..., Any], *args: Any) -> Any:
-        with self._starting:
-            if self._idle.empty():
-                self._workers.append(Worker("forkserver"))
-                self._idle.put(self._workers[-1])
-            worker = self._idle.get()
-        try:
-            return worker.run(function, *args, timeout=TASK_SECONDS)
-        finally:
-            self._idle.put(worker)
+        self._pool.close()
 
     def plan(self, source: Source) -> Future[list[Planned]]:
-        return self._threads.submit(self._run, _plan, source)
+        return self._pool.submit(_plan, source, timeout=TASK_SECONDS)
 
     def build(self, source: Source, plan: list[Planned], kernels: set[str] | None = None) -> list[Future[Built]]:
         """Compile each distinct variant in `plan`, or only those of the named kernels."""
         chosen = {each.variant: index for index, each in enumerate(plan) if kernels is None or each.kernel in kernels}
         for variant, index in chosen.items():
             if variant not in self._builds:
-                self._builds[variant] = self._threads.submit(self._run, _build, source, index, self._launchers)
+                self._builds[variant] = self._pool.submit(_build, source, index, self._launchers, timeout=TASK_SECONDS)
         return [self._builds[variant] for variant in chosen]
 
     def build_all(self, sources: list[Source]) -> dict[Source, list[Future[Built]]]:

@@ -59,7 +59,7 @@ def _tiles(base: Tile, *changes: dict[str, Any]) -> Tiles:
     return [base._replace(**change)._asdict() for change in changes]
 
 
-# One block a processor, looping over wide tiles; or two blocks, so that each hides the other's epilogue.
+# WIDE is a persistent kernel with one program on each SM. PAIRED fits two, so that each hides the other's epilogue.
 WIDE = Tile(128, 256, 64, warps=8, resident=1, flatten=True, parts=2, tma_load=True, tma_store=True)
 PAIRED = Tile(128, 128, 64, parts=2, tma_load=True, tma_store=True)
 EIGHT_WARPS = {"warps": 8, "registers": 128}
@@ -115,7 +115,7 @@ JOBS = [
             "feedforward.saving.half.large": PLAIN,
             "feedforward.backward.half.large": BACKWARD + PLAIN_BACKWARD + BIASED_BACKWARD,
         },
-        wave=lambda key: -1 if "memory" in key else 0,  # it changes what the other two run
+        wave=lambda key: -1 if "memory" in key else 0,  # This choice changes the kernels of the other two keys.
     ),
     Job(
         "gelu, training with dropout",

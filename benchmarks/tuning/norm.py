@@ -41,7 +41,8 @@ def _tiles(width: int, rows: list[int], per_thread: list[int]) -> list[dict[str,
 def _jobs(width: int, dtype: torch.dtype) -> list[Job]:
     narrow = width <= 1024
     forward = _tiles(width, [1, 2, 4] if narrow else [1, 2], [8, 16, 32])
-    # Four to sixteen columns a thread: each column has three running sums. `resident` needs no compilation.
+    # Each thread takes four to sixteen columns, because every column keeps three running sums in registers.
+    # `resident` changes only the grid, so its values share one compiled kernel.
     backward = [
         tile | loop
         for tile in _tiles(width, [1, 2, 4] if narrow else [1, 2], [8, 16, 32])

@@ -5,7 +5,21 @@ import tomllib
 from pathlib import Path
 from typing import Any
 
-HEADER = "# Written by `fusedformer tune`. Fields that an entry leaves out keep their family's default."
+from fusedformer.benchmarks import files
+
+HEADER = """\
+# Written by `fusedformer tune`. Fields that an entry leaves out keep their family's default.
+# A time is that of the entry's kernels on the tuner's jobs for that key, which are in benchmarks/tuning/."""
+
+
+def _entry_lines(content: bytes) -> dict[str, str]:
+    return {key: line for line in content.decode("utf-8-sig").splitlines() for key in tomllib.loads(line)}
+
+
+def is_table(content: bytes) -> bool:
+    """Each line must be a comment or a whole entry. Rewriting any other TOML would scramble it."""
+    lines = _entry_lines(content)
+    return all(isinstance(tomllib.loads(line)[key], dict) and line.lstrip()[0] != "[" for key, line in lines.items())
 
 
 class TableFile:
@@ -13,8 +27,9 @@ class TableFile:
 
     def __init__(self, base: Path, path: Path) -> None:
         self.path = path
-        lines = [line for file in (base, path) if file.exists() for line in file.read_text().splitlines()]
-        self._lines = {key: line for line in lines for key in tomllib.loads(line)}
+        self._lines: dict[str, str] = {}
+        for file in filter(files.has_content, (base, path)):
+            self._lines |= _entry_lines(file.read_bytes())
 
     def get(self, key: str) -> dict[str, Any]:
         return tomllib.loads(self._lines.get(key, "")).get(key, {})
@@ -22,7 +37,4 @@ class TableFile:
     def put(self, key: str, tile: dict[str, Any], comment: str) -> None:
         fields = ", ".join(f"{name} = {json.dumps(value)}" for name, value in tile.items())
         self._lines[key] = f"{json.dumps(key)} = {{{fields}}}  # {comment}"
-        self.path.parent.mkdir(parents=True, exist_ok=True)
-        draft = self.path.with_suffix(".draft")  # an interrupted run leaves a whole table
-        draft.write_text("\n".join([HEADER, *(self._lines[key] for key in sorted(self._lines)), ""]))
-        draft.replace(self.path)
+        files.write_text(self.path, "\n".join([HEADER, *(self._lines[key] for key in sorted(self._lines)), ""]))

@@ -13,11 +13,11 @@ from typing import Any, Protocol
 from fusedformer.benchmarks.tuning.compiler import Built, Compiler, Planned
 from fusedformer.benchmarks.tuning.table import TableFile
 from fusedformer.benchmarks.tuning.trials import Fields, JobName, Trial, Winners
-from fusedformer.benchmarks.tuning.worker import Failure
+from fusedformer.benchmarks.workers import Failure
 from fusedformer.kernels.device import Target
 
 FINALISTS, FINAL_ROUNDS = 3, 3
-FIRST_MS, FINAL_MS = 2.0, 5.0  # of replays, for each timing
+FIRST_MS, FINAL_MS = 2.0, 5.0  # Each timing replays the launches for this long.
 
 
 class Lab(Protocol):
@@ -47,13 +47,13 @@ class Candidate:
 
 @dataclass
 class Contest:
-    """One table key: the jobs that vote on it and the tiles that stand."""
+    """The search for one table key: its candidate tiles, and the jobs on which they are timed."""
 
     key: str
     jobs: list[JobName]
     candidates: list[Candidate]
     wave: int
-    settled: Winners = ()
+    settled: Winners = ()  # the winners of earlier waves
     kernels: set[str] = field(default_factory=set)  # those that some candidate changes; only they are timed
     failed_jobs: dict[str, str] = field(default_factory=dict)
 
@@ -83,7 +83,7 @@ def contests(modules: dict[str, str], patterns: list[str], table: TableFile) -> 
     for pattern in patterns or ["*"]:
         keys = [key for key, (family, _, _) in found.items() if pattern == family or fnmatchcase(key, pattern)]
         if not keys:
-            raise LookupError(f"{pattern!r} matches no family ({', '.join(modules)}) and no key: {', '.join(found)}")
+            raise ValueError(f"{pattern!r} matches no family ({', '.join(modules)}) and no key: {', '.join(found)}")
         for key in keys:
             _, jobs, listed = found[key]
             current = _fields(table.get(key))
@@ -143,7 +143,7 @@ class Tuner:
         self._note(contest, candidate, "dropped", reason=reason)
 
     def _settle(self, contest: Contest, job: JobName, errors: list[tuple[Candidate, str]], tried: int) -> None:
-        """A job that fails under every tile, today's too, loses its vote. Otherwise the tiles are at fault."""
+        """Drop the tiles that failed. If all did, the one in use too, drop the job instead."""
         if len(errors) == tried and len(contest.jobs) > 1 and not contest.current.dropped:
             contest.jobs.remove(job)
             for candidate in contest.candidates:
@@ -172,7 +172,7 @@ class Tuner:
             if twin is not candidate:
                 twin.current, candidate.current = twin.current or candidate.current, False
                 self._drop(contest, candidate, f"duplicate: {dict(twin.fields)}")
-        if len(distinct) == 1 < planned:  # whichever was written would not have been timed
+        if len(distinct) == 1 < planned:  # The tiles all give the same launches, so there is nothing to compare.
             self._drop(contest, contest.standing[0], "unused: no tile changes a launch")
         launch_sets = [set(launches) for launches in distinct]
         common = set.intersection(*launch_sets) if len(launch_sets) > 1 else set()

@@ -1,1 +1,1 @@
-"""What is benchmarked. `rows.py` lists the scoreboard; each other file holds one kind of work and its providers."""
+"""What is benchmarked. `scoreboard.py` lists the workloads; the other files hold kinds of work and their providers."""

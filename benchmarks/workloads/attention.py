@@ -85,7 +85,7 @@ class Attention(Work):
         upstream = projected(queries, heads) if self.train else None
         pattern = masks.draw(self.mask, batch, queries, self.length, self.window, device)
         described = self.mask == "causal" or (self.described and self.mask in ("padding", "window"))
-        keep = pattern.dense() if pattern and not described else None  # the caller's: in nobody's peak memory
+        keep = pattern.dense() if pattern and not described else None  # No provider's peak memory counts this.
         return Inputs(q=q, k=k, v=v, bias=weights, pattern=pattern, keep=keep, leaves=leaves, upstream=upstream)
 
     def cost(self, x: Inputs) -> Cost:
@@ -93,7 +93,7 @@ class Attention(Work):
         real = x.pattern.lengths.sum().item() / (batch * self.length) if self.mask == "padding" else 1
         scores = batch * heads * queries * self.length * (x.pattern.visible_share() if x.pattern else 1)
         moved = 2 * x.q.nbytes + 2 * x.k.nbytes * real + (x.bias.nbytes if self.bias else 0)
-        flops, moved = (14, 3 * moved) if self.train else (4, moved)  # the backward needs five matmuls for two
+        flops, moved = (14, 3 * moved) if self.train else (4, moved)  # The backward adds five matmuls to the two.
         return Cost(batch if queries == 1 else batch * queries * real, flops * scores * self.head_dim, moved)
 
     def hidden_tiles(self, x: Inputs) -> float:

@@ -38,7 +38,7 @@ def _block(
 
 
 class StaticLlama:
-    """The strongest plain-PyTorch recipe: joined projections, a static cache, compiled layers and no host sync."""
+    """Llama written for speed in PyTorch: joined projections, a static cache, compiled layers and no host sync."""
 
     def __init__(self, model: Any) -> None:
         self.model, self.layers = model, []
@@ -83,8 +83,8 @@ class Generate(Work):
     vocabulary: int = 128256
 
     ragged: ClassVar[bool] = False
-    sets: ClassVar[int] = 1  # the weights alone overflow the cache
-    heft: ClassVar[int] = 2
+    sets: ClassVar[int] = 1  # The weights alone overflow the L2 cache, so inputs need not rotate.
+    size_class: ClassVar[int] = 2
 
     def __post_init__(self) -> None:
         super().__post_init__()

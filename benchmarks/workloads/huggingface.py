@@ -32,7 +32,7 @@ class HuggingFace(Model):
     def weights(self, device: torch.device) -> Any:
         with device:
             model = self.model().to(self.weight_dtype).train(self.train)
-        model.get_input_embeddings().requires_grad_(False)  # unused
+        model.get_input_embeddings().requires_grad_(False)  # The inputs are already embeddings.
         return model
 
     def inputs(self, device: torch.device, weights: Any) -> Inputs:
@@ -45,7 +45,7 @@ class HuggingFace(Model):
         return self.autocast(lambda x: self.run(converted(x.model), x.sequences, x.keeps))
 
     def fusedformer(self) -> Callable[[Inputs], Tensor]:
-        """Only a lone encoder can drop its padding."""
+        """Padding is dropped for an encoder, and kept for an encoder-decoder."""
         return self.on(lambda model: ff.fuse(twin(model), drop_padding=len(self.longest) == 1))
 
     def peers(self) -> dict[str, Provider]:

@@ -1,7 +1,7 @@
 """A stock post-norm Transformer's weights, run by short functions whose attention can be swapped.
 
 Most compiled peers compile one layer and reuse it, as PyTorch's guide to regional compilation advises. That costs
-host time for each layer, so a peer that is short of it and has no graphed twin compiles the whole stack.
+host time for each layer, so a peer that the host limits, and that has no CUDA graph, compiles the whole stack.
 """
 
 from collections.abc import Callable

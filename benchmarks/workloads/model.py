@@ -28,7 +28,7 @@ class Model(Work):
 
     known_masks: ClassVar[tuple[str, ...]] = ("none", "padding")
     slack: ClassVar[float] = 3
-    heft: ClassVar[int] = 1
+    size_class: ClassVar[int] = 1
     checked: ClassVar[slice] = slice(-4, None)  # the sequences that are held to the reference
 
     def __post_init__(self) -> None:

@@ -43,6 +43,8 @@ class Cost(NamedTuple):
 
 
 class Provider(NamedTuple):
+    """One way to do a piece of work: ours, or a peer that we are compared with."""
+
     forward: Callable[[Inputs], Tensor]
     context: Callable[[], AbstractContextManager[Any]] = nullcontext  # a setting, entered outside the timed region
     compiled: bool = False  # uses torch.compile
@@ -60,9 +62,10 @@ class Work(ABC):
     train: bool = False  # forward and backward
     dropout: float = 0.0
 
-    slack: ClassVar[float] = 1  # widens the tolerance for deep models
-    sets: ClassVar[int] = 3  # input sets in rotation
-    heft: ClassVar[int] = 0  # heavier work is compiled sooner and timed later: 1 for a model, 2 for generation
+    slack: ClassVar[float] = 1  # The tolerance is multiplied by this, which deep models need.
+    sets: ClassVar[int] = 3  # Timed calls take this many sets of inputs in turn.
+    # An operator is 0, a model 1 and generation 2. Larger work is compiled sooner and timed later.
+    size_class: ClassVar[int] = 0
 
     def __post_init__(self) -> None:
         if self.dtype not in DTYPES:
@@ -158,6 +161,7 @@ class Work(ABC):
 
 
 def _leaves_the_kernels(call: Callable[[], object]) -> None:
+    """Raise `Redundant` unless `backend("auto")` gives PyTorch some call that `backend("triton")` does not."""
     with ff.record_paths() as automatic:
         call()
     with ff.backend("triton"), ff.record_paths() as strict:

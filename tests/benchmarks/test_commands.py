@@ -11,13 +11,15 @@ from pathlib import Path
 import pytest
 from typer.testing import CliRunner
 
-from fusedformer.benchmarks import scaling, selection
+import fusedformer as ff
+from fusedformer.benchmarks import publishing, scaling, selection
 from fusedformer.benchmarks.cli import app
 from fusedformer.benchmarks.harness.clock import ON_GPU
 from fusedformer.benchmarks.profiling import short_name
 from fusedformer.benchmarks.results_file import Results, mean_ratios
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+ROOT = Path(__file__).parents[2]
 CEILINGS = {"matmul_flops_per_s": 8e14, "copy_bytes_per_s": 3e12}
 
 
@@ -49,7 +51,8 @@ def invented_scaling():
         sizes = {"length": length, "batch": 4096 // length}
         results.rows.append(entry("window", f"window L{length}", "fusedformer", 700, **sizes))
         results.rows.append(entry("window", f"window L{length}", "plain", length, **sizes, peak_bytes=length))
-    results.untimed.append({"workload": "window", "provider": "plain", "length": 8192, "status": "out of memory"})
+    full = {"status": "out of memory", "reason": "out of memory", "length": 8192, "batch": 1}
+    results.untimed.append({"workload": "window", "case": "window L8192", "provider": "plain"} | full)
     return results
 
 
@@ -64,7 +67,7 @@ def test_bench_writes_its_results_and_resumes(tmp_path):
     assert all(row["median_ms"] > 0 and row["tokens_per_s"] > 0 and row["peak_bytes"] > 0 for row in rows.values())
     assert ("fusedformer" in rows) == results["kernel_timings"] == ON_GPU
     assert ("NOT kernel timings" in output) == ("checked in Triton's interpreter" in output) == (not ON_GPU)
-    assert "tokens/s" in output and "x best" in output
+    assert "tokens/s" in output and "speedup over best peer" in output and "passed the check on 1 of 1 cases" in output
     assert "Nothing is left to run" in fusedformer(*command, "--resume")
     assert json.loads(path.read_text()) == results
 
@@ -99,6 +102,7 @@ def test_bad_arguments_get_a_message(args, message):
     [
         ["bench", "add-norm", "--json"],
         ["scale", "--out"],
+        ["profile", "--out"],
         ["compile", "add-norm", "--json"],
         ["tune", "norm", "--log"],
         ["tune", "norm", "--out"],
@@ -112,8 +116,9 @@ def test_a_file_that_cannot_be_written_is_refused_before_the_run(args, tmp_path)
 
 def test_cases_and_providers_can_be_chosen():
     choice = ["--case", "window d64", "--length", 1000, "--dtype", "fp16", "-p", "fl*", "--skip", "mask-*/flash*"]
-    (line,) = fusedformer("bench", "mask-f*", "--list", *choice).split("mask-fresh: ")[1:]
-    assert line.startswith("window") and "L1000" in line and line.endswith("d64 fp16 forward: flex")
+    about, line = fusedformer("bench", "mask-f*", "--list", *choice).split(" In a case's name")[0].split(" window ")
+    assert about == "mask-fresh: Attention's forward pass, with a new mask tensor on each call"
+    assert "L1000" in line and line.endswith("d64 fp16 forward: flex")
 
 
 def test_results_of_another_device_are_not_mixed_in(tmp_path, invented):
@@ -138,6 +143,24 @@ def test_ratios_are_geometric_means_and_losses_show(tmp_path, invented):
     invented.write(tmp_path / "results.json")
     output = fusedformer("report", tmp_path / "results.json")
     assert "mask-fresh 4.00x 0.50x 3 / 2 flex 1 of 2" in output and "cudnn: wrong: off by 3" in output
+
+
+def test_the_overall_mean_counts_each_workload_once(tmp_path, invented):
+    invented.rows += [entry("experts", "a", "fusedformer", 4), entry("experts", "a", "default", 1)]
+    invented.write(tmp_path / "results.json")
+    assert "geometric mean of 2 1.00x 0.35x - - 2 of 3" in fusedformer("report", tmp_path / "results.json")
+
+
+def test_the_readme_says_what_the_committed_results_say():
+    headline = publishing.headline(Results.read(ROOT / "benchmarks/results/h100.json"), "h100")
+    assert headline in (ROOT / "README.md").read_text(encoding="utf-8")
+    assert "**2.94x over unchanged PyTorch** and **1.40x over the best peer that ran**" in headline
+    assert "| 3.46x | 2.88x | `plain` |" in headline and "| FlashAttention-3 and FlashAttention-4 |" in headline
+    assert "| torch.compile on each layer, with the padding computed | `hf-t5-train` |" in headline
+
+
+def test_the_version_is_the_packages():
+    assert fusedformer("--version") == f"fusedformer {ff.__version__}"
 
 
 def test_a_wrong_kernel_fails_the_command(tmp_path, invented):
@@ -173,7 +196,7 @@ def test_profile_writes_kernels_and_traces(tmp_path):
         assert json.loads((tmp_path / f"trace-{provider['provider']}.json").read_text())["traceEvents"]
 
 
-def test_profile_takes_several_rows(tmp_path):
+def test_profile_takes_several_workloads(tmp_path):
     fusedformer("profile", "add-norm", "feed-forward", "--quick", "--out", tmp_path)
     assert {path.parent.name for path in tmp_path.glob("*/profile.png")} == {"add-norm", "feed-forward"}
 
@@ -183,7 +206,7 @@ def test_pytest_benchmarks_really_times(tmp_path):
     command = [sys.executable, "-P", "-m", "pytest", "benchmarks", "-k", "add-norm and 768 and forward"]
     environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
     report = tmp_path / "report.json"
-    subprocess.run([*command, f"--benchmark-json={report}"], cwd=Path(__file__).parents[2], env=environment, check=True)
+    subprocess.run([*command, f"--benchmark-json={report}"], cwd=ROOT, env=environment, check=True)
     timed = json.loads(report.read_text())["benchmarks"]
     assert len(timed) == 2 and all(one["stats"]["median"] > 0 and one["extra_info"]["tokens"] for one in timed)
 
@@ -214,3 +237,28 @@ def test_publish_fills_the_pages_from_gpu_runs_only(tmp_path, invented, invented
 
     replace(invented, kernel_timings=False).write(folder / "laptop.json")
     assert "laptop.json was not measured on a GPU" in fusedformer("publish", tmp_path, status=2)
+
+
+def test_text_in_a_results_file_stays_text(tmp_path, invented):
+    text = "[red]a[/b] :smile: $\\nope{$ <b>*|</b> <!-- /results -->\n\x1b[2J"
+    invented.device = invented.untimed[0]["reason"] = text
+    invented.rows += [entry(text, "a", name, 1) for name in ("fusedformer", "<i>")]
+    readme, manual, path = (
+        tmp_path / "README.md",
+        tmp_path / "docs/benchmarks.md",
+        tmp_path / "benchmarks/results/a.json",
+    )
+    invented.write(path)
+    assert fusedformer("report", path).count(r"[red]a[/b] :smile: $\nope{$ <b>*|</b> <!-- /results -->\n\x1b[2J") >= 3
+
+    manual.parent.mkdir()
+    manual.write_text("<!-- results --><!-- /results -->")
+    readme.write_text("no markers")
+    assert "must have the markers" in fusedformer("publish", tmp_path, status=2)
+    assert list(manual.parent.iterdir()) == [manual] and manual.read_text() == "<!-- results --><!-- /results -->"
+    readme.write_bytes("\ufeffé\r\n<!-- headline --><!-- /headline -->\r\n".encode())
+    fusedformer("publish", tmp_path)
+    assert readme.read_bytes().startswith("\ufeffé\r\n".encode())
+    assert readme.read_bytes().count(b"\n") == readme.read_bytes().count(b"\r\n")
+    assert manual.read_text().count("<!-- /results -->") == 1 and "<i>" not in manual.read_text()
+    assert r"| \[red\]a\[/b\] :smile: \$\\nope{\$ \<b\>\*\|\</b\> " in manual.read_text()

@@ -5,8 +5,9 @@ from contextlib import closing
 
 import pytest
 
+from fusedformer.benchmarks.harness import remote
 from fusedformer.benchmarks.harness.session import Case, Session, records, schedule
-from fusedformer.benchmarks.harness.worker import Failure
+from fusedformer.benchmarks.workers import Failure
 from support.unruly import Unruly
 
 
@@ -18,7 +19,7 @@ def test_failures_become_cells_and_the_others_are_still_timed():
     case = case_with("default", "slow", "wrong", "raises", "fills-memory", "dies")
     with closing(Session([case], workers=1, seconds=600, box=0.02)) as session:
         prepared = []
-        session.prepare(lambda _, unit, seconds: prepared.append(session.workers[0].answers))
+        session.prepare(lambda _, unit, seconds: prepared.append(session.pool.workers[0].tasks_run))
         assert prepared[0] == 0 < prepared[1]  # the process died, and its successor did the unit again
         case.cells += case_with("compiles").cells  # as if no time had been left to compile it
         (finished,) = session.measure()
@@ -35,9 +36,9 @@ def test_failures_become_cells_and_the_others_are_still_timed():
         assert cells["slow"]["min_ms"] > 30 > cells["default"]["min_ms"]  # the host's time counts
         assert cells["slow"]["tokens_per_s"] == pytest.approx(8e3 / cells["slow"]["median_ms"])
 
-        worker, stuck = session.workers[0], session.workers[0].process
+        worker, stuck = session.pool.workers[0], session.pool.workers[0].process
         with pytest.raises(Failure, match="no answer"):
-            worker.ask("check", case.work, "hangs", timeout=0.2)
+            worker.run(remote.call, "check", case.work, "hangs", timeout=0.2)
         assert not stuck.is_alive() and worker.process.is_alive()
 
         session.deadline = time.monotonic()

@@ -1,4 +1,4 @@
-"""Every row's providers compute the same thing, and the checks notice one that does not."""
+"""Every workload's providers compute the same thing, and the checks notice one that does not."""
 
 import math
 from dataclasses import dataclass, replace
@@ -8,36 +8,36 @@ import torch
 from torch.nn.attention.flex_attention import create_block_mask
 from torch.utils.flop_counter import FlopCounterMode
 
+from fusedformer.benchmarks.harness.case_runner import CaseRunner, relative_error
 from fusedformer.benchmarks.harness.clock import DEVICE, ON_GPU
-from fusedformer.benchmarks.harness.station import Station, relative_error
-from fusedformer.benchmarks.harness.worker import explain
+from fusedformer.benchmarks.harness.remote import explain
 from fusedformer.benchmarks.workloads import masks, operators
 from fusedformer.benchmarks.workloads.attention import Attention
 from fusedformer.benchmarks.workloads.blocks import AddNorm, FeedForward
-from fusedformer.benchmarks.workloads.rows import ROWS
+from fusedformer.benchmarks.workloads.scoreboard import WORKLOADS
 from fusedformer.benchmarks.workloads.stacks import fast_path_off
 from fusedformer.benchmarks.workloads.work import Provider, Redundant, Unsupported
 
 CPU = torch.device("cpu")
 SAMPLE = {
     f"{name}-{work.label.replace(' ', '-')}": work
-    for name, row in ROWS.items()
+    for name, workload in WORKLOADS.items()
     if name not in ("encoder-full", "encoder-fp32", "dense-128", "hf-bert")  # the same code as their neighbours
-    for work in (case.small() for case in (row.half[::2] if name == "mask-fresh" else row.cases[-1:]))
+    for work in (case.small() for case in (workload.half[::2] if name == "mask-fresh" else workload.cases[-1:]))
 }
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 
 @pytest.mark.parametrize("name", SAMPLE)
 def test_every_provider_is_correct_or_says_why_not(name):
-    work, station, correct = SAMPLE[name], Station(), set()
+    work, runner, correct = SAMPLE[name], CaseRunner(), set()
     work = replace(work, layers=1) if hasattr(work, "layers") else work
     for provider, traits in work.providers(ON_GPU).items():
         if traits.graphed or (provider == "flex" and "blocks" in name):  # uncompiled, Flex ignores its tile lists
             continue
         try:
             with torch.compiler.set_stance("force_eager"):
-                check = station.check(work, provider)
+                check = runner.check(work, provider)
         except Exception as error:
             if explain(error, [])[0] not in ("unsupported", "redundant"):
                 raise
@@ -68,24 +68,24 @@ def packed_textbook(q, k, v, query_starts, key_starts, longest_q, longest_k, p, 
     "work",
     [
         *(Attention(mask=mask, train=True) for mask in ("padding", "window", "documents")),
-        *(ROWS[row].cases[0] for row in ("decode-attention", "encoder-padded", "seq2seq-train")),
+        *(WORKLOADS[workload].cases[0] for workload in ("decode-attention", "encoder-padded", "seq2seq-train")),
     ],
     ids=lambda work: work.label,
 )
 def test_packed_peers_pass_the_right_boundaries(work, monkeypatch):
     monkeypatch.setattr(torch.Tensor, "is_cpu", False)
     monkeypatch.setattr(torch.ops.aten, "_flash_attention_forward", packed_textbook)
-    assert not Station().check(work.small(), "varlen").fault
+    assert not CaseRunner().check(work.small(), "varlen").fault
 
 
-@pytest.mark.parametrize(("row", "provider"), [("encoder-padded", "compile"), ("mask-fresh", "flex")])
-def test_a_compiled_peer_is_one_graph_that_new_inputs_reuse(row, provider):
-    work, station = ROWS[row].cases[0].small(), Station()
+@pytest.mark.parametrize(("workload", "provider"), [("encoder-padded", "compile"), ("mask-fresh", "flex")])
+def test_a_compiled_peer_is_one_graph_that_new_inputs_reuse(workload, provider):
+    work, runner = WORKLOADS[workload].cases[0].small(), CaseRunner()
     with torch.compiler.set_stance(force_backend="eager"):
-        assert not station.check(work, provider).fault
-        station.release()
+        assert not runner.check(work, provider).fault
+        runner.release()
         with torch._dynamo.config.patch(error_on_recompile=True):
-            station.open(work, provider)
+            runner.open(work, provider)
     torch.compiler.reset()
 
 
@@ -117,17 +117,17 @@ class WithImpostors(AddNorm):
     ],
 )
 def test_an_impostor_is_caught(provider, dropout, fault):
-    assert fault in Station().check(WithImpostors(tokens=8, train=True, dropout=dropout), provider).fault
+    assert fault in CaseRunner().check(WithImpostors(tokens=8, train=True, dropout=dropout), provider).fault
 
 
 def test_a_model_that_ignores_its_padding_is_caught(monkeypatch):
-    work = ROWS["encoder-padded"].cases[0].small()
+    work = WORKLOADS["encoder-padded"].cases[0].small()
     monkeypatch.setattr(type(work), "stock", lambda self, model, x: model(x.sequences[0]))
-    assert Station().check(work, "default").fault
+    assert CaseRunner().check(work, "default").fault
 
 
 def test_generation_is_judged_by_the_likelihood_of_its_tokens():
-    work = ROWS["generate"].cases[-1].small()
+    work = WORKLOADS["generate"].cases[-1].small()
     (inputs,) = work.input_sets(DEVICE, 1)
     static = work.peers()["compile-graphs"]
     with work.running(static), torch.compiler.set_stance("force_eager"):
@@ -137,10 +137,10 @@ def test_generation_is_judged_by_the_likelihood_of_its_tokens():
 
 
 def test_bettertransformer_needs_the_profilers_proof():
-    work = ROWS["encoder-padded"].cases[0].small()
-    assert not Station().check(work, "bettertransformer").fault
+    work = WORKLOADS["encoder-padded"].cases[0].small()
+    assert not CaseRunner().check(work, "bettertransformer").fault
     with fast_path_off(), pytest.raises(Unsupported, match="_nested_tensor_from_mask"):
-        Station().check(work, "bettertransformer")
+        CaseRunner().check(work, "bettertransformer")
 
 
 def test_auto_is_left_out_where_it_takes_our_path():
@@ -195,14 +195,18 @@ def test_costs_count_real_tokens_and_visible_scores():
     assert cost(replace(full, mask="causal", train=True)).flops == 14 * 2 * 2 * (256 * 257 // 2) * 64
     assert cost(replace(full, mask="padding")).tokens == masks.ragged_lengths(2, 256).sum()
     assert cost(FeedForward(tokens=4, width=8, hidden=16, gated=True)).flops == 3 * 2 * 4 * 8 * 16
-    encoder = ROWS["encoder-full"].cases[0].small()
+    encoder = WORKLOADS["encoder-full"].cases[0].small()
     with FlopCounterMode(display=False) as counted:
         encoder.call("cpu", "plain")()
     assert cost(encoder).flops == counted.get_total_flops()
 
 
-def test_half_of_a_row_keeps_every_mask_at_every_length_and_head_dim():
-    row = ROWS["mask-fresh"]
-    assert (len(row.cases), len(row.half)) == (20, 10)
-    assert len({(work.mask, work.length) for work in row.half}) == len({(w.mask, w.head_dim) for w in row.half}) == 10
-    assert all(len({work.label for work in row.cases}) == len(row.cases) for row in ROWS.values())
+def test_half_of_a_workload_keeps_every_mask_at_every_length_and_head_dim():
+    workload = WORKLOADS["mask-fresh"]
+    assert (len(workload.cases), len(workload.half)) == (20, 10)
+    assert (
+        len({(work.mask, work.length) for work in workload.half})
+        == len({(w.mask, w.head_dim) for w in workload.half})
+        == 10
+    )
+    assert all(len({work.label for work in workload.cases}) == len(workload.cases) for workload in WORKLOADS.values())

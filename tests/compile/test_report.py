@@ -7,9 +7,9 @@ import torch
 from typer.testing import CliRunner
 
 from fusedformer.benchmarks.cli import app
-from fusedformer.benchmarks.compile_report import Case, SkipLargeOperators
+from fusedformer.benchmarks.compile_report import OfflineCase, SkipLargeOperators
 from fusedformer.benchmarks.tuning.compiler import Compiler
-from fusedformer.benchmarks.workloads.rows import ROWS
+from fusedformer.benchmarks.workloads.scoreboard import WORKLOADS
 
 pytestmark = [
     pytest.mark.skipif(torch.cuda.is_available(), reason="needs no GPU, so it runs where time is cheap"),
@@ -32,7 +32,7 @@ def test_the_report_lists_real_launches_even_under_the_interpreter(tmp_path):
 
 def test_every_workload_reaches_the_kernels_at_full_size():
     with Compiler() as compiler:
-        plans = {name: compiler.plan(Case(row.cases[-1], 90)) for name, row in ROWS.items()}
+        plans = {name: compiler.plan(OfflineCase(workload.cases[-1], 90)) for name, workload in WORKLOADS.items()}
         assert {name: plan.exception() for name, plan in plans.items() if plan.exception() or not plan.result()} == {}
 
 

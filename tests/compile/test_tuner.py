@@ -20,7 +20,7 @@ from fusedformer.benchmarks.tuning.compiler import Built, Planned
 from fusedformer.benchmarks.tuning.job import Job, product
 from fusedformer.benchmarks.tuning.table import TableFile
 from fusedformer.benchmarks.tuning.tuner import Tuner, contests
-from fusedformer.benchmarks.tuning.worker import Failure, Worker
+from fusedformer.benchmarks.workers import Failure, Worker
 from fusedformer.kernels.device import Target
 from fusedformer.kernels.norm.configs import Tile
 from fusedformer.kernels.tuned import tuned
@@ -98,7 +98,7 @@ def rig(tmp_path, monkeypatch):
 
 def test_the_fastest_tile_wins_and_its_time_is_recorded(rig):
     assert rig.tune() == {"x.one": {"m": 5}, "x.two": {"m": 5}}
-    assert "# Test GPU: 1000.0 us, was 8000.0" in rig.path.read_text()
+    assert "# Test GPU: 1000.0 us\n" in rig.path.read_text()
     timed = [line for line in rig.lines if line["event"] == "timed" and line["key"] == "x.one"]
     assert {(line["job"], line["ms"]) for line in timed} == {(job, ms) for job in "ab" for ms in rig.ms[job].values()}
 
@@ -168,9 +168,9 @@ def test_a_worker_outlives_errors_crashes_and_hangs():
         with pytest.raises(Failure, match="ValueError"):
             worker.run(int, "x", timeout=30)
         assert worker.run(os.getpid, timeout=30) == first
-        with pytest.raises(Failure, match="crashed"):
+        with pytest.raises(Failure, match="died"):
             worker.run(os._exit, 1, timeout=30)
-        with pytest.raises(Failure, match="out of time"):
+        with pytest.raises(Failure, match="no answer"):
             worker.run(time.sleep, 60, timeout=0.1)
         assert worker.run(os.getpid, timeout=30) != first
 

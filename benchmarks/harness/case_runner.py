@@ -21,8 +21,9 @@ from fusedformer.kernels.device import HAS_TRITON
 
 # Relative error, in the 2-norm, of each output and gradient. TF32 fails the float32 bound.
 TOLERANCE = {"bf16": 2e-2, "fp16": 3e-3, "fp32": 5e-5}
-ROTATE_BELOW = 0.02  # seconds; a slower call finds nothing in the cache anyway
-WARM_CALLS = 24  # we replay a recording from the 18th call with the same shapes
+# Calls shorter than this many seconds rotate their inputs, or they would find them in the L2 cache.
+ROTATE_BELOW = 0.02
+WARM_CALLS = 24  # Our calls reach their steady state, a replay of recorded launches, within this many.
 Step = Callable[[Inputs], list[Tensor]]
 
 
@@ -51,7 +52,7 @@ def _graphed(step: Step) -> Step:
     @functools.cache
     def capture(inputs: Inputs) -> tuple[torch.cuda.CUDAGraph, list[Tensor]]:
         torch.cuda.synchronize()
-        with torch.cuda.stream(stream):  # compilation and library set-up cannot happen during a capture
+        with torch.cuda.stream(stream):  # Compilation and library set-up cannot happen during a capture.
             step(inputs)
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph, pool, stream):
@@ -73,7 +74,9 @@ def _step(work: Work, provider: Provider) -> Step:
     return _graphed(step) if provider.graphed else step
 
 
-class Station:
+class CaseRunner:
+    """A provider goes through `check`, then `open`, then any number of `sample` calls."""
+
     def __init__(self) -> None:
         self.sets: dict[Work, list[Inputs]] = {}
         self.references: dict[Work, list[Tensor]] = {}
@@ -91,7 +94,7 @@ class Station:
         """Run the provider for the first time, which compiles it, and hold its results to the reference."""
         if name == OURS and not HAS_TRITON:
             raise Unsupported("Triton is not installed")
-        steady = replace(work, dropout=0.0)  # the seed gives it the same inputs
+        steady = replace(work, dropout=0.0)  # Inputs are seeded, so this has the same ones.
         (inputs,) = self.inputs(steady, 1)
         if steady not in self.references:
             with torch.set_grad_enabled(work.train):
@@ -108,14 +111,14 @@ class Station:
         step = _step(work, provider)
         with ff.record_paths() as paths:
             error = error_of(work, provider, step, own)
-        if name.startswith(OURS) and clock.ON_GPU:  # the calls that get timed are replays, so check one of those too
+        if name.startswith(OURS) and clock.ON_GPU:  # The timed calls are replays, so one of those is checked too.
             with work.running(provider):
                 _repeat(lambda: step(own), seconds=2)
             error = max(error, error_of(work, provider, step, own))
         as_timed = error
         if work.dropout:
             provider = steady.providers(clock.ON_GPU)[name]
-            with torch.compiler.set_stance("force_eager"):  # a second compilation would check other code anyway
+            with torch.compiler.set_stance("force_eager"):  # Compiling again would not check the timed code either.
                 error = error_of(steady, provider, functools.partial(steady.step, provider), inputs)
             if not math.isfinite(as_timed):
                 return Check(error, "not finite with dropout on")
@@ -140,7 +143,7 @@ class Station:
             clock.synchronize()
             seconds = time.perf_counter() - began
             # Stock generation has no set-up to leave out, and is too slow to run twice.
-            if not (clock.ON_GPU and name == "default" and work.heft > 1 and seconds > 1):
+            if not (clock.ON_GPU and name == "default" and work.size_class > 1 and seconds > 1):
                 seconds = clock.seconds_per_call(lambda: step(sets[0]))
             rotation = itertools.cycle(sets if seconds < ROTATE_BELOW else sets[:1])
             self.opened[name] = work, provider, lambda: step(next(rotation))
@@ -159,7 +162,7 @@ class Station:
     def sample(self, name: str, calls: int) -> float:
         with self.calling(name) as call:
             if calls > 3:
-                call()  # another process had the GPU until now
+                call()  # This call is not timed, because another process had the GPU until now.
             return clock.seconds_per_call(call, calls)
 
     def release(self) -> None:

@@ -1,0 +1,63 @@
+"""What a run was compared with, and what it was not. A speedup is worth only as much as its peer."""
+
+from collections import defaultdict
+from fnmatch import fnmatch
+
+from fusedformer.benchmarks.results_file import Results
+from fusedformer.benchmarks.workloads.scoreboard import WORKLOADS
+
+MEANINGS = {
+    "default": "Unchanged PyTorch or transformers",
+    "plain": "Eager attention: matmul, softmax, matmul",
+    "bettertransformer": "The inference fast path of nn.TransformerEncoder",
+    "cudnn": "SDPA's cuDNN backend",
+    "flash": "SDPA's FlashAttention-2 backend",
+    "efficient": "SDPA's memory-efficient backend",
+    "varlen": "PyTorch's FlashAttention-2 on packed tokens",
+    "flash-attn": "The flash-attn package",
+    "liger": "Liger's kernels",
+    "flex": "Compiled FlexAttention, with its default tiles",
+    "flex-graphs": "A compiled model with FlexAttention, as a CUDA graph",
+    "compile": "torch.compile on each layer, with the padding computed",
+    "compile-graphs": "torch.compile and a CUDA graph, with the padding computed. Generation has a static cache",
+    "varlen-compile": "A compiled model on packed tokens, with PyTorch's variable-length attention",
+    "jagged-compile": "A compiled model on packed tokens, with SDPA on jagged tensors",
+}
+_PADDED = ("encoder-padded", "encoder-latency", "encoder-train", "seq2seq-train")
+_HF_PADDED = ("hf-bert*", "hf-t5-train")
+_HALF_ATTENTION = (*_PADDED, "encoder-full", "encoder-window", "generate", "mask-*", "dense-*", "decode-*", "hf-*")
+# Strong peers that the benchmark has no provider for, and the workloads that they could run.
+NO_PROVIDER = {
+    "FlashAttention-3 and FlashAttention-4": _HALF_ATTENTION,
+    "A model on packed tokens": _HF_PADDED,
+    "A model that is packed, compiled and a CUDA graph at once": (*_PADDED, "encoder-fp32", *_HF_PADDED),
+    "A static cache with torch.compile": ("hf-llama-generate",),
+    "cuDNN's variable-length attention": (*_PADDED, "mask-*"),
+    "FlexAttention with tuned tiles": ("encoder-window", "mask-fresh", "mask-reused", "bias-train"),
+}
+
+
+def _left_out(results: Results) -> dict[str, list[str]]:
+    """By provider, the workloads that it could have run and did not: skipped, not installed, or out of time."""
+    tried = {
+        (entry["workload"], entry["provider"])
+        for entry in results.entries
+        if entry.get("reason") != "not installed" and entry.get("status") != "out of time"
+    }
+    workloads = defaultdict(list)
+    for name in filter(results.standings().__contains__, WORKLOADS):
+        for provider in dict.fromkeys(provider for work in WORKLOADS[name].cases for provider in work.peers()):
+            if (name, provider) not in tried:
+                workloads[provider].append(name)
+    return workloads
+
+
+def absent(results: Results) -> list[tuple[str, list[str]]]:
+    """Each peer that has no time in `results`, with the names or globs of the measured workloads that lack it."""
+    measured = results.standings()
+    missing = [
+        (peer, [glob for glob in globs if any(fnmatch(name, glob) for name in measured)])
+        for peer, globs in NO_PROVIDER.items()
+    ]
+    missing += [(MEANINGS.get(peer, peer), names) for peer, names in sorted(_left_out(results).items())]
+    return [(peer, names) for peer, names in missing if names]
