@@ -7,9 +7,16 @@ from torch import nn
 
 from fusedformer import huggingface
 from fusedformer.graphs import Graphs
+from fusedformer.nn.dropin import become, why_stock_runs
 from fusedformer.nn.layers import TransformerDecoderLayer, TransformerEncoderLayer
-from fusedformer.nn.stack import overridden_block, why_children_are_called, why_layers_are_called
-from fusedformer.nn.transformer import DROP_INS, TransformerDecoder, TransformerEncoder, adopt
+from fusedformer.nn.readers import find_reads
+from fusedformer.nn.stack import (
+    overridden_block,
+    why_children_are_called,
+    why_layers_are_called,
+    why_padding_is_computed,
+)
+from fusedformer.nn.transformer import DROP_INS, Transformer, TransformerDecoder, TransformerEncoder, adopt
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -24,8 +31,8 @@ def fuse(model: Model, *, drop_padding: bool = False, cuda_graphs: bool = False)
     Parameters, `state_dict` keys and hooks stay as they are. Calling it again replaces the options.
 
     Args:
-        drop_padding: compute real tokens only, in training too. Padded positions come back as zeros, before any
-            final norm. Without it that happens only where PyTorch would do the same.
+        drop_padding: compute only real tokens and the padded ones that the model reads, in training too. The others
+            come back as zeros, before any final norm. Without it that happens only where PyTorch would do the same.
         cuda_graphs: replay small inference calls of an encoder as CUDA graphs.
     """
     _check_model(model)
@@ -42,11 +49,11 @@ def unfuse(model: Model) -> Model:
     _check_model(model)
     for module in model.modules():
         if type(module) in _STOCK:
-            module.__class__ = _STOCK[type(module)]
+            become(module, _STOCK[type(module)])
         if isinstance(module, tuple(DROP_INS)):
             vars(module).update(vars(module).pop("_before_fuse", {}))
         if isinstance(module, tuple(_STOCK)) or type(module) in DROP_INS:
-            for option in "drop_padding", "graphs":
+            for option in "drop_padding", "reads", "graphs":
                 vars(module).pop(option, None)
     if fusing := huggingface.fusing_in_use():
         fusing.unfuse(model)
@@ -76,11 +83,16 @@ def explain(model: nn.Module) -> Explanation:
     """
     _check_model(model)
     notes, covered = Explanation(), set[nn.Module]()
+    # Only a `Transformer` knows whether its decoder reads the source's padding, so it decides that on each call.
+    sources = {module.encoder for module in model.modules() if type(module) is Transformer}
     for name, module in model.named_modules():
         if module not in covered and isinstance(module, tuple(DROP_INS)):
-            notes.append(Note(name, type(module).__name__, *_state(module)))
-            if isinstance(module, _STACKS + _LAYERS) and not notes[-1].reason:
+            fused, reason = _state(module)
+            if isinstance(module, _STACKS + _LAYERS) and not reason:
                 covered.update(module.modules())
+                if module.drop_padding and module not in sources and (reason := why_padding_is_computed(module)):
+                    reason = f"{reason}, so padding is computed"
+            notes.append(Note(name, type(module).__name__, fused, reason))
     if fusing := huggingface.fusing_in_use():
         notes.extend(map(Note._make, fusing.explain(model)))
     return notes
@@ -91,8 +103,12 @@ def _state(module: Any) -> tuple[bool, str]:
         return False, "fuse has not been called on it"
     if not isinstance(module, tuple(_STOCK)):
         return False, "it is a subclass, whose own code keeps running"
+    if reason := why_stock_runs(next(stock for stock in DROP_INS if isinstance(module, stock))):
+        return False, reason
+    if "forward" in vars(module):
+        return True, "it has its own forward"
     if isinstance(module, _STACKS):
-        return True, why_layers_are_called(module.layers, _LAYERS[isinstance(module, TransformerDecoder)])
+        return True, why_layers_are_called(module.layers, module.layer_kind)
     return True, why_children_are_called(module) if isinstance(module, _LAYERS) else ""
 
 
@@ -104,11 +120,14 @@ def _check_model(model: nn.Module) -> None:
 def _fuse_torch_modules(model: nn.Module, drop_padding: bool, cuda_graphs: bool) -> None:
     adopt(model)
     in_a_stack = set[nn.Module]()  # a stack drops padding once for its layers
+    dropping: list[nn.Module] = []
     for module in model.modules():
         if isinstance(module, _STACKS + _LAYERS):
             module.drop_padding = drop_padding and module not in in_a_stack
+            vars(module).pop("reads", None)
+            dropping += [module] if module.drop_padding else []
         if isinstance(module, _STACKS):
-            in_a_stack.update(module.layers.modules())
+            in_a_stack.update(module.modules())
         if isinstance(module, TransformerEncoder):
             module.graphs = Graphs() if cuda_graphs else None
         # In a subclass, PyTorch's inference shortcut would skip the fused attention and any overridden block.
@@ -116,6 +135,9 @@ def _fuse_torch_modules(model: nn.Module, drop_padding: bool, cuda_graphs: bool)
             _switch_off(module, "use_nested_tensor")
         elif isinstance(module, nn.TransformerEncoderLayer) and not isinstance(module, TransformerEncoderLayer):
             _switch_off(module, "activation_relu_or_gelu")
+    if dropping:
+        for module, reads in find_reads(model, dropping).items():
+            module.reads = reads
 
 
 def _switch_off(module: nn.Module, flag: str) -> None:

@@ -36,7 +36,7 @@ _TRACER = "torch.fx._symbolic_trace"  # while `torch.export` traces, this wraps 
 
 class _Verdict(NamedTuple):
     patched: str
-    methods: tuple[str, ...]  # those that a call can reach
+    methods: tuple[str, ...]  # those that a call can reach, and that an instance can override
     read: Callable[[Any], Any]  # `read(owners)` gives `values` for as long as the verdict holds
     owners: SimpleNamespace
     values: Any
@@ -58,17 +58,30 @@ def patched_method(kind: type) -> str:
     return _verdict(kind).patched
 
 
-def why_patched(module: nn.Module) -> str:
-    """As `patched_method`, as the end of a sentence about the module. A method set on the instance counts too."""
-    kind, own = type(module), module.__dict__
-    if torch.compiler.is_compiling():
-        patched, methods = _traced_patched_method(kind), _traced_methods(kind).split()
-    else:
-        patched, methods = _verdict(kind)[:2]  # type: ignore[assignment]
+def why_patched(module: nn.Module, unpatched: dict[type, Any] | None = None) -> str:
+    """As `patched_method`, as the end of a sentence about the module. A method set on the instance counts too.
+
+    A caller that asks about many modules in a row passes the same empty dict each time, to check each class once.
+    """
+    kind, patched = type(module), ""
+    methods = None if unpatched is None else unpatched.get(kind)
+    if methods is None:
+        if torch.compiler.is_compiling():
+            patched, methods = _traced_patched_method(kind), _traced_methods(kind).split()
+        else:
+            patched, methods = _verdict(kind)[:2]  # type: ignore[assignment]
+        if unpatched is not None and not patched:
+            unpatched[kind] = methods
+    own = module.__dict__
     for name in methods:
         if name in own:  # offloading does this to `forward`
             return f"has its own {name}"
     return patched and f"runs a patched {patched}"
+
+
+def methods_of(kind: type) -> Any:
+    """A value that stays equal until a method or function that calling this class runs is replaced."""
+    return _verdict(kind).values
 
 
 def patched_function(module: ModuleType, *names: str) -> str:
@@ -140,7 +153,8 @@ def _examine(kind: type) -> _Verdict:
             if isinstance(getattr(base, "forward", None), FunctionType):
                 paths.append(f"base{index}.forward.__code__")
     read = attrgetter(*paths)
-    return _Verdict(next(iter(patches), ""), tuple(methods), read, owners, read(owners), vars(kind), len(vars(kind)))
+    overridable = tuple(name for name in methods if not name.startswith("__"))
+    return _Verdict(next(iter(patches), ""), overridable, read, owners, read(owners), vars(kind), len(vars(kind)))
 
 
 def _names_in(code: CodeType) -> Iterator[str]:

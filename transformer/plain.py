@@ -19,15 +19,19 @@ def hooks_of(module: Any) -> list[Callable[..., Any]]:
     return [hook for table in tables for hook in table.values()]
 
 
-def why_not_plain(module: Any, kinds: tuple[type, ...]) -> str:
-    """Why using this module's weights could differ from calling it, or "". Its children are not looked at."""
+def why_not_plain(module: Any, kinds: tuple[type, ...], unpatched: dict[type, Any] | None = None) -> str:
+    """Why using this module's weights could differ from calling it, or "". Its children are not looked at.
+
+    `unpatched` spares a loop over many modules from checking a class twice: see `why_patched`.
+    """
     if type(module) not in kinds:  # also subclasses, parametrizations, LoRA, quantised layers and FSDP
         return f"is a {type(module).__module__}.{type(module).__name__}"
-    if hooks_of(module):
+    own = module.__dict__  # This is faster than going through `nn.Module`'s attribute lookup.
+    if own["_forward_hooks"] or own["_forward_pre_hooks"] or own["_backward_hooks"] or own["_backward_pre_hooks"]:
         return "has hooks"
-    if reason := why_patched(module):
+    if reason := why_patched(module, unpatched):
         return reason
-    for weight in module._parameters.values():
+    for weight in own["_parameters"].values():
         if type(weight) not in _PLAIN_WEIGHTS:
             return f"holds a {type(weight).__name__}"
     return ""

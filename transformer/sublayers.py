@@ -21,7 +21,7 @@ from fusedformer.kernels.norm.api import add_norm
 from fusedformer.kernels.seed import sharing_draws
 from fusedformer.kernels.tape.api import taped
 from fusedformer.patches import patched_function
-from fusedformer.plain import is_plain
+from fusedformer.plain import is_plain, why_not_plain
 
 # The exact classes that `Dense.of`, `Norm.of` and `dropout_rate` understand.
 LINEARS = (nn.Linear, nn.modules.linear.NonDynamicallyQuantizableLinear)
@@ -42,6 +42,13 @@ def weight_of(module: nn.Module, name: str) -> Any:
 
 def dropout_rate(module: Any) -> float:
     return float(module.p) if module.training and type(module) is not nn.Identity else 0.0
+
+
+def why_norm_is_called(module: Any, unpatched: dict[type, Any] | None = None) -> str:
+    """Why `Norm.of` cannot stand in for this module, or ""."""
+    if reason := why_not_plain(module, NORMS, unpatched):
+        return reason
+    return "" if len(module.normalized_shape) == 1 else "spans several axes"
 
 
 def activation_name(activation: Any) -> str | None:

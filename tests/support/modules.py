@@ -55,6 +55,13 @@ def pattern(*rows):
     return torch.tensor([[token == "." for token in row] for row in rows], device=DEVICE)
 
 
+def dropped_by_an_encoder(padding):
+    """The padding [batch, length] without position 0 of the sequences that are padded on the left."""
+    dropped = padding.clone()
+    dropped[:, 0] = padding.all(1)
+    return dropped
+
+
 def future(queries, keys=None):
     return torch.ones(queries, keys or queries, dtype=torch.bool, device=DEVICE).triu(1)
 

@@ -10,6 +10,7 @@ from fusedformer.kernels.attention.api import attention, self_attention
 from fusedformer.kernels.attention.mask import Mask
 from fusedformer.kernels.feedforward.api import linear
 from fusedformer.nn.branches import Context, SelfAttention, merge_heads, split_heads
+from fusedformer.nn.dropin import DropIn, runs_stock
 from fusedformer.nn.masks import Masks, check_tokens, extent
 from fusedformer.packing import map_nested
 from fusedformer.sublayers import Dense, weight_of
@@ -17,7 +18,7 @@ from fusedformer.sublayers import Dense, weight_of
 _NAMES = ("attn_mask", "key_padding_mask", "is_causal")
 
 
-class MultiheadAttention(nn.MultiheadAttention):
+class MultiheadAttention(nn.MultiheadAttention, DropIn):
     """`torch.nn.MultiheadAttention` on the fused kernels. A query that sees no key has zero weights, not NaN."""
 
     def forward(
@@ -31,17 +32,27 @@ class MultiheadAttention(nn.MultiheadAttention):
         average_attn_weights: bool = True,
         is_causal: bool = False,
     ) -> tuple[Tensor, Tensor | None]:
-        batch_first, heads = self.batch_first, self.num_heads
-        is_self = query is key and key is value and self._qkv_same_embed_dim
-        extra_keys = count_extra_keys(self)
-        if any(getattr(x, "is_nested", False) for x in (query, key, value)):
-            masked = attn_mask is not None or key_padding_mask is not None or is_causal
-            if is_self and not (masked or need_weights or extra_keys):
-                return map_nested(self._attend_packed, query), None
-            return super().forward(
-                query, key, value, key_padding_mask, need_weights, attn_mask, average_attn_weights, is_causal
+        nested = any(getattr(x, "is_nested", False) for x in (query, key, value))
+        is_self, extra_keys = query is key and key is value and self._qkv_same_embed_dim, count_extra_keys(self)
+        masked = attn_mask is not None or key_padding_mask is not None or is_causal
+        if runs_stock(self, nn.MultiheadAttention, query) or (
+            nested and (masked or need_weights or extra_keys or not is_self)
+        ):
+            return nn.MultiheadAttention.forward(
+                self,
+                query,
+                key,
+                value,
+                key_padding_mask=key_padding_mask,
+                need_weights=need_weights,
+                attn_mask=attn_mask,
+                average_attn_weights=average_attn_weights,
+                is_causal=is_causal,
             )
+        if nested:
+            return map_nested(self._attend_packed, query), None
 
+        batch_first, (heads, dim) = self.batch_first, head_shape(self)
         w_q, w_k, w_v = input_weights(self)
         check_tokens("query", query, w_q, batch_first)
         if not is_self:
@@ -63,7 +74,7 @@ class MultiheadAttention(nn.MultiheadAttention):
         wanted: Any = need_weights and ("mean" if average_attn_weights else True)
         options: Any = {"dropout_p": weights.dropout_p, "return_weights": wanted}
         if is_self and not extra_keys:
-            qkv = split_heads(linear(query, *weights.qkv), batch_first, 3, heads, self.head_dim)
+            qkv = split_heads(linear(query, *weights.qkv), batch_first, 3, heads, dim)
             results = self_attention(qkv, plan, **options)
             out, probabilities = results if wanted else (results, None)
         else:
@@ -80,7 +91,7 @@ class MultiheadAttention(nn.MultiheadAttention):
         """Q, K and V as [batch, heads, length, dim], with the learned and the zero key appended."""
         weights = qkv.weight.chunk(3) if self._qkv_same_embed_dim else input_weights(self)
         biases = (None,) * 3 if qkv.bias is None else qkv.bias.chunk(3)
-        shape = (self.num_heads, self.head_dim)
+        shape = head_shape(self)
         q, k, v = (
             split_heads(linear(x, weight, bias), self.batch_first, *shape)
             for x, weight, bias in zip(inputs, weights, biases, strict=True)
@@ -99,6 +110,12 @@ class MultiheadAttention(nn.MultiheadAttention):
         return linear(weights.attend(tokens, Context(Mask(cu_seqlens=cu_seqlens).plan(count, count))), *weights.out)
 
 
+def head_shape(module: Any) -> tuple[int, int]:
+    """The number of heads and their width. PyTorch's forward does not read `head_dim`, which may be out of date."""
+    heads = int(module.num_heads)
+    return heads, int(module.embed_dim) // heads
+
+
 def count_extra_keys(module: Any) -> int:
     return (weight_of(module, "bias_k") is not None) + bool(module.add_zero_attn)
 
@@ -114,4 +131,4 @@ def read_attention(module: Any) -> SelfAttention:
     """Like PyTorch, this reads `out_proj`'s weights and never calls it."""
     qkv = Dense(weight_of(module, "in_proj_weight"), weight_of(module, "in_proj_bias"))
     dropout_p = float(module.dropout) if module.training else 0.0
-    return SelfAttention(qkv, Dense.of(module._modules["out_proj"]), module.num_heads, dropout_p)
+    return SelfAttention(qkv, Dense.of(module._modules["out_proj"]), int(module.num_heads), dropout_p)

@@ -13,6 +13,8 @@ from fusedformer.packing import HIDDEN, is_on_the_right, to_host
 
 # Up to this many [batch, L, S] elements two masks are merged, so that the tiles which either hides are skipped.
 _MERGE_LIMIT = 2**25
+# No score makes up for a float mask at or below this: -1e9 as bfloat16 rounds it, or the lowest float16.
+_OPAQUE = {torch.float16: -65504.0, None: -9.9e8}
 
 
 class Ragged(NamedTuple):
@@ -20,7 +22,9 @@ class Ragged(NamedTuple):
 
     padding: np.ndarray | None  # bool [batch, length]
     causal: bool
-    averages: bool = False  # a row is all finite padding, over which cross-attention takes the mean
+    averages: bool = False  # a row is all finite padding, over which attention takes the mean
+    leaks: bool = False  # the mask is so weak that a padded key with a large score is still seen
+    queries: np.ndarray | None = None  # the padded positions that are packed too, as queries only
 
     def count_tokens(self, positions: int) -> int:
         return positions if self.padding is None else positions - int(np.count_nonzero(self.padding))
@@ -29,7 +33,11 @@ class Ragged(NamedTuple):
         return self.padding is None or not self.padding.any()
 
     def packs_as_memory(self) -> bool:
-        return not self.causal and not self.averages
+        return not (self.causal or self.averages or self.leaks)
+
+    def hides(self, other: "Ragged") -> bool:
+        """Whether all the other's padding is padding here too."""
+        return other.padding is None or (self.padding is not None and not (other.padding & ~self.padding).any())
 
     def is_right_padded(self) -> bool:
         return self.padding is None or is_on_the_right(self.padding)
@@ -85,11 +93,27 @@ class Masks(NamedTuple):
                 keep = ~mask
             elif mask is not None:
                 bias = autocast(mask, autocast_dtype(mask))  # as in PyTorch, where `finfo.min` then overflows
-        return Mask(keep=keep).plan(queries, keys, bias=bias)
+        return Mask(keep=keep).plan_unwatched(queries, keys, bias=bias)
+
+    def keywords(self) -> dict[str, Any]:
+        """The arguments by name, as PyTorch passes them. A patched forward may pick them out of its `**kwargs`."""
+        return {self.names[0]: self.scores, self.names[1]: self.padding, self.names[2]: self.is_causal}
 
     def as_stock_passes(self, dtype: torch.dtype) -> "Masks":
-        """Code that is not ours may count on PyTorch's habit of turning bool masks into floats."""
+        """Code that is not ours may count on PyTorch's encoder turning bool masks into floats."""
         return self._replace(scores=_additive(self.scores, dtype), padding=_additive(self.padding, dtype))
+
+
+def detect_causal(masks: Masks) -> bool:
+    """The hint that PyTorch's stacks give their layers: without one from the caller, they look at the mask."""
+    scores = masks.scores
+    if masks.is_causal is None and scores is not None and scores.dim() == 2 and can_sync(scores):
+        return scores.shape[0] == scores.shape[1] and bool(_is_causal(scores))
+    return bool(masks.is_causal)
+
+
+def _is_causal(scores: Tensor) -> Tensor:
+    return (scores == torch.full_like(scores, True if scores.dtype == torch.bool else -torch.inf).triu_(1)).all()
 
 
 def read_masks(*all_masks: Masks) -> list[Masks]:
@@ -103,7 +127,7 @@ def read_masks(*all_masks: Masks) -> list[Masks]:
         if questions is not None:
             values, causal = (None if tensor is None else next(answers) for tensor in questions)
             if causal is None or causal:
-                ragged = _ragged(values, masks.scores is not None)
+                ragged = _ragged(values, masks.scores is not None, getattr(masks.padding, "dtype", None))
         results.append(masks._replace(ragged=ragged, was_read=True))
     return results
 
@@ -118,17 +142,17 @@ def _questions(masks: Masks) -> tuple[Tensor | None, Tensor | None] | None:
         return padding, None
     if scores.shape[0] != scores.shape[1]:
         return None
-    causal = torch.full_like(scores, True if scores.dtype == torch.bool else -torch.inf).triu_(1)
-    return padding, (scores == causal).all()
+    return padding, _is_causal(scores)
 
 
-def _ragged(values: np.ndarray | None, causal: bool) -> Ragged | None:
+def _ragged(values: np.ndarray | None, causal: bool, dtype: torch.dtype | None) -> Ragged | None:
     if values is None or values.dtype == bool:
         return Ragged(values, causal)
     padding = values <= HIDDEN
     if not np.array_equal(padding, values != 0):  # the mask also biases real keys
         return None
-    return Ragged(padding, causal, bool(np.isfinite(values[padding.all(1)]).any()))
+    leaks = bool((values[padding] > _OPAQUE.get(dtype, _OPAQUE[None])).any())
+    return Ragged(padding, causal, bool(np.isfinite(values[padding.all(1)]).any()), leaks)
 
 
 def _merge(first: Tensor, second: Tensor) -> Tensor:

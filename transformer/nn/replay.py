@@ -1,15 +1,17 @@
 """Chooses the CUDA graph that answers an encoder call."""
 
 import functools
+from collections.abc import Callable, Hashable
 from typing import Any
 
 from torch import Tensor
 
 from fusedformer.graphs import Function, round_up
 from fusedformer.kernels.arguments import ceil_div
-from fusedformer.nn.layers import TransformerEncoderLayer
 from fusedformer.nn.masks import Masks, Ragged, extent
-from fusedformer.nn.stack import packing_for, read_stack
+from fusedformer.nn.padding import Reads, boundaries, packing_for, with_read_queries
+from fusedformer.nn.stack import read_stack
+from fusedformer.sublayers import Norm
 
 MAX_TOKENS = 16384  # beyond this the GPU's work outlasts the launches
 
@@ -20,18 +22,18 @@ def replayed_counts(tokens: int, documents: int) -> tuple[int, int]:
     return min(coarse, ceil_div(tokens, 512) * 512) if tokens > 2048 else coarse, documents
 
 
-def replay(encoder: Any, src: Tensor, masks: Masks, drops: bool, batch_first: bool) -> Tensor | None:
-    """The encoder's output, or None if the call has to run eagerly. With `drops`, the masks have been read."""
+def replay(encoder: Any, src: Tensor, masks: Masks, reads: Reads | None, batch_first: bool) -> Tensor | None:
+    """The encoder's output, or None if the call has to run eagerly. With `reads`, the masks have been read."""
     batch, length = extent(src, batch_first)
-    positions, ragged = batch * length, masks.ragged if drops else None
+    positions, ragged = batch * length, reads and with_read_queries(masks, reads)
     if masks.padding is None and (masks.scores is None or masks.is_causal):
         ragged = Ragged(None, bool(masks.is_causal))
     if (positions if ragged is None else ragged.count_tokens(positions)) > MAX_TOKENS:
         return None
     if ragged is None:
-        return _replay_as_shaped(encoder, src, masks, drops)
+        return _replay_as_shaped(encoder, src, masks, reads)
     if ragged.is_full() and (src.dim() == 2 or replayed_counts(positions, batch)[0] == positions):
-        return _replay_as_shaped(encoder, src, Masks(masks.names, None, None, ragged.causal), False)
+        return _replay_as_shaped(encoder, src, Masks(masks.names, None, None, ragged.causal), None)
     return _replay_packed(encoder, src, ragged, batch_first)
 
 
@@ -39,23 +41,28 @@ def _replay_packed(encoder: Any, src: Tensor, ragged: Ragged, batch_first: bool)
     """Batches of any shape share a graph when their token counts round up to the same."""
 
     def prepare() -> Function | None:
-        stack = read_stack(encoder, TransformerEncoderLayer, whole=True)
+        stack = read_stack(encoder, whole=True)
         return None if stack is None else functools.partial(stack.run_documents, causal=ragged.causal)
 
     packing = packing_for(src, ragged, batch_first, replayed_counts)
-    out = encoder.graphs.run(encoder, prepare, ("packed", ragged.causal), packing.pack(src), packing.cu_seqlens)
-    return None if out is None else packing.unpack(out, getattr(encoder.norm, "bias", None))
+    out = _run(encoder, prepare, ("packed", ragged.causal), packing.pack(src), *boundaries(packing, ragged))
+    return None if out is None else packing.unpack(out, None if encoder.norm is None else Norm.of(encoder.norm).bias)
 
 
-def _replay_as_shaped(encoder: Any, src: Tensor, masks: Masks, drops: bool) -> Tensor | None:
+def _replay_as_shaped(encoder: Any, src: Tensor, masks: Masks, reads: Reads | None) -> Tensor | None:
     """A graph for these very shapes, with the mask tensors among its inputs."""
     given = {name: mask for name in ("scores", "padding") if (mask := getattr(masks, name)) is not None}
 
     def prepare() -> Function | None:
-        stack = read_stack(encoder, TransformerEncoderLayer, whole=True)
+        stack = read_stack(encoder, whole=True)
         if stack is None:
             return None
-        run = stack.run_dropping if drops else stack.run_masked
-        return lambda x, *tensors: run(x, masks._replace(**dict(zip(given, tensors, strict=True))))
+        run = stack.run_masked if reads is None else functools.partial(stack.run_dropping, reads=reads)
+        return lambda x, *tensors: run(x, masks._replace(ragged=None, **dict(zip(given, tensors, strict=True))))
 
-    return encoder.graphs.run(encoder, prepare, (drops, bool(masks.is_causal), *given), src, *given.values())
+    return _run(encoder, prepare, (reads, bool(masks.is_causal), *given), src, *given.values())
+
+
+def _run(encoder: Any, prepare: Callable[[], Function | None], variant: Hashable, *inputs: Tensor) -> Tensor | None:
+    """A graph reads none of the encoder's own attributes but `norm`, which is no child if it is None or a function."""
+    return encoder.graphs.run(encoder, prepare, (variant, encoder.norm is None), *inputs)

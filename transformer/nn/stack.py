@@ -3,8 +3,6 @@
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-import numpy as np
-import torch
 from torch import Tensor, nn
 
 from fusedformer.kernels.arguments import autocast, autocast_dtype
@@ -12,12 +10,12 @@ from fusedformer.kernels.attention.mask import Mask, MaskPlan
 from fusedformer.nn.attention import MultiheadAttention, count_extra_keys, input_weights, read_attention
 from fusedformer.nn.branches import Context, CrossAttention
 from fusedformer.nn.masks import Masks, Ragged, check_tokens, extent
-from fusedformer.packing import HIDDEN, Packing, Rounding, rounding_for
+from fusedformer.nn.padding import Reads, boundaries, packing_for, with_read_queries, zero_padding
+from fusedformer.patches import patched_method
 from fusedformer.plain import has_global_hooks, why_not_plain
 from fusedformer.sublayers import (
     DROPOUTS,
     LINEARS,
-    NORMS,
     Dense,
     FeedForward,
     Norm,
@@ -27,12 +25,14 @@ from fusedformer.sublayers import (
     activation_name,
     dropout_rate,
     replay_sublayers,
+    why_norm_is_called,
 )
 
 # Each sublayer's attention (None for the feed-forward), dropout and norm.
 _ENCODER = (("self_attn", "dropout1", "norm1"), (None, "dropout2", "norm2"))
 _DECODER = (("self_attn", "dropout1", "norm1"), ("multihead_attn", "dropout2", "norm2"), (None, "dropout3", "norm3"))
 _FEED_FORWARD = (("linear1", LINEARS), ("dropout", DROPOUTS), ("linear2", LINEARS))
+_LISTS = (nn.ModuleList, nn.Sequential)
 _BLOCKS = ("_sa_block", "_mha_block", "_ff_block")
 
 
@@ -52,60 +52,64 @@ def overridden_block(layer: nn.Module) -> str:
 
 def why_children_are_called(layer: Any) -> str:
     """Why this layer cannot run as fused sublayers, or ""."""
+    if patched := patched_method(_parts(layer)[0]):
+        return f"{patched} is patched"
+    return _why_children_are_called(layer, {})
+
+
+def _why_children_are_called(layer: Any, unpatched: dict[type, Any]) -> str:
     if block := overridden_block(layer):
         return f"{block} is overridden"
     parts, children = _parts(layer)[1], layer._modules
     for name, kinds in _FEED_FORWARD:
-        if reason := why_not_plain(children.get(name), kinds):
+        if reason := why_not_plain(children.get(name), kinds, unpatched):
             return f"{name} {reason}"
     for attention, dropout, norm in parts:
-        if attention is not None and (reason := _why_attention_is_called(children.get(attention), children)):
+        if attention is not None and (reason := _why_attention_is_called(children.get(attention), children, unpatched)):
             return f"{attention} {reason}"
-        if reason := why_not_plain(children.get(dropout), DROPOUTS):
+        if reason := why_not_plain(children.get(dropout), DROPOUTS, unpatched):
             return f"{dropout} {reason}"
-        if reason := _why_norm_is_called(children.get(norm)):
+        if reason := why_norm_is_called(children.get(norm), unpatched):
             return f"{norm} {reason}"
     if activation_name(layer.activation) is None:
         return "activation is not a plain ReLU, GELU or SiLU"
     return ""
 
 
-def _why_attention_is_called(module: Any, siblings: dict[str, Any]) -> str:
-    if reason := why_not_plain(module, (MultiheadAttention, nn.MultiheadAttention)):
+def _why_attention_is_called(module: Any, siblings: dict[str, Any], unpatched: dict[type, Any]) -> str:
+    if reason := why_not_plain(module, (MultiheadAttention, nn.MultiheadAttention), unpatched):
         return reason
     if count_extra_keys(module) or not module._qkv_same_embed_dim:
         return "has extra keys or its own key and value widths"
-    if reason := why_not_plain(module._modules["out_proj"], LINEARS):
+    if reason := why_not_plain(module._modules["out_proj"], LINEARS, unpatched):
         return f"has an out_proj that {reason}"
-    return "" if _layout(module) == _layout(siblings["self_attn"]) else "differs from self_attn in layout or heads"
-
-
-def _why_norm_is_called(module: Any) -> str:
-    if reason := why_not_plain(module, NORMS):
-        return reason
-    return "" if len(module.normalized_shape) == 1 and module.eps is not None else "spans several axes or has no eps"
+    own = siblings["self_attn"]
+    return "" if module is own or _layout(module) == _layout(own) else "differs from self_attn in layout or heads"
 
 
 def _layout(attention: Any) -> tuple[int, int, bool]:
-    return attention.embed_dim, attention.num_heads, attention.batch_first
+    return attention.embed_dim, int(attention.num_heads), attention.batch_first
 
 
-def why_layer_is_called(layer: Any, kind: Any) -> str:
+def why_layer_is_called(layer: Any, kind: Any, unpatched: dict[type, Any] | None = None) -> str:
     """Like `why_not_plain` for the drop-in class `kind`, but a subclass that only changes its construction passes."""
     actual: Any = type(layer)
     if actual is not kind and isinstance(layer, kind.__base__):
         if actual.forward in (kind.forward, kind.__base__.forward) and actual.__call__ is nn.Module.__call__:
             kind = actual
-    return why_not_plain(layer, (kind,))
+    return why_not_plain(layer, (kind,), unpatched)
 
 
 def why_layers_are_called(layers: Iterable[Any], kind: type) -> str:
     """Why a stack cannot run these layers, which should be of the drop-in class `kind`, as one. Or ""."""
+    if type(layers) not in _LISTS:  # LayerDrop, for one, skips layers at random as it iterates.
+        return f"layers is a {type(layers).__name__}"
     layouts = []
+    unpatched: dict[type, Any] = {}
     for index, layer in enumerate(layers):
-        if reason := why_layer_is_called(layer, kind):
+        if reason := why_layer_is_called(layer, kind, unpatched):
             return f"layers.{index} {reason}"
-        if reason := why_children_are_called(layer):
+        if reason := _why_children_are_called(layer, unpatched):
             return f"layers.{index}.{reason}"
         layouts.append(_layout(layer._modules["self_attn"]))
     if not layouts or layouts.count(layouts[0]) != len(layouts):
@@ -168,21 +172,23 @@ class Stack(NamedTuple):
         memory_length = extent(memory, self.batch_first)[1]
         return self.run(x, plan, memory, memory_masks.plan(batch, self.heads, length, memory_length))
 
-    def run_documents(self, tokens: Tensor, cu_seqlens: Tensor, causal: bool = False) -> Tensor:
+    def run_documents(
+        self, tokens: Tensor, cu_seqlens: Tensor, cu_keys: Tensor | None = None, causal: bool = False
+    ) -> Tensor:
         """Encode [tokens, width] that are packed already."""
         count = tokens.shape[0]
-        return self.run(tokens, Mask(causal=causal, cu_seqlens=cu_seqlens).plan(count, count))
+        return self.run(tokens, Mask(causal=causal, cu_seqlens=cu_seqlens, cu_seqlens_k=cu_keys).plan(count, count))
 
     def run_dropping(
-        self, x: Tensor, masks: Masks, memory: Tensor | None = None, memory_masks: Masks | None = None
+        self, x: Tensor, masks: Masks, reads: Reads, memory: Tensor | None = None, memory_masks: Masks | None = None
     ) -> Tensor:
-        """Compute the real positions, given masks that were read. The others are the final norm of zeros."""
-        ragged, memory_ragged = masks.ragged, memory_masks and memory_masks.ragged
+        """Compute the positions that are real or read, given read masks. The others are the final norm of zeros."""
+        ragged, memory_ragged = with_read_queries(masks, reads, memory is None), memory_masks and memory_masks.ragged
         if ragged is None or (memory is not None and not (memory_ragged and memory_ragged.packs_as_memory())):
             if masks.padding is None:
                 return self.run_masked(x, masks, memory, memory_masks)
             x = self._replace(final_norm=None).run_masked(x, masks, memory, memory_masks)
-            return Stream(zero_padding(x, masks, self.batch_first)).result(self.final_norm)
+            return Stream(zero_padding(x, masks, reads, self.batch_first)).result(self.final_norm)
         if ragged.is_full() and (not memory_ragged or memory_ragged.is_full()):
             masks = masks._replace(padding=None, is_causal=ragged.causal)
             return self.run_masked(x, masks, memory, memory_masks and memory_masks._replace(padding=None))
@@ -198,7 +204,7 @@ class Stack(NamedTuple):
         packing = packing_for(x, ragged, self.batch_first)
         tokens, cu_seqlens, count = packing.pack(x), packing.cu_seqlens, packing.rows
         if memory is None:
-            tokens = self.run_documents(tokens, cu_seqlens, ragged.causal)
+            tokens = self.run_documents(tokens, *boundaries(packing, ragged), causal=ragged.causal)
         else:
             plan = Mask(causal=ragged.causal, cu_seqlens=cu_seqlens).plan(count, count)
             memory_plan = Mask(cu_seqlens=cu_seqlens, cu_seqlens_k=cu_keys).plan(count, memory.shape[0])
@@ -206,18 +212,31 @@ class Stack(NamedTuple):
         return packing.unpack(tokens, None if self.final_norm is None else self.final_norm.bias)
 
 
-def read_stack(module: Any, kind: type, whole: bool = False) -> Stack | None:
+def why_final_norm_is_called(stack: Any) -> str:
+    norm = getattr(stack, "norm", None)
+    reason = "" if norm is None else why_norm_is_called(norm)
+    return reason and f"norm {reason}"
+
+
+def read_stack(module: Any, whole: bool = False) -> Stack | None:
     """None if the layers have to be called. A final norm that has to be is left out, or with `whole` gives None."""
-    layers, norm = list(module.layers), module.norm
-    calls_norm = norm is not None and bool(_why_norm_is_called(norm))
-    if why_layers_are_called(layers, kind) or (whole and calls_norm):
+    layers, calls_norm = module.layers, bool(why_final_norm_is_called(module))
+    if why_layers_are_called(layers, module.layer_kind) or (whole and calls_norm):
         return None
-    return Stack.of(layers, None if calls_norm else norm)
+    return Stack.of(list(layers), None if calls_norm else module.norm)
 
 
-def packing_for(x: Tensor, ragged: Ragged, batch_first: bool, round_up: Rounding | None = None) -> Packing:
-    padding = np.zeros(extent(x, batch_first), bool) if ragged.padding is None else ragged.padding
-    return Packing.of(padding, x.device, batch_first, round_up or rounding_for(x))
+def why_padding_is_computed(module: Any) -> str:
+    """Why this stack or layer, though asked to drop padding, computes all of it. Or ""."""
+    if reason := module.reads.everything:
+        return reason
+    reason = why_final_norm_is_called(module)  # It may mix positions, as a batch norm does.
+    return reason and f"{reason} and may read padded positions"
+
+
+def reads_of(module: Any) -> Reads | None:
+    """What is read of the padding of this stack or layer, or None if it computes all of it."""
+    return module.reads if module.drop_padding and not why_padding_is_computed(module) else None
 
 
 def check_inputs(
@@ -236,13 +255,3 @@ def check_inputs(
     if memory_masks is not None:
         memory = check_tokens("memory", memory, input_weights(layer.multihead_attn)[1], batch_first, x)
         memory_masks.check(x, memory, heads, batch_first)
-
-
-def zero_padding(x: Tensor, masks: Masks, batch_first: bool, only_on_the_right: bool = False) -> Tensor:
-    """Give computed positions the zeros that packing would have left."""
-    if masks.padding is None:
-        return x
-    hidden = masks.padding if masks.padding.dtype == torch.bool else masks.padding <= HIDDEN
-    if only_on_the_right:  # or nowhere, if any row has padding elsewhere
-        hidden = hidden & ~(hidden[..., :-1] & ~hidden[..., 1:]).any()
-    return torch.where((hidden if batch_first or x.dim() == 2 else hidden.T)[..., None], 0, x)

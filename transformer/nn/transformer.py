@@ -1,7 +1,7 @@
 """The drop-ins for torch.nn's encoder, decoder and whole Transformer."""
 
 import functools
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -9,29 +9,34 @@ from torch.overrides import has_torch_function
 
 from fusedformer.graphs import Graphs, can_replay
 from fusedformer.nn.attention import MultiheadAttention
+from fusedformer.nn.dropin import DropIn, become, runs_stock
 from fusedformer.nn.layers import MEMORY, SRC, TGT, TransformerDecoderLayer, TransformerEncoderLayer, decode
-from fusedformer.nn.masks import Masks, read_masks
+from fusedformer.nn.masks import Masks, detect_causal, read_masks
+from fusedformer.nn.padding import NOTHING, Reads, packing_for, with_read_queries, zero_padding
 from fusedformer.nn.replay import replay
 from fusedformer.nn.stack import (
     Stack,
     check_inputs,
-    packing_for,
     read_stack,
+    reads_of,
     why_children_are_called,
+    why_final_norm_is_called,
     why_layer_is_called,
-    zero_padding,
 )
 from fusedformer.packing import map_nested
 from fusedformer.plain import has_global_hooks, is_plain
 
 _ENCODER_NAMES = ("mask", "src_key_padding_mask", "is_causal")
 _SOURCE_NAMES = (*SRC[:2], "src_is_causal")
+_AS_MEMORY = Reads(everything="cross-attention may read its padded positions")
 
 
-class TransformerEncoder(nn.TransformerEncoder):
+class TransformerEncoder(nn.TransformerEncoder, DropIn):
     """`torch.nn.TransformerEncoder` on the fused kernels. `fuse` sets its two options."""
 
+    layer_kind: ClassVar[type] = TransformerEncoderLayer
     drop_padding = False
+    reads = Reads()
     graphs: Graphs | None = None
 
     @functools.wraps(nn.TransformerEncoder.__init__)  # type: ignore[misc]
@@ -46,34 +51,51 @@ class TransformerEncoder(nn.TransformerEncoder):
         src_key_padding_mask: Tensor | None = None,
         is_causal: bool | None = None,
     ) -> Tensor:
-        return self._encode(src, Masks(_ENCODER_NAMES, mask, src_key_padding_mask, is_causal))
+        masks = Masks(_ENCODER_NAMES, mask, src_key_padding_mask, is_causal)
+        if runs_stock(self, nn.TransformerEncoder, src):
+            return nn.TransformerEncoder.forward(self, src, **masks.keywords())
+        return self._encode(src, masks, None if src_key_padding_mask is None else reads_of(self))
 
-    def _encode(self, src: Tensor, masks: Masks) -> Tensor:
+    def _encode(self, src: Tensor, masks: Masks, reads: Reads | None) -> Tensor:
+        """With `reads`, the padding that nothing reads is dropped. Without, only what PyTorch would drop is."""
         layers = self.layers
         first = layers[0]
-        drops = masks.padding is not None and (self.drop_padding or self._stock_would_drop(first, src, masks))
-        only_on_the_right = drops and not self.drop_padding and getattr(self, "mask_check", True)
+        nests = masks.padding is not None and self._stock_would_drop(first, src, masks)
         if _begins_plainly(first, TransformerEncoderLayer):
             check_inputs(first, src, masks)
             if self.graphs is not None and can_replay(src):
                 self.graphs.check_weights()
-                masks, drops = _read(masks, only_on_the_right) if drops else (masks, False)
-                if (out := replay(self, src, masks, drops, first.self_attn.batch_first)) is not None:
+                masks, reads = self._read(masks, reads, nests)
+                if (out := replay(self, src, masks, reads, first.self_attn.batch_first)) is not None:
                     return out
             # Before the sync, so that the GPU's earlier work hides it.
-            if stack := read_stack(self, TransformerEncoderLayer):
-                masks, drops = _read(masks, only_on_the_right) if drops else (masks, False)
+            if stack := read_stack(self):
+                masks, reads = self._read(masks, reads, nests)
                 if src.is_nested:
                     out = map_nested(stack.run_documents, src)
                 else:
-                    out = stack.run_dropping(src, masks) if drops else stack.run_masked(src, masks)
+                    out = stack.run_masked(src, masks) if reads is None else stack.run_dropping(src, masks, reads)
                 return _finish(self, stack, out)
-        out, given = src, _for_layers(layers, masks, src)
+        if nests:
+            masks, reads = self._read(masks, reads, nests)
+        out, given = src, masks._replace(names=SRC, is_causal=bool(masks.is_causal))
+        if not _are_ours(self):
+            given = given.as_stock_passes(src.dtype)._replace(is_causal=detect_causal(masks))
         for layer in layers:
-            out = layer(out, src_mask=given.scores, is_causal=bool(given.is_causal), src_key_padding_mask=given.padding)
-        if drops:
-            out = zero_padding(out, masks, first.self_attn.batch_first, only_on_the_right)
+            out = layer(out, **given.keywords())
+        if reads is not None:
+            out = zero_padding(out, masks, reads, first.self_attn.batch_first)
         return _finish(self, None, out)
+
+    def _read(self, masks: Masks, reads: Reads | None, nests: bool) -> tuple[Masks, Reads | None]:
+        """Read the masks if padding may be dropped. On PyTorch's nested path all of it is, whatever reads it."""
+        if reads is None and not nests:
+            return masks, None
+        (masks,) = read_masks(masks)
+        ragged = masks.ragged
+        if nests and (not getattr(self, "mask_check", True) or (ragged is not None and ragged.is_right_padded())):
+            return masks._replace(ragged=ragged._replace(leaks=False)) if ragged and ragged.leaks else masks, NOTHING
+        return masks, reads
 
     def _stock_would_drop(self, first: nn.Module, src: Tensor, masks: Masks) -> bool:
         """PyTorch's conditions for its nested path, other than that all padding is on the right."""
@@ -93,10 +115,12 @@ class TransformerEncoder(nn.TransformerEncoder):
         return super()._apply(*args, **kwargs)
 
 
-class TransformerDecoder(nn.TransformerDecoder):
+class TransformerDecoder(nn.TransformerDecoder, DropIn):
     """`torch.nn.TransformerDecoder` on the fused kernels."""
 
+    layer_kind: ClassVar[type] = TransformerDecoderLayer
     drop_padding = False
+    reads = NOTHING
 
     @functools.wraps(nn.TransformerDecoder.__init__)  # type: ignore[misc]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -115,27 +139,25 @@ class TransformerDecoder(nn.TransformerDecoder):
         memory_is_causal: bool = False,
     ) -> Tensor:
         masks = Masks(TGT, tgt_mask, tgt_key_padding_mask, tgt_is_causal)
-        return self._decode(tgt, masks, memory, Masks(MEMORY, memory_mask, memory_key_padding_mask, memory_is_causal))
+        memory_masks = Masks(MEMORY, memory_mask, memory_key_padding_mask, memory_is_causal)
+        if runs_stock(self, nn.TransformerDecoder, tgt):
+            return nn.TransformerDecoder.forward(self, tgt, memory, **masks.keywords(), **memory_masks.keywords())
+        return self._decode(tgt, masks, memory, memory_masks)
 
     def _decode(self, tgt: Tensor, masks: Masks, memory: Tensor, memory_masks: Masks) -> Tensor:
-        layers = self.layers
-        if stack := read_stack(self, TransformerDecoderLayer):
+        layers, reads = self.layers, reads_of(self)
+        if stack := read_stack(self):
             check_inputs(layers[0], tgt, masks, memory, memory_masks)
-            return _finish(self, stack, decode(stack, self.drop_padding, tgt, masks, memory, memory_masks))
-        out, own, cross = tgt, _for_layers(layers, masks, tgt), _for_layers(layers, memory_masks, tgt)
-        arguments = {
-            name: value
-            for given in (own, cross)
-            for name, value in zip(given.names, (given.scores, given.padding, bool(given.is_causal)), strict=True)
-        }
+            return _finish(self, stack, decode(stack, reads, tgt, masks, memory, memory_masks))
+        out, own = tgt, masks._replace(is_causal=bool(masks.is_causal) if _are_ours(self) else detect_causal(masks))
         for layer in layers:
-            out = layer(out, memory, **arguments)
-        if self.drop_padding:
-            out = zero_padding(out, masks, layers[0].self_attn.batch_first)
+            out = layer(out, memory, **own.keywords(), **memory_masks.keywords())
+        if reads is not None:
+            out = zero_padding(out, masks, reads, layers[0].self_attn.batch_first)
         return _finish(self, None, out)
 
 
-class Transformer(nn.Transformer):
+class Transformer(nn.Transformer, DropIn):
     """`torch.nn.Transformer` on the fused kernels. A `custom_encoder` or `custom_decoder` stays as it is given."""
 
     @functools.wraps(nn.Transformer.__init__)  # type: ignore[misc]
@@ -144,6 +166,12 @@ class Transformer(nn.Transformer):
         for stack in self.encoder, self.decoder:
             if not any(stack is argument for argument in (*args, *kwargs.values())):
                 adopt(stack)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        encoder = self._modules.get("encoder")
+        if getattr(encoder, "drop_padding", False) and "reads" not in vars(encoder):  # Older pickles lack it.
+            encoder.reads = _AS_MEMORY  # type: ignore[union-attr]
 
     def forward(
         self,
@@ -164,31 +192,22 @@ class Transformer(nn.Transformer):
         target = Masks(TGT, tgt_mask, tgt_key_padding_mask, tgt_is_causal)
         cross = Masks(MEMORY, memory_mask, memory_key_padding_mask, memory_is_causal)
         padded = any(masks.padding is not None for masks in (source, target, cross))
-        if not (padded and _both_drop_padding(encoder, decoder)):
-            return super().forward(
-                src,
-                tgt,
-                src_mask,
-                tgt_mask,
-                memory_mask,
-                src_key_padding_mask,
-                tgt_key_padding_mask,
-                memory_key_padding_mask,
-                src_is_causal,
-                tgt_is_causal,
-                memory_is_causal,
-            )
+        if runs_stock(self, nn.Transformer, src) or not (padded and _both_drop_padding(encoder, decoder)):
+            return nn.Transformer.forward(self, src, tgt, **source.keywords(), **target.keywords(), **cross.keywords())
         check_inputs(encoder.layers[0], src, source)
         check_inputs(decoder.layers[0], tgt, target, src, cross)
-        same_padding = source.padding is not None and source.padding is cross.padding
-        stacks = _stacks_sharing_a_packing(encoder, decoder) if same_padding else None
+        stacks = None if source.padding is None else _stacks_sharing_a_packing(encoder, decoder)
         source, target, cross = read_masks(source, target, cross)  # one sync for both stacks
-        if stacks and source.ragged and target.ragged and cross.ragged:
-            if cross.ragged.packs_as_memory() and not source.ragged.is_full():  # the memory stays packed
-                keys = packing_for(src, source.ragged, stacks[0].batch_first)
-                memory = stacks[0].run_documents(keys.pack(src), keys.cu_seqlens, source.ragged.causal)
-                return stacks[1].run_packed(tgt, target.ragged, memory, keys.cu_seqlens)
-        return decoder._decode(tgt, target, encoder._encode(src, source), cross)
+        kept, seen, reads = source.ragged, cross.ragged, reads_of(decoder)
+        # The source's padding may be dropped only if the decoder is sure not to see it.
+        unseen = kept and seen and not kept.leaks and seen.packs_as_memory() and seen.hides(kept)
+        if stacks and unseen and reads and kept.hides(seen) and not kept.is_full():  # the memory stays packed
+            if queries := with_read_queries(target, reads, alone=False):
+                keys = packing_for(src, kept, stacks[0].batch_first)
+                memory = stacks[0].run_documents(keys.pack(src), keys.cu_seqlens, causal=kept.causal)
+                return stacks[1].run_packed(tgt, queries, memory, keys.cu_seqlens)
+        drops = unseen and not why_final_norm_is_called(encoder) and (stacks or read_stack(decoder))
+        return decoder._decode(tgt, target, encoder._encode(src, source, NOTHING if drops else None), cross)
 
 
 DROP_INS: dict[type, type] = {
@@ -202,10 +221,10 @@ DROP_INS: dict[type, type] = {
 
 
 def adopt(root: nn.Module) -> None:
-    """Turn every stock module in the tree into its drop-in. They hold the same state, so only the class changes."""
+    """Turn every stock module in the tree into its drop-in."""
     for module in root.modules():
         if type(module) in DROP_INS:
-            module.__class__ = DROP_INS[type(module)]
+            become(module, DROP_INS[type(module)])
 
 
 def _begins_plainly(first: Any, kind: type) -> bool:
@@ -214,28 +233,18 @@ def _begins_plainly(first: Any, kind: type) -> bool:
 
 
 def _both_drop_padding(encoder: Any, decoder: Any) -> bool:
-    stacks = (
-        (encoder, TransformerEncoder, TransformerEncoderLayer),
-        (decoder, TransformerDecoder, TransformerDecoderLayer),
-    )
     return all(
-        is_plain(stack, (kind,)) and stack.drop_padding and _begins_plainly(stack.layers[0], layer_kind)
-        for stack, kind, layer_kind in stacks
+        is_plain(stack, (kind,)) and stack.drop_padding and _begins_plainly(stack.layers[0], stack.layer_kind)
+        for stack, kind in ((encoder, TransformerEncoder), (decoder, TransformerDecoder))
     )
 
 
 def _stacks_sharing_a_packing(encoder: Any, decoder: Any) -> tuple[Stack, Stack] | None:
     if encoder.graphs is not None:
         return None
-    first = read_stack(encoder, TransformerEncoderLayer, whole=True)
-    second = first and read_stack(decoder, TransformerDecoderLayer, whole=True)
+    first = read_stack(encoder, whole=True)
+    second = first and read_stack(decoder, whole=True)
     return (first, second) if first and second and first.batch_first == second.batch_first else None
-
-
-def _read(masks: Masks, only_on_the_right: bool) -> tuple[Masks, bool]:
-    """The masks once read, and whether padding is still to be dropped."""
-    (masks,) = read_masks(masks)
-    return masks, not only_on_the_right or (masks.ragged is not None and masks.ragged.is_right_padded())
 
 
 def _finish(module: Any, stack: Stack | None, out: Tensor) -> Tensor:
@@ -243,6 +252,8 @@ def _finish(module: Any, stack: Stack | None, out: Tensor) -> Tensor:
     return out if norm is None or (stack is not None and stack.final_norm is not None) else norm(out)
 
 
-def _for_layers(layers: Any, masks: Masks, x: Tensor) -> Masks:
-    are_ours = all(type(layer) in (TransformerEncoderLayer, TransformerDecoderLayer) for layer in layers)
-    return masks if are_ours else masks.as_stock_passes(x.dtype)
+def _are_ours(stack: Any) -> bool:
+    """Whether only our own code sees the arguments of these layers, so that their form does not matter."""
+    if type(stack.layers) is not nn.ModuleList or has_global_hooks():
+        return False
+    return all(is_plain(layer, (stack.layer_kind,)) for layer in stack.layers)

@@ -70,9 +70,8 @@ def hold_to_stock(stock, masks, drop, batch_first=True, **options):
 def test_every_mask_in_every_module(masks, drop):
     hold_to_stock(decoder_layer(), masks, drop, kernels=None)
     hold_to_stock(decoder(norm_first=True, batch_first=False), masks, drop, batch_first=False, kernels=None)
-    if (masks, drop) != ("finite", True):  # there the decoder averages positions that the encoder has dropped
-        hold_to_stock(transformer(), masks, drop, kernels=None)
-        hold_to_stock(transformer(batch_first=False), masks, drop, batch_first=False, kernels=None)
+    hold_to_stock(transformer(), masks, drop, kernels=None)
+    hold_to_stock(transformer(batch_first=False), masks, drop, batch_first=False, kernels=None)
 
 
 @pytest.mark.parametrize(("drop", "autocast"), [(False, torch.float16), (True, torch.bfloat16)])

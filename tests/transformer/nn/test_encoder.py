@@ -13,6 +13,7 @@ from support.modules import (
     WIDTH,
     as_float,
     assert_like_stock,
+    dropped_by_an_encoder,
     encoder,
     encoder_layer,
     fused_copy,
@@ -49,7 +50,7 @@ def hold_to_stock(masks, drop, *, kernels=ALL, autocast=None, dtype=torch.float3
     """Real positions match always. Padded ones do too, unless they are dropped: then they are the norm of zeros."""
     stock, masks = encoder(layers, **options).to(dtype), MASKS[masks]()
     padding = masks.get("src_key_padding_mask", right_padding(6, 6, 6, 6))
-    padding = padding < -1e3 if padding.is_floating_point() else padding
+    padding = dropped_by_an_encoder(padding < -1e3 if padding.is_floating_point() else padding)
     padding = padding if options.get("batch_first", True) else padding.T
     out = assert_like_stock(
         stock,
@@ -161,8 +162,9 @@ def test_nested_input(layout):
 def test_a_lone_layer_drops_padding_when_asked():
     stock, padding = encoder_layer(), pattern(*ANYWHERE)
     inputs = {"src": randn(3, 6, WIDTH), "src_key_padding_mask": padding}
-    out = assert_like_stock(stock, fused_copy(stock, drop_padding=True), real=~padding, kernels=None, **inputs)
-    assert not out[padding].any()
+    dropped = dropped_by_an_encoder(padding)
+    out = assert_like_stock(stock, fused_copy(stock, drop_padding=True), real=~dropped, kernels=None, **inputs)
+    assert not out[dropped].any()
 
 
 @pytest.mark.parametrize("shape", [(0, 6), (3, 0)])
