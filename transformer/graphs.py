@@ -4,6 +4,7 @@ import gc
 import operator
 import threading
 from collections.abc import Callable, Hashable
+from contextlib import nullcontext
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -13,11 +14,17 @@ from torch import Tensor, nn
 from fusedformer.kernels.arguments import autocast_dtype, next_power_of_2
 from fusedformer.kernels.attention.configs import TORCH_FASTER
 from fusedformer.kernels.backend import can_sync, current_backend, obstacle, record_paths
+from fusedformer.patches import methods_of
 from fusedformer.plain import has_global_hooks
 
 MAX_GRAPHS = 48  # for each module. Further shapes run eagerly: evicting would capture again and again
 
 Function = Callable[..., Tensor]
+
+# Held to capture a graph and to free one. A capture synchronises the device and pauses the garbage collector, and
+# either would void another capture that is under way. Take a `Graphs`' own lock first.
+_CAPTURING = threading.RLock()
+_LAYOUT = operator.attrgetter("shape", "dtype")
 
 
 def round_up(tokens: int, documents: int) -> tuple[int, int]:
@@ -35,19 +42,45 @@ def can_replay(x: Tensor) -> bool:
     """Whether a call on `x` is inference on the kernels that nothing else traces or captures."""
     if torch.is_grad_enabled() or not can_sync(x) or not can_capture(x) or not x.numel():
         return False
+    if torch._C._len_torch_dispatch_stack():  # A dispatch mode would see none of a replay's operators.
+        return False
     return not obstacle(x) and not has_global_hooks()
+
+
+def kernel_settings(x: Tensor) -> Hashable:
+    """The global settings that choose the kernels for a call on `x`, and that a graph therefore freezes."""
+    cuda, matmul = torch.backends.cuda, torch.backends.cuda.matmul
+    return (
+        autocast_dtype(x),
+        current_backend(),
+        torch.are_deterministic_algorithms_enabled(),
+        matmul.fp32_precision,
+        matmul.allow_fp16_accumulation,
+        matmul.allow_fp16_reduced_precision_reduction,
+        matmul.allow_bf16_reduced_precision_reduction,
+        cuda.flash_sdp_enabled(),
+        cuda.mem_efficient_sdp_enabled(),
+        cuda.cudnn_sdp_enabled(),
+        cuda.math_sdp_enabled(),
+    )
 
 
 class Snapshot:
     """Notices any change to a module tree, other than to the values of its weights. The loops all run in C."""
 
-    def __init__(self, root: nn.Module) -> None:
+    def __init__(self, root: nn.Module, runs_root: bool = False) -> None:
+        """With `runs_root`, the graphs hold code of the root itself, so its own attributes and methods count too."""
         modules = list(root.modules())
-        self._tensors = [*root.parameters(), *root.buffers()]
-        self._addresses = list(map(Tensor.data_ptr, self._tensors))
         # The root's own hooks run outside its forward. Holding the root itself would keep it from being freed.
         self._children = modules[1:]
         self._types = list(map(type, self._children))
+        self._classes = list(set(map(type, modules if runs_root else self._children)))
+        self._methods = list(map(methods_of, self._classes))
+        self._own = (type(root), _attributes(root)) if runs_root else None
+        unregistered = [x for module in self._children for x in vars(module).values() if isinstance(x, Tensor)]
+        self._tensors = [*root.parameters(), *root.buffers(), *unregistered]
+        self._addresses = list(map(Tensor.data_ptr, self._tensors))
+        self._layouts = self._read_layouts()
         tables: list[dict[Any, Any]] = [root._parameters, root._buffers, root._modules]
         for module in self._children:
             tables += [vars(module), module._parameters, module._buffers, module._modules]
@@ -60,13 +93,32 @@ class Snapshot:
     def weights_in_place(self) -> bool:
         return list(map(Tensor.data_ptr, self._tensors)) == self._addresses
 
-    def modules_unchanged(self) -> bool:
+    def modules_unchanged(self, root: nn.Module) -> bool:
+        if self._own is not None:
+            (kind, before), now = self._own, _attributes(root)
+            if type(root) is not kind or now.keys() != before.keys() or any(now[n] is not before[n] for n in now):
+                return False
         return (
             not any(self._empty)
             and sum(map(len, self._tables)) == self._size
             and all(map(operator.is_, chain.from_iterable(self._tables), self._values))
             and list(map(type, self._children)) == self._types
+            and list(map(methods_of, self._classes)) == self._methods
+            and self._read_layouts() == self._layouts
         )
+
+    def _read_layouts(self) -> list[Any]:
+        """`weight.data = weight.data.T` changes neither the object nor its address."""
+        return [*map(_LAYOUT, self._tensors), *map(Tensor.stride, self._tensors), *map(type, self._tensors)]
+
+
+def _attributes(root: nn.Module) -> dict[str, Any]:
+    """Without the one that holds the graphs, which would form a cycle and keep their memory from being freed."""
+    return {name: value for name, value in vars(root).items() if not isinstance(value, GraphHolder)}
+
+
+class GraphHolder:
+    """The base of whatever keeps the graphs of a module whose own code they run."""
 
 
 class Graph(NamedTuple):
@@ -78,21 +130,22 @@ class Graph(NamedTuple):
 class Graphs:
     """One module's graphs. A copy or an unpickled one starts empty."""
 
-    def __init__(self) -> None:
+    def __init__(self, runs_root: bool = False) -> None:
+        self._runs_root = runs_root  # see `Snapshot`
         self._lock = threading.RLock()  # the graphs share buffers
-        self.clear()
+        self._graphs: dict[Hashable, Graph | None] = {}  # None: this call cannot be captured
+        self._snapshot: Snapshot | None = None
+        self._recorders: dict[torch.device, Recorder] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Graphs, ()
+        return Graphs, (self._runs_root,)
 
     def __len__(self) -> int:
-        return sum(graph is not None for graph in self._graphs.values())
+        return sum(graph is not None for graph in list(self._graphs.values()))  # Another thread may add one.
 
     def clear(self) -> None:
-        with self._lock:
-            self._graphs: dict[Hashable, Graph | None] = {}  # None: this call cannot be captured
-            self._snapshot: Snapshot | None = None
-            self._recorders: dict[torch.device, Recorder] = {}
+        with self._lock, _CAPTURING if self._graphs else nullcontext():
+            self._graphs, self._snapshot, self._recorders = {}, None, {}
 
     def check_weights(self) -> None:
         """Drop the graphs if a weight has moved. This must precede each `run`, and can precede the caller's sync."""
@@ -111,14 +164,14 @@ class Graphs:
         if "_is_replica" in vars(module):  # DataParallel's copies last one call
             return None
         first = inputs[0]
-        settings = (autocast_dtype(first), current_backend(), torch.backends.cuda.matmul.fp32_precision)
-        key = (variant, first.device, settings, *[(x.shape, x.dtype) for x in inputs])
+        key = (variant, first.device, kernel_settings(first), *[(x.shape, x.dtype) for x in inputs])
         with self._lock:
             snapshot, graph = self._snapshot, self._graphs.get(key)
             if snapshot is not None:
                 # Reading the old weights is safe, so the GPU starts now and the slower check runs beside it.
                 output = None if graph is None else self._replay(graph, inputs)
-                if not snapshot.modules_unchanged():
+                if not snapshot.modules_unchanged(module):
+                    del graph  # so that `clear` frees it with the others
                     self.clear()
                 elif key in self._graphs or len(self._graphs) >= MAX_GRAPHS:
                     return output
@@ -126,8 +179,9 @@ class Graphs:
             if function is None:
                 return None
             if self._snapshot is None:
-                self._snapshot = Snapshot(module)
-            graph = self._graphs[key] = self._capture(function, inputs)
+                self._snapshot = Snapshot(module, self._runs_root)
+            with _CAPTURING:
+                graph = self._graphs[key] = self._capture(function, inputs)
             return None if graph is None else self._replay(graph, inputs)
 
     def _capture(self, function: Function, inputs: tuple[Tensor, ...]) -> Graph | None:
@@ -143,7 +197,13 @@ class Graphs:
                 function(*buffers)  # compiles the kernels
             if any(path.op == "attention" and path.reason not in ("", TORCH_FASTER) for path in paths):
                 return None  # PyTorch's path may read the masks on the host; it is only faster where there are none
-            replay, output = self._recorders[device].record(lambda: function(*buffers))
+            collecting = gc.isenabled()
+            gc.disable()  # freeing some other graph now would void the capture
+            try:
+                replay, output = self._recorders[device].record(lambda: function(*buffers))
+            finally:
+                if collecting:
+                    gc.enable()
         return Graph(replay, buffers, output)
 
     def _replay(self, graph: Graph, inputs: tuple[Tensor, ...]) -> Tensor:
@@ -164,17 +224,14 @@ class Recorder:
         self._last_stream = torch.cuda.current_stream(device)
 
     def record(self, call: Callable[[], Tensor]) -> tuple[Callable[[], None], Tensor]:
-        graph, collecting = torch.cuda.CUDAGraph(), gc.isenabled()
+        graph = torch.cuda.CUDAGraph()
         torch.cuda.synchronize(self._device)
         # Not `torch.cuda.graph`, which would empty the allocator's cache in the middle of serving.
         with torch.cuda.device(self._device), torch.cuda.stream(self._capture_stream):
             graph.capture_begin(self._pool, capture_error_mode="thread_local")
-            gc.disable()  # freeing some other graph now would void the capture
             try:
                 output = call()
             finally:
-                if collecting:
-                    gc.enable()
                 graph.capture_end()
         return graph.replay, output
 

@@ -3,11 +3,14 @@
 import copy
 import gc
 import pickle
+import threading
 import weakref
 
 import pytest
 import torch
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
 
 import fusedformer as ff
 from fusedformer import graphs
@@ -16,6 +19,7 @@ from support.judge import DEVICE, on_kernels, randn
 from support.modules import (
     WIDTH,
     as_float,
+    dropped_by_an_encoder,
     encoder,
     fused_copy,
     future,
@@ -64,7 +68,8 @@ def assert_right(model, src, mask=None, padding=None, dropped=True, tolerance=2e
     with ordinary_path():
         expected = ff.unfuse(copy.deepcopy(model))(src, mask, padding, **hint)
     if padding is not None and dropped:
-        hidden = padding.bool() if model.layers[0].self_attn.batch_first else padding.bool().T
+        hidden = dropped_by_an_encoder(padding.bool())
+        hidden = hidden if model.layers[0].self_attn.batch_first else hidden.T
         expected[hidden] = 0 if model.norm is None else model.norm.bias
     torch.testing.assert_close(out, expected, rtol=tolerance, atol=tolerance)
     return out
@@ -113,8 +118,20 @@ def _replace_data(layer):
     layer.linear1.weight.data = torch.randn_like(layer.linear1.weight) / 8
 
 
+def _transpose(layer):
+    weight = layer.self_attn.out_proj.weight
+    weight.data = weight.data.T
+
+
+def _narrow(layer):
+    up, out = layer.linear1, layer.linear2
+    up.weight.data, up.bias.data, out.weight.data = up.weight.data[:16], up.bias.data[:16], out.weight.data[:, :16]
+
+
 CHANGES = {
     "moved": _replace_data,
+    "transposed": _transpose,
+    "narrowed": _narrow,
     "replaced": lambda layer: setattr(layer.norm1, "bias", nn.Parameter(randn(WIDTH))),
     "new child": lambda layer: setattr(layer, "norm2", nn.LayerNorm(WIDTH, device=DEVICE)),
     "eps": lambda layer: setattr(layer.norm2, "eps", 1.0),
@@ -132,6 +149,65 @@ def test_a_change_to_the_model_shows_in_the_next_call(captures, change):
     CHANGES[change](model.layers[1])
     assert not torch.allclose(assert_right(model, src), before)
     assert len(captures) == (1 if change in ("hooked", "own forward") else 2)
+
+
+def test_a_patched_class_and_a_new_final_norm_show_in_the_next_call(captures, monkeypatch):
+    model, src = graphed(), randn(1, 5, WIDTH)
+    before = model(src)
+    with monkeypatch.context() as patch:
+        patch.setattr(nn.Dropout, "forward", lambda self, x: -x)
+        assert not torch.allclose(assert_right(model, src), before)
+    torch.testing.assert_close(model(src), before)
+    model.norm = torch.tanh
+    torch.testing.assert_close(model(src), before.tanh())
+    assert len(captures) == 1
+
+
+def test_settings_that_choose_kernels_get_their_own_graph(captures):
+    model, src = graphed(), randn(1, 5, WIDTH)
+    model(src)
+    with sdpa_kernel(SDPBackend.MATH):
+        model(src)
+    torch.backends.cuda.matmul.allow_fp16_accumulation = True
+    try:
+        model(src)
+    finally:
+        torch.backends.cuda.matmul.allow_fp16_accumulation = False
+    assert len(captures) == 3
+    with FlopCounterMode(display=False):
+        assert not graphs.can_replay(src)
+
+
+def test_a_left_padded_batch_replays_with_its_first_positions(captures):
+    model = graphed(drop_padding=True, norm=True)
+    for rows in ("..xxx", "xx...", "....."), (".x.x.", "....x"):
+        assert_right(model, randn(len(rows), 5, WIDTH), padding=pattern(*rows))
+    assert len(captures) == 1
+
+
+@pytest.mark.interpreter
+def test_captures_take_turns_and_leave_the_collector_running(monkeypatch):
+    inside, overlaps = [], []
+    other_is_inside = threading.Event()
+
+    def function(x):
+        inside.append(None)
+        if len(inside) > 1:
+            other_is_inside.set()
+        overlaps.append(other_is_inside.wait(0.05))
+        inside.pop()
+        return x + 1
+
+    def capture():
+        graphs.Graphs().run(nn.Identity(), lambda: function, (), torch.ones(2))
+
+    threads = [threading.Thread(target=capture) for _ in range(2)]
+    monkeypatch.setattr(graphs.Graphs, "_replay", lambda *_: None)  # Replays may overlap.
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert overlaps == [False] * 4 and gc.isenabled()
 
 
 @pytest.mark.parametrize("autocast", [False, True])

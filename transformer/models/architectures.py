@@ -14,7 +14,7 @@ from fusedformer.kernels.arguments import check_device
 
 from .blocks import Stack, project
 from .cache import SpareWorkspace
-from .config import Config
+from .config import Config, as_count
 from .generate import Generation
 from .layout import Batch, check_padding, check_tokens
 from .prompts import Prompts, Tokens
@@ -196,8 +196,9 @@ class Seq2SeqLM(LanguageModel):
     def _generation(self, source: Tokens, padding: Any, start: Any, count: int, how: dict[str, Any]) -> Generation:
         sources = Prompts("source", source, padding, self.config.vocab_size)
         self._check_length("source", sources.longest)
-        if isinstance(start, int):
-            start = source.new_full((len(source), 1), start) if isinstance(source, Tensor) else [[start]] * len(source)
+        if isinstance(start, int) or getattr(start, "ndim", None) == 0:
+            token, batch = as_count("start", start, least=0), sources.batch
+            start = source.new_full((batch, 1), token) if isinstance(source, Tensor) else [[token]] * batch
         prompts = Prompts("start", start, None, self.config.vocab_size)
         _check_pairs(sources.batch, "start", prompts.batch)
         return Generation(self, prompts, sources, count, **how)

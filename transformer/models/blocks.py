@@ -18,8 +18,17 @@ from fusedformer.kernels.attention.mask import Mask, MaskPlan
 from fusedformer.kernels.feedforward.api import experts, linear
 from fusedformer.kernels.feedforward.pytorch import ACTIVATIONS
 from fusedformer.kernels.rotary.api import rotary, rotary_into_cache
-from fusedformer.plain import has_global_hooks, is_plain
-from fusedformer.sublayers import LINEARS, NORMS, Dense, Norm, Stream, Sublayer, Update, replay_sublayers
+from fusedformer.plain import has_global_hooks, is_plain, why_not_plain
+from fusedformer.sublayers import (
+    LINEARS,
+    Dense,
+    Norm,
+    Stream,
+    Sublayer,
+    Update,
+    replay_sublayers,
+    why_norm_is_called,
+)
 
 from .cache import Cache
 from .config import Config
@@ -301,26 +310,35 @@ class Stack(nn.Module):
                 stream = Stream(block(stream.result(), memory, context))
         if self.norm is None:
             return stream.result()
-        if _is_readable(self.norm, NORMS) and not has_global_hooks():
+        if not why_norm_is_called(self.norm) and not has_global_hooks():
             return stream.result(Norm.of(self.norm))
         return self.norm(stream.result())
 
 
 _BRANCHES = (SelfAttention, CrossAttention, FeedForward, Experts)
-_KINDS = (*LINEARS, *NORMS, *_BRANCHES, Block, Stack, Positions, nn.Embedding, nn.ModuleList)
+# The classes that each module's children may have, apart from its norms.
+_CHILDREN: dict[type, tuple[type, ...]] = {
+    **dict.fromkeys(_BRANCHES, LINEARS),
+    Block: _BRANCHES,
+    nn.ModuleList: (Block,),
+    Stack: (Positions, nn.ModuleList),
+    Positions: (nn.Embedding,),
+}
+_OF_A_MODEL = (nn.Embedding, Stack, *LINEARS)
 
 
 def has_plain_children(module: nn.Module) -> bool:
     """Whether reading the weights of everything below `module` is the same as calling it."""
-    return not has_global_hooks() and _are_readable(module._modules)
+    return not has_global_hooks() and _are_readable(module, {})
 
 
-def _are_readable(children: dict[str, Any]) -> bool:
-    for child in children.values():
-        if child is not None and not (_is_readable(child, _KINDS) and _are_readable(child._modules)):
+def _are_readable(module: Any, unpatched: dict[type, Any]) -> bool:
+    kinds = _CHILDREN.get(type(module)) or (_BRANCHES if isinstance(module, Block) else _OF_A_MODEL)
+    for name, child in module._modules.items():
+        if child is None:
+            continue
+        if why_norm_is_called(child, unpatched) if name.endswith("norm") else why_not_plain(child, kinds, unpatched):
+            return False
+        if child._modules and not _are_readable(child, unpatched):
             return False
     return True
-
-
-def _is_readable(module: nn.Module, kinds: tuple[type, ...]) -> bool:
-    return is_plain(module, kinds) and not (type(module) is nn.RMSNorm and module.eps is None)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fusedformer.graphs import MAX_GRAPHS, Graphs
+from fusedformer.graphs import MAX_GRAPHS, GraphHolder, Graphs
 
 from .config import Config
 
@@ -26,7 +26,7 @@ class Workspace:
     def __init__(self) -> None:
         self._buffer = torch.empty(0)
         self._last: tuple[Any, Cache] | None = None  # a request and its views
-        self.prefills, self.steps = Graphs(), Graphs()
+        self.prefills, self.steps = Graphs(runs_root=True), Graphs(runs_root=True)
 
     def cache(
         self, config: Config, batch: int, capacities: tuple[int, int], dtype: torch.dtype, device: torch.device
@@ -54,7 +54,7 @@ class Workspace:
         return Cache(*(part.view(shape) for part, shape in zip(parts, shapes, strict=True)))
 
 
-class SpareWorkspace:
+class SpareWorkspace(GraphHolder):
     """Holds at most one idle workspace. A copy or an unpickled one starts empty."""
 
     def __init__(self) -> None:

@@ -1,13 +1,28 @@
 """The sizes and choices that define a model."""
 
+import operator
+from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
 
 from fusedformer.kernels.arguments import check_probability
 from fusedformer.kernels.feedforward.pytorch import ACTIVATIONS
 
-_COUNTS = ("vocab_size", "d_model", "num_heads", "num_layers", "d_ff", "experts_per_token", "max_length")
 _OPTIONAL_COUNTS = ("num_kv_heads", "head_dim", "window", "num_experts", "num_encoder_layers")
+_COUNTS = (
+    "vocab_size",
+    "d_model",
+    "num_heads",
+    "num_layers",
+    "d_ff",
+    "experts_per_token",
+    "max_length",
+    *_OPTIONAL_COUNTS,
+)
+_REALS = ("norm_eps", "rope_base", "dropout", "embedding_dropout", "attention_dropout")
+_FLAGS = ("norm_first", "gated", "bias", "tie_embeddings")
+_OPTIONAL = (*_OPTIONAL_COUNTS, "embedding_dropout", "norm_eps")  # Without an eps, RMS norms take PyTorch's.
 _CHOICES = {
     "norm": ("layer", "rms"),
     "activation": tuple(ACTIVATIONS),
@@ -46,12 +61,18 @@ class Config:
     stop_tokens: tuple[int, ...] = ()  # `generate`'s default
 
     def __post_init__(self) -> None:
-        for name in _COUNTS + _OPTIONAL_COUNTS:
-            if name in _COUNTS or getattr(self, name) is not None:
-                check_count(name, getattr(self, name))
+        # NumPy's and PyTorch's numbers become Python's, which do not overflow and which the kernels take.
+        for names, convert in (_COUNTS, as_count), (_REALS, as_real), (_FLAGS, as_flag):
+            for name in names:
+                if (value := getattr(self, name)) is not None or name not in _OPTIONAL:
+                    object.__setattr__(self, name, convert(name, value))
+        object.__setattr__(self, "stop_tokens", as_stop_tokens(self.stop_tokens))
+        if self.rope_frequencies is not None:
+            object.__setattr__(self, "rope_frequencies", tuple(map(float, self.rope_frequencies)))
         for name, choices in _CHOICES.items():
             if getattr(self, name) not in choices:
                 raise ValueError(f"{name} must be one of {list(choices)}, got {getattr(self, name)!r}")
+            object.__setattr__(self, name, choices[choices.index(getattr(self, name))])
         for name in ("dropout", "embedding_dropout", "attention_dropout"):
             check_probability(name, getattr(self, name) or 0.0)
         if self.head_dim is None and self.d_model % self.num_heads:
@@ -77,6 +98,28 @@ class Config:
         return self.head_dim or self.d_model // self.num_heads
 
 
-def check_count(name: str, value: Any, least: int = 1) -> None:
-    if not isinstance(value, int) or isinstance(value, bool) or value < least:
-        raise ValueError(f"{name} must be an int from {least} up, got {value!r}")
+def as_count(name: str, value: Any, least: int = 1) -> int:
+    with suppress(TypeError):
+        if not isinstance(value, bool) and (count := operator.index(value)) >= least:
+            return count
+    raise ValueError(f"{name} must be an int from {least} up, got {value!r}")
+
+
+def as_real(name: str, value: Any) -> float:
+    if not hasattr(value, "__float__") or isinstance(value, str):
+        raise TypeError(f"{name} must be a number, got {value!r}")
+    return float(value)
+
+
+def as_flag(name: str, value: Any) -> bool:
+    if value not in (True, False):
+        raise TypeError(f"{name} must be a bool, got {value!r}")
+    return bool(value)
+
+
+def as_stop_tokens(stops: Any) -> tuple[int, ...]:
+    is_several = isinstance(stops, Iterable) and getattr(stops, "ndim", 1) > 0
+    try:
+        return tuple(map(operator.index, stops if is_several else [stops]))
+    except TypeError:
+        raise TypeError(f"stop_tokens must be a token id or several, got {stops!r}") from None

@@ -6,7 +6,6 @@ the chosen tokens, their positions and, with an encoder, the sources' lengths.
 """
 
 import functools
-import operator
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing, nullcontext
 from itertools import islice
@@ -17,13 +16,14 @@ from torch import Tensor
 
 from fusedformer.graphs import Graphs, can_replay, round_up
 from fusedformer.kernels.arguments import autocast_dtype
+from fusedformer.patches import why_patched
 
 from .blocks import has_plain_children, project
 from .cache import Cache, Workspace
-from .config import check_count
+from .config import as_count, as_stop_tokens
 from .layout import Layout
 from .prompts import Prompts, unpacked
-from .sampling import Sampling
+from .sampling import NO_TOKEN, Sampling
 
 if TYPE_CHECKING:
     from .architectures import LanguageModel
@@ -49,17 +49,13 @@ class Generation:
         stop_tokens: int | Iterable[int] | None = None,
         cuda_graphs: bool = True,
     ) -> None:
-        check_count("max_new_tokens", max_new_tokens, least=0)
+        max_new_tokens = as_count("max_new_tokens", max_new_tokens, least=0)
         if prompts.longest + max_new_tokens > model.config.max_length:
             raise ValueError(
                 f"the cache would be full: a prompt of {prompts.longest} tokens and max_new_tokens={max_new_tokens} "
                 f"exceed the model's max_length of {model.config.max_length}"
             )
-        stops = model.config.stop_tokens if stop_tokens is None else stop_tokens
-        try:
-            self.stop_tokens = frozenset(map(operator.index, stops if isinstance(stops, Iterable) else [stops]))
-        except TypeError:
-            raise TypeError(f"stop_tokens must be a token id or several, got {stops!r}") from None
+        self.stop_tokens = frozenset(as_stop_tokens(model.config.stop_tokens if stop_tokens is None else stop_tokens))
         self.model, self.prompts, self.sources, self.count = model, prompts, sources, max_new_tokens
         self.sampling, self.cuda_graphs = Sampling(temperature, top_k, top_p, generator), cuda_graphs
 
@@ -77,6 +73,11 @@ class Generation:
             while chunk := list(islice(states, every)):
                 for step in torch.stack(chunk)[:, 0].tolist():
                     tokens = [old if old >= 0 and old in stops else new for old, new in zip(tokens, step, strict=True)]
+                    if NO_TOKEN in tokens:
+                        raise RuntimeError(
+                            f"cannot choose the next token of sequence {tokens.index(NO_TOKEN)}: its logits hold NaN "
+                            "or +inf, or are all -inf. Check the weights, and in float16 whether activations overflow"
+                        )
                     yield tokens.copy()
                     if stops.issuperset(tokens):
                         return
@@ -104,9 +105,7 @@ class Generation:
                 tensors, state = inputs if draws is None else (*inputs, draws[step]), None
                 if graphs is not None:
                     graphs.check_weights()
-                    state = graphs.run(
-                        model, lambda: function if has_plain_children(model) else None, variant, *tensors
-                    )
+                    state = graphs.run(model, lambda: function if _can_capture(model) else None, variant, *tensors)
                 return function(*tensors) if state is None else state
 
             small = replay and sum(side.count for side in sides) <= MAX_PREFILL_TOKENS
@@ -117,6 +116,11 @@ class Generation:
             for step in range(1, self.count):
                 state = advance(workspace.steps if replay else None, decode, step, state)
                 yield state
+
+
+def _can_capture(model: Any) -> bool:
+    """A replay runs no Python, so it would skip a hook on a child or a patch of the model's own `embed`."""
+    return has_plain_children(model) and not why_patched(model)
 
 
 def prefill(documents: int, model: Any, cache: Cache, prompts: Tensor, *sources: Tensor) -> tuple[Tensor, ...]:
@@ -137,5 +141,6 @@ def decode(model: Any, cache: Cache, state: Tensor) -> tuple[Tensor, ...]:
     lengths = positions + 1
     layout = Layout(positions[:, None], cached_lengths=lengths)
     source = layout._replace(cached_lengths=source_lengths[0]) if source_lengths else None
+    tokens = tokens.clamp(min=0)  # The host learns of `NO_TOKEN` only some steps later.
     hidden = model.decoder(model.embed(tokens[:, None]), layout, None, source, cache)
     return project(model.head, hidden[:, 0]), lengths, *source_lengths

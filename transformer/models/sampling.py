@@ -6,7 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .config import check_count
+from .config import as_count, as_real
+
+NO_TOKEN = -1  # chosen where the logits define no distribution
 
 
 @dataclass(frozen=True)
@@ -17,12 +19,14 @@ class Sampling:
     generator: torch.Generator | None = None
 
     def __post_init__(self) -> None:
+        for name in "temperature", "top_p":
+            object.__setattr__(self, name, as_real(name, getattr(self, name)))
         if not 0 <= self.temperature < math.inf:
             raise ValueError(f"temperature must be finite and 0 (greedy) or more, got {self.temperature}")
         if not 0 < self.top_p <= 1:
             raise ValueError(f"top_p must be above 0 and at most 1, got {self.top_p}")
         if self.top_k is not None:
-            check_count("top_k", self.top_k)
+            object.__setattr__(self, "top_k", as_count("top_k", self.top_k))
         if self.temperature == 0 and (self.top_k is not None or self.top_p < 1):
             raise ValueError("top_k and top_p need a temperature above 0; at 0 the choice is greedy")
 
@@ -42,19 +46,24 @@ class Sampling:
         return torch.stack([uniform, *settings], 1).to(device)
 
     def choose(self, logits: Tensor, draw: Tensor | None) -> Tensor:
-        """[batch, vocabulary] -> [batch]. Top-k applies first, and top-p to what it leaves."""
+        """[batch, vocabulary] -> [batch]. Top-k applies first, and top-p to what it leaves.
+
+        A row that holds NaN or +inf, or nothing but -inf, gives `NO_TOKEN`. Each of those shows in the row's maximum.
+        """
         if draw is None:
-            return logits.argmax(-1)
+            largest, tokens = logits.max(-1)
+            return tokens.where(largest.abs() < math.inf, NO_TOKEN)
+        largest = logits.amax(-1, keepdim=True).float()
         (uniform, temperature, top_p), tokens = draw.unbind(), None
         if self.top_k is not None:
             logits, tokens = logits.topk(min(self.top_k, logits.shape[-1]))
         elif self.top_p < 1:
             logits, tokens = logits.sort(descending=True)
-        logits = logits.float()
-        shares = ((logits - logits.amax(-1, keepdim=True)) / temperature).softmax(-1)
+        shares = ((logits.float() - largest) / temperature).softmax(-1)
         running = shares.cumsum(-1)
         total = running[:, -1:]
         if self.top_p < 1:  # the fewest tokens whose shares reach top_p
             total = running.gather(-1, (running < top_p * total).sum(-1, keepdim=True))
         rank = (running < uniform * total).sum(-1, keepdim=True)
-        return (rank if tokens is None else tokens.gather(-1, rank))[:, 0]
+        chosen = rank if tokens is None else tokens.gather(-1, rank)
+        return chosen.where(largest.abs() < math.inf, NO_TOKEN)[:, 0]

@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import fusedformer as ff
-from fusedformer.models import CausalLM, Encoder, Seq2SeqLM
+from fusedformer.models import CausalLM, Encoder, Seq2SeqLM, blocks
 from support.judge import DEVICE, assert_accurate, randn
 from support.models import VARIANTS, VOCAB, Textbook, config, ids, on_kernels_unsplit, small
 from support.modules import pattern
@@ -221,3 +221,29 @@ def test_bad_inputs():
     ]:
         with pytest.raises(error, match=message):
             call()
+
+
+@pytest.mark.parametrize("kind", [nn.Linear, nn.LayerNorm, blocks.SelfAttention, blocks.FeedForward, blocks.Block])
+@torch.no_grad()
+def test_a_forward_patched_on_the_class_runs_as_a_hook_would(kind, monkeypatch):
+    model, tokens, original = small(CausalLM, "gpt2"), ids(2, 5), kind.forward
+    hooked = copy.deepcopy(model)
+    for module in hooked.modules():
+        if type(module) is kind:
+            module.register_forward_hook(lambda module, args, out: out.sin())
+    with ff.backend("torch"):
+        before, expected = model(tokens), hooked(tokens)
+        monkeypatch.setattr(kind, "forward", lambda *args: original(*args).sin())
+        torch.testing.assert_close(model(tokens), expected)
+    assert not torch.allclose(before, expected)
+
+
+@pytest.mark.parametrize("norm", [lambda: nn.RMSNorm(32), lambda: nn.LayerNorm((5, 32)), lambda: nn.Linear(32, 32)])
+@torch.no_grad()
+def test_a_swapped_norm_gives_what_calling_it_gives(norm):
+    model, tokens = small(CausalLM, num_layers=1), ids(2, 5)
+    model.decoder.norm, model.decoder.blocks[0].attention_norm = norm().to(DEVICE), norm().to(DEVICE)
+    with ff.backend("torch"):
+        out = model(tokens)
+        with nn.modules.module.register_module_forward_hook(lambda *_: None):
+            torch.testing.assert_close(out, model(tokens))

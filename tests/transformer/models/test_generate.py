@@ -1,5 +1,6 @@
 """Generation: the cache, the choice of tokens, stopping and streaming."""
 
+import numpy as np
 import pytest
 import torch
 
@@ -7,7 +8,7 @@ import fusedformer as ff
 from fusedformer.models import CausalLM, Seq2SeqLM
 from fusedformer.models.sampling import Sampling
 from support.judge import DEVICE
-from support.models import VARIANTS, VOCAB, greedy, ids, on_kernels_unsplit, small
+from support.models import VARIANTS, VOCAB, config, greedy, ids, on_kernels_unsplit, small
 from support.modules import pattern
 
 PROMPTS = [[3, 1, 4, 1, 5, 9, 2], [6], [5, 3, 5]]
@@ -158,3 +159,47 @@ def test_sampling_follows_the_seed_and_is_fresh_for_each_row_and_step():
 def test_bad_arguments_are_refused_at_once(tokens, options, error, message):
     with pytest.raises(error, match=message):
         small(CausalLM).stream(tokens, **options)
+
+
+@pytest.mark.parametrize(
+    "how", [{}, {"temperature": 1.0}, {"temperature": 1.0, "top_k": 3}, {"temperature": 1.0, "top_p": 0.5}]
+)
+@pytest.mark.parametrize(("value", "columns"), [(torch.nan, 7), (torch.inf, 7), (-torch.inf, slice(None))])
+def test_logits_without_a_distribution_raise(how, value, columns):
+    model = small(CausalLM, num_layers=1)
+
+    def spoil(module, args, logits):
+        logits[1, columns] = value
+
+    model.head.register_forward_hook(spoil)
+    for run in model.generate, lambda *args, **how: next(model.stream(*args, **how)):
+        with ff.backend("torch"), pytest.raises(RuntimeError, match="sequence 1: its logits hold NaN"):
+            run(PROMPTS, 3, **how)
+
+
+def test_banned_tokens_and_nan_after_a_stop_are_no_error():
+    model, calls = small(CausalLM, num_layers=1), []
+
+    def steer(module, args, logits):
+        logits[:] = -torch.inf
+        logits[0, 5], logits[1, 6] = torch.nan if calls else 0.0, 0.0
+        calls.append(None)
+
+    model.head.register_forward_hook(steer)
+    with ff.backend("torch"):
+        assert model.generate([[1], [2]], 3, stop_tokens=5) == [[1, 5], [2, 6, 6, 6]]
+
+
+@pytest.mark.parametrize("number", [np.int64, np.uint8, np.array, torch.tensor])
+def test_numbers_in_any_form(number):
+    sizes = {"vocab_size": VOCAB, "d_model": 32, "num_heads": 2, "num_layers": 1, "window": 3, "stop_tokens": 9}
+    others = {"gated": np.True_, "norm_eps": np.float32(0.5), "positions": np.str_("alibi")}
+    given = config(**{name: number(size) for name, size in sizes.items()}, **others)
+    assert repr(given) == repr(config(**sizes, gated=True, norm_eps=0.5, positions="alibi"))
+    assert config(rope_frequencies=np.array([1, 0.5])).rope_frequencies == (1.0, 0.5)
+    model, results = Seq2SeqLM(given).to(DEVICE), []
+    for n, sources in (int, [[3, 1], [4, 1]]), (number, np.array([[3, 1], [4, 1]])):
+        torch.manual_seed(0)
+        with ff.backend("torch"):
+            results.append(model.generate(sources, n(4), start=n(2), temperature=n(1), top_k=n(5), stop_tokens=n(7)))
+    assert results[0] == results[1]

@@ -12,7 +12,7 @@ import fusedformer as ff
 from fusedformer import graphs
 from fusedformer.kernels.attention import mask
 from fusedformer.kernels.launch import record_launches
-from fusedformer.models import CausalLM, Config, Seq2SeqLM, generate
+from fusedformer.models import CausalLM, Config, Seq2SeqLM, architectures, generate
 from support.judge import DEVICE
 from support.models import VARIANTS, greedy, ids, on_kernels_unsplit, small
 
@@ -112,6 +112,32 @@ def test_a_moved_weight_and_an_added_layer_are_noticed(captures):
     assert model.generate(PROMPTS, 6) == expected(model, PROMPTS, 6) and len(captures) == 4
     model.config, model.decoder = deeper.config, deeper.decoder
     assert model.generate(PROMPTS, 6) == expected(model, PROMPTS, 6)
+
+
+def test_a_transposed_weight_the_models_attributes_and_patches_are_noticed(captures, monkeypatch):
+    model = small(CausalLM, num_layers=1)
+    weight, embed = model.decoder.blocks[0].attention.out.weight, CausalLM.embed
+    changes = [
+        (lambda: setattr(weight, "data", weight.data.T), 4),
+        (lambda: setattr(model, "scaled", True), 6),
+        (lambda: monkeypatch.setattr(architectures.Model, "embed", lambda self, tokens: -self.embedding(tokens)), 6),
+        (lambda: monkeypatch.setattr(architectures.Model, "embed", embed), 8),
+        (lambda: monkeypatch.setattr(torch.nn.RMSNorm, "forward", lambda self, x: x.sin()), 8),
+    ]
+    before = model.generate(PROMPTS, 6)
+    for change, count in changes:
+        change()
+        after = model.generate(PROMPTS, 6)
+        assert before != after == model.generate(PROMPTS, 6, cuda_graphs=False) and len(captures) == count
+        before = after
+
+
+def test_logits_that_turn_to_nan_between_two_looks_raise(captures):
+    model = small(CausalLM, "gpt2", num_layers=1)
+    model.decoder.positions.table.weight.data[6] = torch.nan
+    assert len(model.generate(PROMPTS, 2)[0]) == 7
+    with pytest.raises(RuntimeError, match="sequence 0: its logits hold NaN"):
+        model.generate(PROMPTS, 6)
 
 
 def test_copies_and_moves_start_afresh(captures):
