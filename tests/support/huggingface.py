@@ -44,10 +44,10 @@ DECODERS = ["gpt2", "llama", "qwen2", "qwen3", "mistral", "gemma2", "mixtral", "
 SEQ2SEQ = ["bart", "t5", "whisper"]
 
 
-def build(family, attention="eager", **changes):
-    """In eval mode, with no bias at zero and no norm's weight at one."""
+def build(family, attention="eager", kind=None, **changes):
+    """In eval mode, with no bias at zero and no norm's weight at one. `kind` is a class or its name."""
     name, settings = MODELS[family]
-    kind = getattr(hf, name)
+    kind = kind if isinstance(kind, type) else getattr(hf, kind or name)
     model = kind(kind.config_class(**settings | changes, attn_implementation=attention))
     with torch.no_grad():
         for parameter in model.parameters():
@@ -79,6 +79,13 @@ def inputs_for(family, side="right", length=9):
     return inputs
 
 
+def generate(model, inputs, **options):
+    prompt = {name: x for name, x in inputs.items() if not name.startswith("decoder_")}
+    options |= {"do_sample": False, "output_logits": True, "return_dict_in_generate": True}
+    out = hf.GenerationMixin.generate(model, **prompt, **options)  # Whisper's own wants a real vocabulary
+    return out.sequences, torch.stack(out.logits)
+
+
 def real_logits(model, inputs, **keywords):
     logits = model(**inputs, **keywords).logits
     real = inputs.get("decoder_attention_mask", inputs.get("attention_mask"))
@@ -91,6 +98,15 @@ def step(model, inputs, **keywords):
     logits = real_logits(model, inputs, **keywords).float()
     logits.logsumexp(-1).mean().backward()
     return {"logits": logits.detach()} | {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
+
+
+def answers(model, inputs, **keywords):
+    """All the tensors that the model returns, padded positions included, and the gradients of its loss, if any."""
+    model.zero_grad()
+    result = {name: x for name, x in model(**inputs, **keywords).items() if torch.is_tensor(x)}
+    if "loss" in result:
+        result["loss"].backward()
+    return result | {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
 
 
 def assert_same(result, expected):

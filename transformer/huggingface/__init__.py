@@ -1,6 +1,7 @@
 """Hugging Face models. This file imports nothing from `transformers`: it waits for the user to."""
 
 import importlib
+import re
 import sys
 from collections.abc import Sequence
 from importlib.machinery import ModuleSpec
@@ -8,24 +9,26 @@ from types import ModuleType
 from typing import Any
 
 NAME = "fusedformer"  # in the attention, mask and experts registries
+# The same attention on a model that was "eager". It differs from "sdpa" in a few corners, which `stock.py` lists.
+EAGER_NAME = "fusedformer_eager"
+NAMES = (NAME, EAGER_NAME)
 OLDEST = (5, 17)
 _MODELING = "transformers.modeling_utils"  # every model imports it, and it defines the attention registry
 
 
-def _is_in_use() -> bool:
-    """Whether the process has imported the models of a `transformers` that is recent enough."""
-    if _MODELING not in sys.modules:
-        return False
-    return tuple(map(int, sys.modules["transformers"].__version__.split(".")[:2])) >= OLDEST
+def _is_recent() -> bool:
+    return tuple(map(int, re.findall(r"\d+", sys.modules["transformers"].__version__)[:2])) >= OLDEST
 
 
 def fusing_in_use() -> ModuleType | None:
-    """The module `fusing`, or None while the process can hold no model for it."""
-    return importlib.import_module("fusedformer.huggingface.fusing") if _is_in_use() else None
+    """The module that fuses this process's Hugging Face models, or None while it can hold none."""
+    if _MODELING not in sys.modules:
+        return None
+    return importlib.import_module(f"fusedformer.huggingface.{'fusing' if _is_recent() else 'outdated'}")
 
 
 def _register() -> None:
-    if _is_in_use():
+    if _is_recent():
         importlib.import_module("fusedformer.huggingface.registry")
 
 

@@ -8,7 +8,8 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from fusedformer.huggingface import NAME
 from fusedformer.huggingface.masks import PlannedMask, wants_weights
-from fusedformer.kernels.arguments import autocast_dtype
+from fusedformer.huggingface.stock import is_leaving_pytorch, stock_attention, stock_name, why_attention_is_stock
+from fusedformer.kernels.arguments import autocast_dtype, needs_grad
 from fusedformer.kernels.attention.api import attention
 from fusedformer.kernels.attention.mask import Mask, MaskPlan
 from fusedformer.kernels.backend import current_backend, note_path
@@ -26,6 +27,18 @@ def launches_dominate(x: Tensor, tokens: int, width: int) -> bool:
     if tokens < _FEW_TOKENS:
         return True
     return tokens * width**2 * (8 if x.dtype == torch.float32 and autocast_dtype(x) is None else 1) < _LITTLE_WORK
+
+
+def is_causal_by_default(module: Any, is_causal: bool | None) -> bool:
+    """Whether the module is causal where it is given no mask."""
+    if stock_name(module.config) == "eager":
+        return False
+    return bool(getattr(module, "is_causal", True) if is_causal is None else is_causal)
+
+
+def hides_finitely(mask: Any, config: Any) -> bool:
+    """Whether this is a bool mask that T5 would fold into its bias, so that a query which sees no key gets the mean."""
+    return isinstance(mask, Tensor) and mask.dtype == torch.bool and config.model_type == "t5"
 
 
 def read_mask(mask: Any, causal: bool, bias: Tensor | None) -> tuple[Mask | MaskPlan | None, Tensor | None]:
@@ -48,7 +61,7 @@ def attend(
     value: Tensor,
     attention_mask: Any,
     dropout: float = 0.0,
-    scaling: float | None = None,
+    scaling: float | Tensor | None = None,
     is_causal: bool | None = None,
     position_bias: Tensor | None = None,
     softcap: float | None = None,
@@ -61,11 +74,27 @@ def attend(
             raise NotImplementedError(f'attn_implementation="{NAME}" does not take `{name}`; unfuse the model')
     if position_bias is not None and position_bias.dim() == 1:  # `layers.py` says "no bias" so
         position_bias = None
+    if is_leaving_pytorch() or why_attention_is_stock(module.config):
+        if type(attention_mask) is PlannedMask:
+            attention_mask = attention_mask.as_stock(query.device)
+        given = {"is_causal": is_causal, "position_bias": position_bias, "softcap": softcap, "s_aux": s_aux}
+        keywords |= {name: option for name, option in given.items() if option is not None}
+        stock = stock_attention(module.config)
+        return stock(module, query, key, value, attention_mask, dropout=dropout, scaling=scaling, **keywords)
+
+    if isinstance(scaling, Tensor):  # It may be trained, or differ from head to head.
+        query, scaling = (query * scaling).to(query.dtype), 1.0
+    if key.shape[0] != query.shape[0]:  # One source may serve a batch of targets, or the other way round.
+        batch = max(query.shape[0], key.shape[0])
+        query, key, value = (x.expand(batch, -1, -1, -1) for x in (query, key, value))
     batch, heads, queries, dim = query.shape
-    causal = False
-    if attention_mask is None and queries > 1:
-        causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
-    weights = wants_weights(attention_mask, keywords)
+    causal, weights = is_causal_by_default(module, is_causal), wants_weights(attention_mask, keywords)
+    if type(attention_mask) is PlannedMask and not attention_mask.fits(batch, queries, key.shape[2], causal):
+        attention_mask = attention_mask.as_stock(query.device)
+    if hides_finitely(attention_mask, module.config):
+        visible = query.new_zeros(()) if position_bias is None else position_bias
+        attention_mask, position_bias = torch.where(attention_mask, visible, torch.finfo(visible.dtype).min), None
+    causal = causal and attention_mask is None and bool(queries > 1)
 
     small = launches_dominate(query, batch * queries, heads * dim) and batch * key.shape[2] < _FEW_KEYS
     if small and not weights and softcap is None and s_aux is None and position_bias is None:
@@ -74,20 +103,33 @@ def attend(
             keep, causal = form
             return sdpa_attention_forward(module, query, key, value, keep, dropout, scaling, is_causal=causal)
 
+    options: Any = {"scale": scaling, "dropout_p": dropout, "softcap": softcap, "return_weights": weights}
     mask, bias = read_mask(attention_mask, causal, position_bias)
-    result = attention(
-        query,
-        key,
-        value,
-        mask,
-        bias=bias,
-        scale=scaling,
-        dropout_p=dropout,
-        softcap=softcap,
-        sinks=s_aux,
-        return_weights=weights,
-    )
-    return (result[0].transpose(1, 2), result[1]) if weights else (result.transpose(1, 2), None)
+    result = attention(query, key, value, mask, bias=bias, sinks=s_aux, **options)
+    results = list(result) if weights else [result]
+    if type(attention_mask) is PlannedMask and attention_mask.empty_rows is not None:
+        empty = attention_mask.empty_rows[:, None, :, None]
+        bias = position_bias if stock_name(module.config) == "eager" else None  # "sdpa" overwrites it where hidden.
+        means = _attend_evenly(query, key, value, bias, options, attention_mask.padding is not None)
+        results = [torch.where(empty, mean.to(x.dtype), x) for mean, x in zip(means, results, strict=False)]
+    return results[0].transpose(1, 2), results[1] if weights else None
+
+
+def _attend_evenly(
+    query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, options: dict[str, Any], is_needed: bool
+) -> tuple[Tensor, ...]:
+    """The output and weights of queries whose keys are all hidden by a finite number, which swallows the scores.
+
+    The scores still get gradients. Those cost a second attention, so they are left out where the mask could not be
+    read, and it is not known that any query `is_needed`.
+    """
+    keys = key.shape[2]
+    if is_needed and (options["dropout_p"] or needs_grad(query, key, value, bias)):
+        hidden = query.new_full((keys,), torch.finfo(torch.float32).min, dtype=torch.float32)
+        result = attention(query, key, value, bias=hidden if bias is None else bias + hidden, **options)
+        return result if options["return_weights"] else (result,)
+    mean = value.mean(2, keepdim=True).repeat_interleave(query.shape[1] // value.shape[1], dim=1)
+    return mean, mean.new_ones(()) / keys
 
 
 def _sdpa_form(mask: Any, causal: bool, grouped: bool) -> tuple[Tensor | None, bool] | None:
@@ -96,7 +138,7 @@ def _sdpa_form(mask: Any, causal: bool, grouped: bool) -> tuple[Tensor | None, b
         return (None, causal) if mask is None else None
     plan, real = mask.plan, mask.real
     left, right, offset, offsets, _, documents, _ = plan.intervals
-    if left is not None or offsets is not None or documents is not None:
+    if left is not None or offsets is not None or documents is not None or mask.empty_rows is not None:
         return None
     if real is not None:
         return (real[:, None, None], False) if right is None and not grouped else None

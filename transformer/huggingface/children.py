@@ -1,14 +1,17 @@
 """Reads a module's children into the sublayers' tuples, when that is the same as calling them. Nothing is cached."""
 
+import sys
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import activations
 from transformers.pytorch_utils import Conv1D
 
 from fusedformer.huggingface.layouts import Mlp
 from fusedformer.kernels.arguments import autocast_dtype
+from fusedformer.patches import patched_function, why_patched
 from fusedformer.plain import hooks_of, why_not_plain
 from fusedformer.sublayers import DROPOUTS, LINEARS, Dense, FeedForward, activation_name, dropout_rate
 
@@ -19,6 +22,7 @@ _ACTIVATIONS = {
     activations.SiLUActivation: "silu",
 }
 _DENSE = (*LINEARS, Conv1D)
+SHARDING = "torch.distributed.fsdp."
 OWN_CODE = ("transformers.models.", "fusedformer.huggingface.")
 
 
@@ -29,17 +33,44 @@ def is_recorder(hook: Any) -> bool:
 
 def name_activation(module: Any) -> str | None:
     kind = type(module)
-    return (
-        _ACTIVATIONS[kind] if kind in _ACTIVATIONS and not why_not_plain(module, (kind,)) else activation_name(module)
-    )
+    if kind not in _ACTIVATIONS:
+        return activation_name(module)
+    if why_not_plain(module, (kind,)):
+        return None
+    if kind is activations.SiLUActivation:
+        return activation_name(F.silu)
+    function = getattr(module, "act", None)  # The GELUs keep here the function that they call.
+    return _ACTIVATIONS[kind] if function is None else activation_name(function)
+
+
+def stock_class(module: Any) -> type:
+    """The module's class before `fuse` and FSDP each made a subclass of it."""
+    kind = type(module)
+    if kind.__module__.startswith(SHARDING):
+        kind = kind.__bases__[-1]
+    return kind.stock if kind.__module__ == "fusedformer.huggingface.modules" else kind
 
 
 class Reader:
     """Reads below one module. `obstacle` is then the first reason why the children have to be called instead."""
 
-    def __init__(self, root: nn.Module) -> None:
+    def __init__(self, root: Any) -> None:
         self.obstacle = ""
         self._holders: dict[str, Any] = {"": root}
+        self.unpatched: dict[type, Any] = {}  # for `why_patched`, which then checks each class once
+        self._home = root.stock.__module__
+
+    def inside(self) -> "Reader":
+        """A reader whose obstacles stay its own, so that an adapter in one place costs the rest nothing."""
+        reader = Reader(self._holders[""])
+        reader._holders, reader.unpatched = dict(self._holders), self.unpatched
+        return reader
+
+    def check_root(self) -> None:
+        """Our forward stands in for the root's own, and for the methods and functions which that one calls."""
+        self.refuse("it", why_patched(self._holders[""]))
+        patched = patched_function(sys.modules[self._home], "apply_chunking_to_forward")
+        self.refuse(patched, patched and "is patched")
 
     def refuse(self, path: str, reason: str) -> None:
         if reason and not self.obstacle:
@@ -50,8 +81,10 @@ class Reader:
         if path not in self._holders:
             module = self._holders[path] = self.child(path)
             kind = type(module)
-            own = kind is nn.ModuleList or kind.__module__.startswith(OWN_CODE)
-            reason = why_not_plain(module, (kind,) if own else ())
+            own = kind is nn.ModuleList or (
+                kind.__module__.startswith(OWN_CODE) and stock_class(module).__module__ == self._home
+            )
+            reason = why_not_plain(module, (kind,) if own else (), self.unpatched)
             if reason == "has hooks" and _only_records(module):
                 reason = ""
             self.refuse(path, reason)
@@ -66,7 +99,7 @@ class Reader:
 
     def dense(self, path: str) -> Any:
         module = self.child(path)
-        self.refuse(path, why_not_plain(module, _DENSE))
+        self.refuse(path, why_not_plain(module, _DENSE, self.unpatched))
         if self.obstacle:
             return None
         dense = Dense.of(module)
@@ -76,9 +109,19 @@ class Reader:
         """Of a dropout module, or a number that its holder applies in training."""
         dropout = self.child(path) if path else 0.0
         if isinstance(dropout, (int, float)):
+            self.refuse("torch.nn.functional.dropout", patched_function(F, "dropout") and "is patched")
             return float(dropout) if self.holder(path.rpartition(".")[0]).training else 0.0
-        self.refuse(path, why_not_plain(dropout, DROPOUTS))
+        self.refuse(path, why_not_plain(dropout, DROPOUTS, self.unpatched))
         return 0.0 if self.obstacle else dropout_rate(dropout)
+
+    def attention_rate(self, path: str) -> float:
+        """Attention takes only the rate from its dropout module, and goes by its own `training`."""
+        if not self.holder(path.rpartition(".")[0]).training:
+            return 0.0
+        dropout = self.child(path)
+        rate: Any = getattr(dropout, "p", dropout)
+        self.refuse(path, "" if isinstance(rate, (int, float)) else "has no rate")
+        return 0.0 if self.obstacle else float(rate)
 
     def mlp(self, layout: Mlp) -> Any:
         up, out = self.dense(layout.up), self.dense(layout.out)
@@ -89,6 +132,8 @@ class Reader:
             return None
         if up.weight.dtype != out.weight.dtype:  # T5 in float16
             self.refuse(layout.out, f"is {out.weight.dtype}, unlike {layout.up}")
+        if gate is not None and gate.weight.shape != up.weight.shape:
+            self.refuse(layout.gate, f"has another shape than {layout.up}")
         if layout.gate == layout.up:
             biases = (None, None) if up.bias is None else up.bias.chunk(2)
             weights = up.weight.chunk(2)
@@ -97,7 +142,7 @@ class Reader:
 
 
 def _only_records(module: nn.Module) -> bool:
-    return "forward" not in vars(module) and all(map(is_recorder, hooks_of(module)))
+    return not why_patched(module) and all(map(is_recorder, hooks_of(module)))
 
 
 def suits(x: Tensor, weight: Tensor) -> bool:

@@ -1,30 +1,45 @@
 """The experts callback."""
 
+import inspect
 from typing import Any
 
 from torch import Tensor
-from transformers.integrations.moe import _default_apply_gate
+from transformers.integrations import moe
 
 from fusedformer.huggingface.children import name_activation
+from fusedformer.huggingface.stock import BEFORE, EXPERTS, is_leaving_pytorch
 from fusedformer.kernels.backend import is_plain, use_kernels
 from fusedformer.kernels.feedforward.api import experts
+from fusedformer.patches import patched_function
 
 
 def why_experts_are_stock(module: Any) -> str:
     """Why these experts are not Mixtral's kind, or ""."""
     usual = module.has_gate and module.is_concatenated and not module.has_bias and not module.is_transposed
-    extra = vars(module).get("has_post_expert_norm") or module._apply_gate.__func__ is not _default_apply_gate
-    if not usual or extra:
+    gate = getattr(module._apply_gate, "__func__", None)
+    own_gate = gate is not moe._default_apply_gate or patched_function(moe, "_default_apply_gate")
+    if not usual or own_gate or vars(module).get("has_post_expert_norm"):
         return "its experts have biases, or a layout or gate of their own"
+    if vars(module).get("_is_expert_parallel"):
+        return "its experts are spread over several processes"
     if not (is_plain(module.gate_up_proj) and is_plain(module.down_proj) and module.down_proj.element_size() > 1):
         return "its experts' weights are sharded or quantised"
     return "" if name_activation(module.act_fn) else "act_fn is not a plain ReLU, GELU or SiLU"
 
 
+def _stock_experts(module: Any) -> Any:
+    """The implementation that ours replaced. The class's own is hidden once a patch has taken the forward's place."""
+    before = vars(module).get(BEFORE, {}).get(EXPERTS, "eager")
+    if before in moe.ALL_EXPERTS_FUNCTIONS:
+        return moe.ALL_EXPERTS_FUNCTIONS[before]
+    own = inspect.unwrap(type(module).forward)
+    return own if own.__module__.startswith("transformers.models.") else moe.ALL_EXPERTS_FUNCTIONS["batched_mm"]
+
+
 def mix_experts(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-    if reason := why_experts_are_stock(module):
+    if reason := "the model is being exported" if is_leaving_pytorch() else why_experts_are_stock(module):
         use_kernels("experts", reason)
-        return type(module).forward.__wrapped__(module, hidden_states, top_k_index, top_k_weights)
+        return _stock_experts(module)(module, hidden_states, top_k_index, top_k_weights)
     activation: Any = name_activation(module.act_fn)
     w_in, w_out = module.gate_up_proj, module.down_proj
     out = experts(hidden_states, top_k_index, top_k_weights, w_in, w_out, packed_gate=True, activation=activation)

@@ -1,30 +1,34 @@
 """`fuse`, `unfuse` and `explain` for the Hugging Face models anywhere inside a module."""
 
 import inspect
+import re
 import warnings
 from collections.abc import Iterator
+from types import MethodType
 from typing import Any
 
 from torch import nn
 from transformers.modeling_utils import PreTrainedModel
 
-from fusedformer.huggingface import NAME
-from fusedformer.huggingface.children import OWN_CODE
+from fusedformer.huggingface import EAGER_NAME, NAME, NAMES, heads
+from fusedformer.huggingface.children import OWN_CODE, stock_class
 from fusedformer.huggingface.experts import why_experts_are_stock
 from fusedformer.huggingface.modules import Fused, FusedEncoder, FusedLayer, fused_class
 from fusedformer.huggingface.registry import why_left_alone
+from fusedformer.huggingface.stock import ATTENTION, BEFORE, EXPERTS, why_attention_is_stock, why_mask_is_stock
 
-_ATTENTION, _EXPERTS = "_attn_implementation_internal", "_experts_implementation_internal"
-_BEFORE = "_implementations_before_fuse"
+# The implementations that ours can stand in for. Any other was registered by the user, and may compute anything.
+_KNOWN_ATTENTION = (None, "eager", "sdpa", "flex_attention", *NAMES)
+_KNOWN_EXPERTS = (None, "eager", "auto", "grouped_mm", "batched_mm", "sonicmoe", NAME)
 
 
-def _walk(module: nn.Module, name: str = "", owner: Any = None) -> Iterator[tuple[str, Any, Any]]:
-    """Each module's name, the module, and the nearest Hugging Face model that is or holds it."""
-    owner = module if isinstance(module, PreTrainedModel) else owner
-    if owner is not None:
-        yield name, module, owner
+def _walk(module: nn.Module, name: str = "", owners: tuple[Any, ...] = ()) -> Iterator[tuple[str, Any, Any]]:
+    """Each module's name, the module, and the Hugging Face models that are or hold it, the outermost first."""
+    owners = (*owners, module) if isinstance(module, PreTrainedModel) else owners
+    if owners:
+        yield name, module, owners
     for child_name, child in module.named_children():
-        yield from _walk(child, f"{name}.{child_name}" if name else child_name, owner)
+        yield from _walk(child, f"{name}.{child_name}" if name else child_name, owners)
 
 
 def _is_experts(module: nn.Module) -> bool:
@@ -34,37 +38,73 @@ def _is_experts(module: nn.Module) -> bool:
 def _why_left_alone(model: Any) -> str:
     if reason := why_left_alone(model):
         return reason
+    attention = model.config._attn_implementation
+    if attention not in _KNOWN_ATTENTION and not re.match(r"flash_attention_\d|kernels-community/.*flash", attention):
+        return f'its attention is set to "{attention}", which fuse does not know'
     for name, module in model.named_modules():
-        forward = vars(type(module)).get("forward")
-        if forward is None or isinstance(module, PreTrainedModel) or forward.__module__.startswith(OWN_CODE):
-            continue
-        if {"attention_mask", "mask"} & set(inspect.signature(forward).parameters):
+        if not isinstance(module, PreTrainedModel) and _may_read_the_mask(module):
             return f"{name} is a {type(module).__name__} that may read the mask itself"
     return ""
 
 
-def _switch(module: Any, setting: str) -> None:
+def _may_read_the_mask(module: nn.Module) -> bool:
+    """Whether the user's own code takes the mask. A patch on a known class is noticed at each call instead."""
+    kind = stock_class(module)
+    own = [] if kind.__module__.startswith(OWN_CODE) else [vars(kind).get("forward")]
+    forward = vars(module).get("_old_forward", vars(module).get("forward"))  # Offloading keeps the real one aside.
+    if forward is not None and not (getattr(inspect.unwrap(forward), "__module__", "") or "").startswith(OWN_CODE):
+        own.append(forward)
+    return any({"attention_mask", "mask"} & set(inspect.signature(forward).parameters) for forward in own if forward)
+
+
+def _switch(module: Any, setting: str, name: str) -> None:
     """Not `set_attn_implementation`, which misses copies of the config, such as those of T5's two stacks."""
-    if getattr(module.config, setting) != NAME:
-        vars(module).setdefault(_BEFORE, {})[setting] = getattr(module.config, setting)
-        setattr(module.config, setting, NAME)
+    if getattr(module.config, setting) not in NAMES:
+        vars(module).setdefault(BEFORE, {})[setting] = getattr(module.config, setting)
+        setattr(module.config, setting, name)
+
+
+def _change_class(module: nn.Module, kind: type[nn.Module]) -> None:
+    """Offloading keeps the forward as a bound method, and leaves it on the module when it is removed."""
+    for name in "forward", "_old_forward":
+        if getattr(vars(module).get(name), "__func__", None) is type(module).forward:
+            vars(module)[name] = MethodType(kind.forward, module)
+    module.__class__ = kind
+
+
+def _reset(module: nn.Module) -> None:
+    """Forget the options of an earlier `fuse`."""
+    heads.forget(module)
+    if isinstance(module, FusedEncoder):
+        for setting in FusedEncoder.SETTINGS:
+            vars(module).pop(setting, None)
 
 
 def fuse(root: nn.Module, drop_padding: bool, cuda_graphs: bool) -> None:
-    models, encoders = [], []
-    for _, module, model in _walk(root):
+    models, encoders, experts_before = [], [], {}
+    for _, module, owners in _walk(root):
+        model = owners[-1]
+        _reset(module)
         if module is model and not _why_left_alone(model):
             models.append(model)
         if model not in models:
             continue
         if type(vars(module).get("config")) is type(model.config):
-            _switch(module, _ATTENTION)
+            _switch(module, ATTENTION, EAGER_NAME if getattr(module.config, ATTENTION) in (None, "eager") else NAME)
         if _is_experts(module) and not why_experts_are_stock(module):
-            _switch(module, _EXPERTS)
-        module.__class__ = fused_class(type(module)) or type(module)
+            before = experts_before.setdefault(id(module.config), getattr(module.config, EXPERTS))
+            if before in _KNOWN_EXPERTS:
+                setattr(module.config, EXPERTS, before)  # The layers share a config, and each has to remember it.
+                _switch(module, EXPERTS, NAME)
+        if fused := fused_class(type(module)):
+            _change_class(module, fused)
         if isinstance(module, FusedEncoder):
-            module.drop_padding = drop_padding
-            encoders.append(module)
+            encoders.append((module, owners))
+    if drop_padding:
+        for encoder, owners in encoders:
+            encoder.drop_padding = True
+            heads.watch(encoder, owners)
+        _refresh(root)
     if models and drop_padding and not encoders:
         kind = type(models[0]).__name__
         warnings.warn(
@@ -74,36 +114,52 @@ def fuse(root: nn.Module, drop_padding: bool, cuda_graphs: bool) -> None:
         warnings.warn(f"{type(models[0]).__name__} is fused, but cuda_graphs is for torch.nn encoders", stacklevel=3)
 
 
+def _refresh(root: nn.Module) -> None:
+    for module in root.modules():
+        heads.refresh(module)
+
+
 def unfuse(root: nn.Module) -> None:
-    for _, module, model in _walk(root):
-        for setting, before in vars(module).pop(_BEFORE, {}).items():
+    for _, module, owners in _walk(root):
+        model = owners[-1]
+        _reset(module)
+        for setting, before in vars(module).pop(BEFORE, {}).items():
             setattr(module.config, setting, before)
-        if getattr(vars(module).get("config"), _ATTENTION, None) == NAME:  # chosen at load time
-            setattr(module.config, _ATTENTION, model.get_correct_attn_implementation(None))
+        attention = getattr(vars(module).get("config"), ATTENTION, None)
+        if attention in NAMES:  # chosen at load time, or by fusing another model that shares the config
+            before = "eager" if attention == EAGER_NAME else model.get_correct_attn_implementation(None)
+            setattr(module.config, ATTENTION, before)
         if _is_experts(module) and module.config._experts_implementation == NAME:
-            setattr(module.config, _EXPERTS, model.get_correct_experts_implementation(None))
+            setattr(module.config, EXPERTS, model.get_correct_experts_implementation(None))
         if "stock" in vars(type(module)) and isinstance(module, Fused):
-            module.__class__ = module.stock
-        if isinstance(module, Fused) or fused_class(type(module)):
-            vars(module).pop("drop_padding", None)
+            _change_class(module, module.stock)
+
+
+def _attention_state(model: Any) -> tuple[bool, str]:
+    config = model.config
+    if config._attn_implementation not in NAMES:
+        return False, _why_left_alone(model) or f'its attention is set to "{config._attn_implementation}"'
+    if reason := why_attention_is_stock(config):
+        return True, f"{reason}, and is called"
+    reason = why_mask_is_stock(config)
+    return True, reason and f"{reason}, which is therefore dense, and no padding is dropped"
 
 
 def explain(root: nn.Module) -> Iterator[tuple[str, str, bool, str]]:
     """The fields of a `Note` for each model's attention, and for each module with a forward of ours."""
     configs, covered = set(), set[nn.Module]()
-    for name, module, model in _walk(root):
+    _refresh(root)
+    for name, module, owners in _walk(root):
         kind = type(module).__name__
-        if module is model and id(model.config) not in configs:
-            configs.add(id(model.config))
-            attention = model.config._attn_implementation
-            reason = "" if attention == NAME else _why_left_alone(model) or f'its attention is set to "{attention}"'
-            yield name, f"attention of {kind}", not reason, reason
+        if module is owners[-1] and id(module.config) not in configs:
+            configs.add(id(module.config))
+            yield name, f"attention of {kind}", *_attention_state(module)
         elif _is_experts(module):
             setting = module.config._experts_implementation
             reason = why_experts_are_stock(module) or ("" if setting == NAME else f'its experts are set to "{setting}"')
             yield name, kind, not reason, reason
         elif isinstance(module, Fused) and module not in covered:
-            reason = "it has its own forward" if "forward" in vars(module) else module.why_stock()
+            reason = module.why_stock()
             yield name, kind, True, reason
             if isinstance(module, FusedLayer) and not reason:
                 covered.update(module.modules())

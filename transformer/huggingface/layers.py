@@ -5,16 +5,28 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fusedformer.huggingface import NAME
-from fusedformer.huggingface.attention import read_mask
+from fusedformer.huggingface import NAME, NAMES
+from fusedformer.huggingface.attention import hides_finitely, is_causal_by_default, read_mask
 from fusedformer.huggingface.children import Reader
 from fusedformer.huggingface.layouts import Attend, Layer, Mlp, RmsNorm
+from fusedformer.huggingface.masks import PlannedMask
+from fusedformer.huggingface.stock import why_attention_is_stock
 from fusedformer.kernels.arguments import autocast, autocast_dtype
 from fusedformer.kernels.attention.api import attention, self_attention
 from fusedformer.kernels.feedforward.api import linear
 from fusedformer.kernels.tape.api import taped
 from fusedformer.plain import why_not_plain
-from fusedformer.sublayers import NORMS, Dense, Norm, Stream, Sublayer, Update, apply_sublayers, one_draw_for, weight_of
+from fusedformer.sublayers import (
+    Dense,
+    Norm,
+    Stream,
+    Sublayer,
+    Update,
+    apply_sublayers,
+    one_draw_for,
+    weight_of,
+    why_norm_is_called,
+)
 
 
 class Source(NamedTuple):
@@ -85,15 +97,17 @@ def has_cache(keywords: dict[str, Any]) -> bool:
 
 
 def read_layer(
-    layer: nn.Module, layout: Layer, has_memory: bool, keywords: dict[str, Any]
+    layer: nn.Module, layout: Layer, x: Tensor | None, sources: list[Source], keywords: dict[str, Any]
 ) -> tuple[list[Sublayer], str]:
-    """The layer's sublayers, or the reason why its own forward has to run."""
+    """The layer's sublayers, or the reason why its own forward has to run. `x` is None outside a call."""
     reader, sublayers = Reader(layer), []
+    reader.check_root()
+    crosses = sources[1].memory is not None and (not layout.crosses_if or getattr(layer, layout.crosses_if))
     for branch, dropout, norm in layout.steps:
         if isinstance(branch, Mlp):
             weights = reader.mlp(branch)
-        elif has_memory or not branch.memory:
-            weights = _read_heads(reader, layer, branch, keywords)
+        elif crosses or not branch.memory:
+            weights = _read_attention(reader, branch, x, sources[bool(branch.memory)], keywords)
         else:
             continue
         sublayers.append(Sublayer(weights, reader.rate(dropout), _read_norm(reader, norm)))
@@ -102,45 +116,67 @@ def read_layer(
     return sublayers, reader.obstacle
 
 
-def _read_heads(reader: Reader, layer: nn.Module, layout: Attend, keywords: dict[str, Any]) -> Any:
-    module = reader.child(layout.module)
+def _read_attention(
+    reader: Reader, layout: Attend, x: Tensor | None, source: Source, keywords: dict[str, Any]
+) -> Heads | Call | None:
+    module, cross = reader.holder(layout.module), bool(layout.memory)
     config = getattr(module, "config", None)
-    if config is None or config._attn_implementation != NAME:
+    if config is None or config._attn_implementation not in NAMES:
         reader.refuse(layout.module, f'does not use attn_implementation="{NAME}"')
         return None
+    if layout.flag and bool(reader.child(layout.flag)) != cross:
+        reader.refuse(layout.flag, "is changed")
+    if cross and vars(module).get("has_relative_attention_bias"):
+        reader.refuse(layout.module, "has a relative bias")
     out = None if layout.out.startswith(f"{layout.module}.") else reader.dense(layout.out)
-    if not has_cache(keywords):
-        inside = Reader(layer)  # an adapter in here costs the rest of the layer nothing
-        q, k, v, own_out = [inside.dense(path) for path in (*layout.qkv, layout.out)]
-        dropout_p = inside.rate(layout.inner)
-        if not inside.obstacle:
-            heads = getattr(module, layout.heads)
-            return Heads(bool(layout.memory), q, k, v, own_out, heads, module.scaling, module.is_causal, dropout_p)
-    return Call(bool(layout.memory), layout, module, out, keywords)
+    if reader.obstacle:
+        return None
+    heads = None
+    if x is not None and not has_cache(keywords) and not why_attention_is_stock(config):
+        heads = _read_heads(reader.inside(), layout, x, source, keywords)
+    return Call(cross, layout, module, out, keywords) if heads is None else heads
+
+
+def _read_heads(reader: Reader, layout: Attend, x: Tensor, source: Source, keywords: dict[str, Any]) -> Heads | None:
+    """None for anything unusual, which the module and the attention callback then handle."""
+    module, (memory, mask, _) = reader.holder(layout.module), source
+    q, k, v, out = [reader.dense(path) for path in (*layout.qkv, layout.out)]
+    dropout_p, scale = reader.attention_rate(layout.inner), module.scaling
+    if reader.obstacle or not isinstance(scale, (int, float)) or hides_finitely(mask, module.config):
+        return None
+    width, keys = q.weight.shape[0], x if memory is None else memory
+    if k.weight.shape[0] != width or v.weight.shape[0] != width or keys.dim() != 3 or keys.shape[0] != x.shape[0]:
+        return None
+    causal = is_causal_by_default(module, keywords.get("is_causal"))
+    if type(mask) is PlannedMask:
+        if mask.empty_rows is not None or not mask.fits(x.shape[0], x.shape[1], keys.shape[1], causal):
+            return None
+    return Heads(bool(layout.memory), q, k, v, out, width // getattr(module, layout.head_dim), scale, causal, dropout_p)
 
 
 def _read_norm(reader: Reader, path: str) -> Any:
     module = reader.child(path)
-    layout = getattr(type(module), "layout", None)
-    reader.refuse(path, why_not_plain(module, (type(module),) if isinstance(layout, RmsNorm) else NORMS))
-    if reader.obstacle:
-        return None
-    if layout is None:
-        return Norm.of(module)
-    return Norm(weight_of(module, "weight"), None, getattr(module, layout.eps), "rms")
+    layout: Any = vars(type(module)).get("layout")
+    is_fused = isinstance(layout, RmsNorm) and not layout.offset
+    if not is_fused:
+        reader.refuse(path, why_norm_is_called(module, reader.unpatched))
+        return None if reader.obstacle else Norm.of(module)
+    reader.refuse(path, why_not_plain(module, (type(module),), reader.unpatched))
+    weight, eps = weight_of(module, "weight"), getattr(module, layout.eps)
+    if weight is None or weight.dim() != 1 or weight.shape[0] == 1 or isinstance(eps, Tensor):
+        reader.refuse(path, "lacks a fixed eps or a weight for each feature")
+    return Norm(weight, None, eps, "rms")
 
 
 def run_layer(
-    sublayers: list[Sublayer], layout: Layer, x: Tensor, own: Source, cross: Source, keywords: dict[str, Any]
+    sublayers: list[Sublayer], layout: Layer, x: Tensor, own: Source, cross: Source
 ) -> tuple[Tensor, Tensor | None]:
     """The layer's result, and the bias that its self-attention used."""
     sources, calls = [own, cross], False
     for branch, _, _ in sublayers:
         if isinstance(branch, Heads):
             memory, mask, bias = sources[int(branch.cross)]
-            sources[int(branch.cross)] = Source(
-                memory, *read_mask(mask, keywords.get("is_causal", branch.causal), bias)
-            )
+            sources[int(branch.cross)] = Source(memory, *read_mask(mask, branch.causal, bias))
         calls = calls or isinstance(branch, Call)
     # Without calls there are tensors and plain values only, so a tape can replay the whole layer.
     sources = sources[: len(sublayers) - 1]

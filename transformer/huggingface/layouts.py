@@ -27,10 +27,11 @@ class Attend(NamedTuple):
     module: str  # called as it is with a cache, or when its projections cannot be read
     qkv: tuple[str, ...]
     out: str  # inside `module`, or applied after it
-    heads: str  # an attribute of `module`
-    inner: str
+    head_dim: str  # an attribute of `module`, which counts its heads from that and the projections' width
+    inner: str  # a rate, or a dropout module whose rate alone is used
     memory: str = ""  # the module's keyword for what cross-attention reads
     mask: str = "attention_mask"
+    flag: str = ""  # an attribute of the layer that is true just when this is cross-attention
 
 
 class Step(NamedTuple):
@@ -45,6 +46,7 @@ class Layer(NamedTuple):
     steps: tuple[Step, ...]
     norm_first: bool = False
     clamps: bool = False  # keeps a float16 result finite
+    crosses_if: str = ""  # an attribute without which the layer skips its cross-attention
 
 
 class RelativeLayer(Layer):
@@ -58,15 +60,16 @@ class Encoder(NamedTuple):
 Layout = Mlp | RmsNorm | RelativeBias | Layer | Encoder
 
 
-def _self(module: str, projections: str, heads: str, inner: str, out: str = "") -> Attend:
+def _self(module: str, projections: str, head_dim: str, inner: str, out: str = "") -> Attend:
     q, k, v, *own_out = (f"{module}.{name}" for name in projections.split())
-    return Attend(module, (q, k, v), out or own_out[0], heads, f"{module}.{inner}")
+    return Attend(module, (q, k, v), out or own_out[0], head_dim, f"{module}.{inner}")
 
 
 def _cross(own: Attend, old: str, new: str, memory: str = "key_value_states") -> Attend:
     """The same attention with `new` for `old` in its paths, reading the encoder's result."""
-    module, out, inner, *qkv = (path.replace(old, new, 1) for path in (own.module, own.out, own.inner, *own.qkv))
-    return own._replace(module=module, qkv=tuple(qkv), out=out, inner=inner, memory=memory)
+    paths = (own.module, own.out, own.inner, own.flag, *own.qkv)
+    module, out, inner, flag, *qkv = (path.replace(old, new, 1) for path in paths)
+    return own._replace(module=module, qkv=tuple(qkv), out=out, inner=inner, flag=flag, memory=memory)
 
 
 def _under(prefix: str, mlp: Mlp) -> Mlp:
@@ -74,7 +77,8 @@ def _under(prefix: str, mlp: Mlp) -> Mlp:
 
 
 def _bert(name: str) -> dict[str, Layout]:
-    own = _self("attention.self", "query key value", "num_attention_heads", "dropout", "attention.output.dense")
+    own = _self("attention.self", "query key value", "attention_head_size", "dropout", "attention.output.dense")
+    own = own._replace(flag="attention.is_cross_attention")
     cross = _cross(own, "attention", "crossattention", "encoder_hidden_states")
     mlp = Mlp("intermediate.dense", "intermediate.intermediate_act_fn", "output.dense")
     steps = (
@@ -82,11 +86,11 @@ def _bert(name: str) -> dict[str, Layout]:
         Step(cross, "crossattention.output.dropout", "crossattention.output.LayerNorm"),
         Step(mlp, "output.dropout", "output.LayerNorm"),
     )
-    return {f"{name}Layer": Layer(steps), f"{name}Encoder": Encoder()}
+    return {f"{name}Layer": Layer(steps, crosses_if="is_decoder"), f"{name}Encoder": Encoder()}
 
 
 def _bart(name: str, norm_first: bool) -> dict[str, Layout]:
-    own = _self("self_attn", "q_proj k_proj v_proj out_proj", "num_heads", "dropout")
+    own = _self("self_attn", "q_proj k_proj v_proj out_proj", "head_dim", "dropout")
     first = Step(own, "dropout", "self_attn_layer_norm")
     cross = Step(_cross(own, "self_attn", "encoder_attn"), "dropout", "encoder_attn_layer_norm")
     last = Step(Mlp("fc1", "activation_fn", "fc2", inner="activation_dropout"), "dropout", "final_layer_norm")
@@ -102,12 +106,12 @@ def _llama(name: str, norm: RmsNorm | None = None) -> dict[str, Layout]:
 
 _DISTILBERT_MLP = Mlp("lin1", "activation", "lin2", after="dropout")
 _DISTILBERT_STEPS = (
-    Step(_self("attention", "q_lin k_lin v_lin out_lin", "n_heads", "dropout"), "", "sa_layer_norm"),
+    Step(_self("attention", "q_lin k_lin v_lin out_lin", "attention_head_size", "dropout"), "", "sa_layer_norm"),
     Step(_under("ffn", _DISTILBERT_MLP), "ffn.dropout", "output_layer_norm"),
 )
 
 _VIT_MLP = Mlp("fc1", "activation_fn", "fc2")
-_VIT_ATTENTION = _self("attention", "q_proj k_proj v_proj o_proj", "num_attention_heads", "attention_dropout")
+_VIT_ATTENTION = _self("attention", "q_proj k_proj v_proj o_proj", "head_dim", "attention_dropout")
 _VIT_STEPS = (
     Step(_VIT_ATTENTION, "dropout", "layernorm_before"),
     Step(_under("mlp", _VIT_MLP), "dropout", "layernorm_after"),
@@ -118,7 +122,7 @@ _T5_GATED_MLP = Mlp("wi_1", "act", "wo", "wi_0", inner="dropout")
 
 
 def _t5_block(is_decoder: bool, mlp: Mlp) -> Layer:
-    own = _self("layer.0.SelfAttention", "q k v o", "n_heads", "dropout")._replace(mask="mask")
+    own = _self("layer.0.SelfAttention", "q k v o", "key_value_proj_dim", "dropout")._replace(mask="mask")
     cross = [_cross(own, "0.SelfAttention", "1.EncDecAttention")] if is_decoder else []
     branches: list[Attend | Mlp] = [own, *cross, _under(f"layer.{1 + is_decoder}.DenseReluDense", mlp)]
     steps = (Step(branch, f"layer.{i}.dropout", f"layer.{i}.layer_norm") for i, branch in enumerate(branches))

@@ -7,20 +7,24 @@ import functools
 import importlib
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fusedformer.huggingface import layouts
 from fusedformer.huggingface.attention import launches_dominate
-from fusedformer.huggingface.children import Reader, is_recorder, suits
+from fusedformer.huggingface.children import Reader, suits
+from fusedformer.huggingface.heads import Reads, why_tokens_may_mix
 from fusedformer.huggingface.layers import Heads, Source, has_cache, read_layer, run_layer
 from fusedformer.huggingface.masks import PlannedMask, recorded_outputs, wants_weights
+from fusedformer.huggingface.stock import is_leaving_pytorch
 from fusedformer.kernels.attention.mask import Mask
 from fusedformer.kernels.backend import is_plain
 from fusedformer.kernels.norm.api import add_norm
 from fusedformer.packing import Packing, rounding_for
-from fusedformer.plain import has_global_hooks, hooks_of
+from fusedformer.patches import why_patched
+from fusedformer.plain import has_global_hooks
 from fusedformer.sublayers import Sublayer, transform, weight_of
 
 
@@ -39,6 +43,16 @@ class Fused(nn.Module):
         """Why the stock forward runs at present, or ""."""
         return ""
 
+    def forward(self, *args: Any, **keywords: Any) -> Any:
+        if not isinstance(self, Fused):  # A wrapper, such as offloading's, has kept this method past `unfuse`.
+            return type(self).forward(self, *args, **keywords)
+        result = None if is_leaving_pytorch() else self._fused(*args, **keywords)
+        return self.stock.forward(self, *args, **keywords) if result is None else result
+
+    def _fused(self, *args: Any, **keywords: Any) -> Any:
+        """The result, or None to run the stock forward."""
+        return None
+
 
 class FusedMlp(Fused):
     def why_stock(self) -> str:
@@ -46,25 +60,34 @@ class FusedMlp(Fused):
 
     def _read(self) -> tuple[Any, float, str]:
         reader = Reader(self)
+        reader.check_root()
         return reader.mlp(self.layout), reader.rate(self.layout.after), reader.obstacle
 
-    def forward(self, *args: Any, **keywords: Any) -> Tensor:
-        if len(args) == 1 and not keywords and not few_tokens(x := args[0]) and not has_global_hooks():
-            weights, dropout_p, obstacle = self._read()
-            if not obstacle and suits(x, weights.up.weight):
-                out = transform(x, weights)
-                return F.dropout(out, dropout_p) if dropout_p else out
-        return super().forward(*args, **keywords)
+    def _fused(self, *args: Any, **keywords: Any) -> Tensor | None:
+        if len(args) != 1 or keywords or few_tokens(x := args[0]) or has_global_hooks():
+            return None
+        weights, dropout_p, obstacle = self._read()
+        if obstacle or not suits(x, weights.up.weight):
+            return None
+        out = transform(x, weights)
+        return F.dropout(out, dropout_p) if dropout_p else out
 
 
 class FusedRmsNorm(Fused):
-    def forward(self, hidden_states: Tensor) -> Tensor:
-        x, weight, (eps_name, offset) = hidden_states, weight_of(self, "weight"), self.layout
+    def why_stock(self) -> str:
+        reason = why_patched(self)
+        return reason and f"it {reason}"
+
+    def _fused(self, *args: Any, **keywords: Any) -> Tensor | None:
+        if len(args) != 1 or keywords or why_patched(self):
+            return None
+        x, weight, eps = args[0], weight_of(self, "weight"), getattr(self, self.layout.eps)
+        if not isinstance(weight, Tensor) or weight.shape != x.shape[-1:] or isinstance(eps, Tensor):
+            return None
         if x.dtype != weight.dtype or not is_plain(weight) or not is_plain(x):  # families round differently then
-            return super().forward(x)
-        eps = getattr(self, eps_name)
-        if offset:
-            weight = weight.float() + offset
+            return None
+        if self.layout.offset:
+            weight = weight.float() + self.layout.offset
         elif few_tokens(x):
             return F.rms_norm(x, weight.shape, weight, eps).to(x.dtype)
         return add_norm(x, None, weight, eps=eps, norm="rms", out_dtype=x.dtype)
@@ -73,31 +96,39 @@ class FusedRmsNorm(Fused):
 class FusedRelativeBias(Fused):
     def compute_bias(self, *args: Any, **keywords: Any) -> Tensor:
         """It comes with its heads innermost, which the kernels would undo in every layer."""
-        return super().compute_bias(*args, **keywords).contiguous()  # type: ignore[misc]
+        stock = self.stock if isinstance(self, Fused) else type(self)
+        return stock.compute_bias(self, *args, **keywords).contiguous()
 
 
 class FusedLayer(Fused):
     def why_stock(self) -> str:
-        return read_layer(self, self._layout(), vars(self).get("add_cross_attention", True), {})[1]
+        memory = torch.empty(0) if vars(self).get("add_cross_attention", True) else None
+        return self._read(None, Source(None, None), Source(memory, None), {})[1]
 
     def _layout(self) -> layouts.Layer:
         return self.layout
 
-    def _read(self, x: Tensor, own: Source, cross: Source, keywords: dict[str, Any]) -> list[Sublayer] | None:
+    def _read(
+        self, x: Tensor | None, own: Source, cross: Source, keywords: dict[str, Any]
+    ) -> tuple[list[Sublayer], str]:
+        return read_layer(self, self._layout(), x, [own, cross], keywords)
+
+    def _sublayers(self, x: Tensor, own: Source, cross: Source, keywords: dict[str, Any]) -> list[Sublayer] | None:
         if x.dim() != 3 or wants_weights(own.mask, keywords) or has_global_hooks():
             return None
-        sublayers, obstacle = read_layer(self, self._layout(), cross.memory is not None, keywords)
+        sublayers, obstacle = self._read(x, own, cross, keywords)
+        if obstacle:
+            return None
         last: Any = sublayers[-1].branch
-        return sublayers if not obstacle and suits(x, last.up.weight) else None
+        return sublayers if suits(x, last.up.weight) else None
 
-    def forward(self, hidden_states: Tensor, attention_mask: Any = None, *args: Any, **keywords: Any) -> Tensor:
-        rest = dict(keywords)
+    def _fused(self, hidden_states: Tensor, attention_mask: Any = None, *args: Any, **rest: Any) -> Any:
         memory = args[0] if args else rest.pop("encoder_hidden_states", None)
         own, cross = Source(None, attention_mask), Source(memory, rest.pop("encoder_attention_mask", None))
         usual = len(args) <= 1 and not few_tokens(hidden_states)
-        if not usual or (sublayers := self._read(hidden_states, own, cross, rest)) is None:
-            return super().forward(hidden_states, attention_mask, *args, **keywords)
-        return run_layer(sublayers, self.layout, hidden_states, own, cross, rest)[0]
+        if not usual or (sublayers := self._sublayers(hidden_states, own, cross, rest)) is None:
+            return None
+        return run_layer(sublayers, self.layout, hidden_states, own, cross)[0]
 
 
 class FusedRelativeLayer(FusedLayer):
@@ -106,66 +137,91 @@ class FusedRelativeLayer(FusedLayer):
         gated = "wi_0" in getattr(getattr(last, "DenseReluDense", None), "_modules", ())
         return layouts.T5_BLOCKS[bool(self.is_decoder), gated]
 
-    def forward(self, *args: Any, **keywords: Any) -> Any:
+    def _read(
+        self, x: Tensor | None, own: Source, cross: Source, keywords: dict[str, Any]
+    ) -> tuple[list[Sublayer], str]:
+        if len(self._modules["layer"]._modules) != 2 + bool(self.is_decoder):  # type: ignore[union-attr]
+            return [], "its sublayers are not the usual ones"
+        return super()._read(x, own, cross, keywords)
+
+    def _fused(self, *args: Any, **keywords: Any) -> Any:
         # The stock forward clamps float16 after every sublayer. It launches more than ours even on few tokens.
-        if len(args) == 6 and args[0].dtype != torch.float16 and args[0].shape[-2] > 1:
-            x, mask, bias, memory, memory_mask, memory_bias = args
-            own, cross = Source(None, mask, bias), Source(memory, memory_mask, memory_bias)
-            if (sublayers := self._read(x, own, cross, keywords)) is not None:
-                attention = self._modules["layer"][0].SelfAttention  # type: ignore[index]
-                if bias is None and attention.has_relative_attention_bias and isinstance(sublayers[0].branch, Heads):
-                    own = own._replace(bias=attention.compute_bias(x.shape[1], x.shape[1], device=x.device))
-                return *run_layer(sublayers, self._layout(), x, own, cross, keywords), memory_bias
-        return super().forward(*args, **keywords)
+        if len(args) != 6 or args[0].dtype == torch.float16 or args[0].shape[-2] == 1:
+            return None
+        x, mask, bias, memory, memory_mask, memory_bias = args
+        own, cross = Source(None, mask, bias), Source(memory, memory_mask, memory_bias)
+        if (sublayers := self._sublayers(x, own, cross, keywords)) is None:
+            return None
+        attention = self._modules["layer"][0].SelfAttention  # type: ignore[index]
+        if bias is None and attention.has_relative_attention_bias and isinstance(sublayers[0].branch, Heads):
+            own = own._replace(bias=attention.compute_bias(x.shape[1], x.shape[1], device=x.device))
+        return *run_layer(sublayers, self._layout(), x, own, cross), memory_bias
 
 
 class FusedEncoder(Fused):
-    """With `drop_padding`, the layers see the real tokens as one batch row."""
+    """With `drop_padding`, the layers see the real tokens, and the padded ones that are read, as one batch row."""
 
     drop_padding = False
+    # `heads.py` sets these. A reason says why every position has to be computed.
+    reads: Reads = "base"
+    why_read = why_base_reads = why_head_reads = ""
+    SETTINGS = ("drop_padding", "reads", "why_read", "why_base_reads", "why_head_reads")
 
     def why_stock(self) -> str:
-        reason = self._why_padded() if self.drop_padding else ""
-        return reason and f"{reason}, so padding is computed and then zeroed"
+        reason = self.drop_padding and (self._why_all_is_read() or self._why_padded())
+        return f"{reason}, so padding is computed" if reason else ""
+
+    def _why_all_is_read(self) -> str:
+        return self.why_read or self.why_head_reads or self.why_base_reads
 
     def _why_padded(self) -> str:
         for layer in self._modules["layer"]._modules.values():  # type: ignore[union-attr]
             if not isinstance(layer, FusedLayer):
                 return f"a layer is a {type(layer).__name__} of its own"
-        if _watches_shapes(self._modules["layer"]) or has_global_hooks():
-            return "a hook or a chunked feed-forward expects [batch, length, width]"
-        return ""
+        if has_global_hooks():
+            return "a global hook may read any position"
+        return why_tokens_may_mix(self, self.stock.__module__)
 
-    def forward(self, hidden_states: Tensor, attention_mask: Any = None, *args: Any, **keywords: Any) -> Any:
-        real = attention_mask.real if self.drop_padding and type(attention_mask) is PlannedMask else None
-        if real is None or real.shape != hidden_states.shape[:2]:
-            return super().forward(hidden_states, attention_mask, *args, **keywords)
+    def _fused(self, hidden_states: Tensor, attention_mask: Any = None, *args: Any, **keywords: Any) -> Any:
+        mask = attention_mask
+        real = mask.real if self.drop_padding and type(mask) is PlannedMask else None
+        if real is None or real.shape != hidden_states.shape[:2] or self._why_all_is_read():
+            return None
         alone = not args and not has_cache(keywords) and keywords.get("encoder_hidden_states") is None
-        padding = attention_mask.padding if alone and not torch.compiler.is_compiling() else None
-        if padding is None or padding.all() or recorded_outputs() or self._why_padded():
-            result = super().forward(hidden_states, attention_mask, *args, **keywords)
-            result.last_hidden_state = torch.where(real[..., None], result.last_hidden_state, 0)
-            return result
-        packing = Packing.of(padding, hidden_states.device, round_up=rounding_for(hidden_states))
-        count = packing.index.shape[0]
-        mask = Mask(causal=attention_mask.plan.intervals.right == 0, cu_seqlens=packing.cu_seqlens)
-        planned = PlannedMask(mask.plan(count, count), 1)
-        result = super().forward(packing.pack(hidden_states)[None], planned, **keywords)
-        tokens = result.last_hidden_state[0]  # on another device, if the layers are spread over several
-        result.last_hidden_state = packing.unpack(tokens.to(hidden_states.device))
+        if alone and not torch.compiler.is_compiling() and not recorded_outputs():
+            skipped = self._skipped(mask)
+            if skipped is not None and not self._why_padded():
+                return self._packed(hidden_states, mask, skipped, keywords)
+        if self.reads != "base":
+            return None
+        result = self.stock.forward(self, hidden_states, mask, *args, **keywords)
+        kept = real | (torch.arange(real.shape[1], device=real.device) == 0)
+        result.last_hidden_state = torch.where(kept[..., None], result.last_hidden_state, 0)
         return result
 
+    def _skipped(self, mask: PlannedMask) -> np.ndarray | None:
+        """The padding that nothing reads, or None if packing cannot leave it out."""
+        if mask.padding is None or (self.reads == "marked" and mask.read is None):
+            return None
+        if mask.read is not None:
+            skipped = mask.padding & ~mask.read
+        else:
+            skipped = mask.padding.copy()
+            skipped[:, 0] = False
+        # A query that sees no key may take the mean of all the values, and so need every position of its sample.
+        needs_all = mask.empty_rows is not None and (skipped != mask.padding).any()
+        return None if needs_all or skipped.all() or not skipped.any() else skipped
 
-def _watches_shapes(module: Any) -> bool:
-    if not all(is_recorder(hook) or _is_sharding(hook) for hook in hooks_of(module)):
-        return True
-    if module.__dict__.get("chunk_size_feed_forward"):
-        return True
-    return any(child is not None and _watches_shapes(child) for child in module._modules.values())
-
-
-def _is_sharding(hook: Any) -> bool:
-    return getattr(hook, "__module__", "").startswith("torch.distributed.fsdp.")
+    def _packed(self, x: Tensor, mask: PlannedMask, skipped: np.ndarray, keywords: dict[str, Any]) -> Any:
+        packing = Packing.of(skipped, x.device, round_up=rounding_for(x))
+        count, keep = packing.index.shape[0], None
+        if mask.real is not None and (skipped != mask.padding).any():  # A padded token is a query, but never a key.
+            keep = packing.pack(mask.real)
+        packed = Mask(causal=mask.plan.intervals.right == 0, cu_seqlens=packing.cu_seqlens, keep=keep)
+        result = self.stock.forward(self, packing.pack(x)[None], PlannedMask(packed.plan(count, count), 1), **keywords)
+        tokens = result.last_hidden_state[0]  # on another device, if the layers are spread over several
+        result.last_hidden_state = packing.unpack(tokens.to(x.device))
+        return result
 
 
 _FORWARDS: dict[type, type[Fused]] = {

@@ -8,7 +8,7 @@ from transformers.integrations.moe import ExpertsInterface
 from transformers.masking_utils import AttentionMaskInterface
 from transformers.modeling_utils import AttentionInterface, PreTrainedModel
 
-from fusedformer.huggingface import NAME
+from fusedformer.huggingface import NAME, NAMES
 from fusedformer.huggingface.attention import attend
 from fusedformer.huggingface.experts import mix_experts
 from fusedformer.huggingface.layouts import FAMILIES
@@ -29,7 +29,7 @@ def why_left_alone(model: Any) -> str:
 @functools.wraps(_check_name)
 def _check_family(self: Any, requested_attention: str | None, is_init_check: bool = False) -> str:
     """Any model accepts a registered name, even one that would use our mask without our attention."""
-    if requested_attention == NAME and (reason := why_left_alone(self)):
+    if requested_attention in NAMES and (reason := why_left_alone(self)):
         warnings.warn(f'{type(self).__name__} is left alone by attn_implementation="{NAME}": {reason}', stacklevel=2)
         if is_init_check:
             self.config._attn_implementation = None  # its sub-configs too
@@ -37,7 +37,8 @@ def _check_family(self: Any, requested_attention: str | None, is_init_check: boo
     return _check_name(self, requested_attention, is_init_check)
 
 
-AttentionInterface.register(NAME, attend)
-AttentionMaskInterface.register(NAME, plan_mask)
+for _name in NAMES:
+    AttentionInterface.register(_name, attend)
+    AttentionMaskInterface.register(_name, plan_mask)
 ExpertsInterface.register(NAME, mix_experts)
 PreTrainedModel.get_correct_attn_implementation = _check_family

@@ -4,7 +4,6 @@ from contextlib import nullcontext
 
 import pytest
 import torch
-from transformers import GenerationMixin
 
 import fusedformer as ff
 from fusedformer import packing
@@ -15,6 +14,7 @@ from support.huggingface import (
     assert_same,
     build,
     fused_copy,
+    generate,
     inputs_for,
     real_logits,
     step,
@@ -75,13 +75,6 @@ def test_bert_as_a_decoder_with_cross_attention():
     assert_same(result, eager(**inputs).last_hidden_state)
 
 
-def generate(model, inputs, **options):
-    prompt = {name: x for name, x in inputs.items() if not name.startswith("decoder_")}
-    options |= {"do_sample": False, "output_logits": True, "return_dict_in_generate": True}
-    out = GenerationMixin.generate(model, **prompt, **options)  # Whisper's own wants a real vocabulary
-    return out.sequences, torch.stack(out.logits)
-
-
 @pytest.mark.parametrize("family", DECODERS + SEQ2SEQ)
 def test_greedy_text(family):
     eager, inputs = build(family), inputs_for(family, "left")
@@ -97,6 +90,22 @@ def test_static_caches_and_beams(family, options):
     with ff.backend("torch"):
         result = generate(fused_copy(eager), inputs, max_new_tokens=6, **options)
     assert_same(result, generate(eager, inputs, max_new_tokens=6, **options))
+
+
+@pytest.mark.parametrize("attention", ["eager", "sdpa"])
+@pytest.mark.parametrize(
+    ("family", "changes", "options"),
+    [
+        *((family, {}, {"prefill_chunk_size": 2}) for family in ("bart", "t5", "qwen2")),
+        *((family, {}, {"guidance_scale": 1.5}) for family in ("bart", "qwen2")),
+        ("mistral", {"sliding_window": 1}, {}),
+    ],
+)
+def test_generation_whose_masks_do_not_fit_the_keys(family, changes, options, attention):
+    """The stock mask is then absent, or broadcasts."""
+    stock, inputs = build(family, attention, **changes), text(side="left")
+    with ff.backend("torch"):
+        assert_same(*(generate(model, inputs, max_new_tokens=4, **options) for model in (fused_copy(stock), stock)))
 
 
 def test_a_static_cache_on_the_kernels():

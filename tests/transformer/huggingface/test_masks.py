@@ -1,14 +1,17 @@
 """What the mask hook makes, and dropping padding."""
 
+import inspect
+
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from transformers import DynamicCache, StaticCache
 
 import fusedformer as ff
 from fusedformer.kernels.launch import record_launches
-from support.huggingface import assert_same, build, fused_copy, inputs_for, real_logits, step, text
+from support.huggingface import answers, assert_same, build, fused_copy, inputs_for, real_logits, step, text
 from support.judge import DEVICE, on_kernels
 
 
@@ -59,6 +62,36 @@ def test_a_callers_own_mask_is_complete(family, additive):
     assert_same(result[0], eager(**inputs | {"attention_mask": bias})[0])
 
 
+@pytest.mark.parametrize("attention", ["eager", "sdpa"])
+@pytest.mark.parametrize(
+    ("family", "side"),
+    [("llama", "left"), ("mistral", "right"), ("modernbert", "right"), ("bart", "left"), ("t5", "left")],
+)
+def test_a_query_that_sees_no_key_gets_what_the_stock_attention_gives(family, side, attention):
+    """A loss reads such a position: it predicts the first real token from the padding before it."""
+    stock, inputs = build(family, attention), text(side=side, lengths=[9, 2, 0])
+    if family in ("bart", "t5"):
+        inputs |= {f"decoder_{name}": x for name, x in inputs.items()}
+    fused, labels = fused_copy(stock), inputs["input_ids"]
+    with ff.backend("torch"), sdpa_kernel(SDPBackend.MATH):  # The fused backends have wrong gradients for these rows.
+        with torch.no_grad():
+            assert_same(answers(fused, inputs), answers(stock, inputs))
+        assert_same(answers(fused, inputs, labels=labels), answers(stock, inputs, labels=labels))
+
+
+def test_queries_that_see_no_key_on_the_kernels():
+    eager, inputs = build("gemma2"), text(side="left")
+    with on_kernels("attend_rows"):
+        result = answers(fused_copy(eager), inputs, labels=inputs["input_ids"])
+    assert_same(result, answers(eager, inputs, labels=inputs["input_ids"]))
+
+
+def test_one_source_serves_a_batch_of_targets():
+    eager, inputs = build("bart", use_cache=False), text(lengths=[6]) | {"decoder_input_ids": text(4)["input_ids"]}
+    with ff.backend("torch"):
+        assert_same(answers(fused_copy(eager), inputs), answers(eager, inputs))
+
+
 def test_a_four_axis_mask_of_integers_is_refused():
     with pytest.raises(TypeError, match="attention_mask must be bool or additive"):
         ff.fuse(build("llama"))(text()["input_ids"], attention_mask=torch.ones(2, 1, 9, 9, dtype=torch.long))
@@ -79,9 +112,10 @@ def test_a_prompt_fed_in_pieces(static, side):
     eager, inputs = build("qwen2"), text(12, side, None if side else [12, 12])
     fused, real = fused_copy(eager), inputs["attention_mask"]
     cache = StaticCache(eager.config, max_cache_len=20) if static else DynamicCache(config=eager.config)
+    keyword = "cache" if "cache" in inspect.signature(eager.forward).parameters else "past_key_values"
     with torch.no_grad(), ff.backend("torch"):
         pieces = [
-            fused(inputs["input_ids"][:, a:b], real[:, :b] if side else None, past_key_values=cache).logits
+            fused(inputs["input_ids"][:, a:b], real[:, :b] if side else None, **{keyword: cache}).logits
             for a, b in [(0, 3), (3, 6), (6, 7), (7, 12)]
         ]
     assert_same(torch.cat(pieces, dim=1)[real.bool()], real_logits(eager, inputs))
@@ -110,7 +144,8 @@ def test_dropped_positions_are_zeros_however_they_are_computed(obstacle):
         if obstacle == "earlier hidden states":
             fused(**inputs, output_hidden_states=True)
         result = fused(**inputs, output_hidden_states=obstacle == "hidden states")
-    assert_same(result.last_hidden_state, eager(**inputs).last_hidden_state * inputs["attention_mask"][..., None])
+    kept = inputs["attention_mask"].index_fill(1, torch.tensor(0, device=DEVICE), 1)  # Poolers read position 0.
+    assert_same(result.last_hidden_state, eager(**inputs).last_hidden_state * kept[..., None])
     assert seen == [(2, 9, 32)] * (obstacle == "hook")
     assert any(note.reason for note in ff.explain(fused)) == (obstacle == "hook")
     assert [x.shape for x in result.hidden_states or ()] == [(2, 9, 32)] * 2 * (obstacle == "hidden states")

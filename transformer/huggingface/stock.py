@@ -1,0 +1,108 @@
+"""The attention and the masks that a fused model would have used, for the calls that need them.
+
+"eager" and "sdpa" agree except in two corners, where a fused model follows the one that it replaced:
+
+- A query that sees no key gets the mean of all values from "eager", which hides keys by a finite number, and zeros
+  from "sdpa". T5 folds the mask into its bias, and so gets the mean from both.
+- "sdpa" is given no mask where nothing is padded, and the module's `is_causal` then decides. "eager" never reads it.
+"""
+
+import functools
+import re
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from transformers.integrations import sdpa_attention
+from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
+
+from fusedformer.huggingface import EAGER_NAME
+from fusedformer.huggingface.layouts import modeling_module
+from fusedformer.patches import patched_function, patched_method
+
+ATTENTION, EXPERTS = "_attn_implementation_internal", "_experts_implementation_internal"  # attributes of a config
+BEFORE = "_implementations_before_fuse"  # an attribute of a module: their values before `fuse`
+_NEED_EAGER = ("gemma2", "gpt_oss")  # "sdpa" has no soft cap and no sinks
+_HOLDS_THE_MASK = re.compile(r".*(Attention|Layer|Block|Encoder|Decoder|Stack|Transformer|(?<!Trained)(?<!Head)Model)")
+_MAKE_MASKS = (
+    "create_causal_mask",
+    "create_bidirectional_mask",
+    "create_sliding_window_causal_mask",
+    "create_bidirectional_sliding_window_mask",
+)
+
+
+def is_leaving_pytorch() -> bool:
+    """Whether ONNX export or `torch.jit.trace` is recording. Neither can hold a kernel, so the stock code runs."""
+    return torch.jit.is_tracing() or (torch.compiler.is_exporting() and _is_in_onnx_export())
+
+
+@torch.compiler.assume_constant_result
+def _is_in_onnx_export() -> bool:
+    return torch.onnx.is_in_onnx_export()
+
+
+def stock_name(config: Any) -> str:
+    return "eager" if config._attn_implementation == EAGER_NAME or config.model_type in _NEED_EAGER else "sdpa"
+
+
+def averages_empty_rows(config: Any) -> bool:
+    """Whether a query that sees no key gets the mean of the values. A sink takes all the weight of such a row."""
+    return config.model_type == "t5" or (config._attn_implementation == EAGER_NAME and config.model_type != "gpt_oss")
+
+
+def stock_mask(config: Any, **request: Any) -> Tensor | None:
+    return ALL_MASK_ATTENTION_FUNCTIONS[stock_name(config)](config=config, **request)
+
+
+def stock_attention(config: Any) -> Callable[..., Any]:
+    if stock_name(config) == "sdpa":
+        return _registered_sdpa()
+    return sys.modules[modeling_module(config.model_type)].eager_attention_forward
+
+
+def _registered_sdpa() -> Callable[..., Any]:
+    """Importing `modeling_utils` registers our attention, which needs this file, so this file must not import it."""
+    return sys.modules["transformers.modeling_utils"].ALL_ATTENTION_FUNCTIONS["sdpa"]
+
+
+def why_attention_is_stock(config: Any) -> str:
+    """Why the function that our attention stands in for has to be called, or ""."""
+    return _why_attention_is_stock(config.model_type, stock_name(config))
+
+
+def why_mask_is_stock(config: Any) -> str:
+    """Why code that we do not know may read the mask, which then has to be the usual tensor. Or ""."""
+    return why_attention_is_stock(config) or _why_mask_is_stock(config.model_type)
+
+
+@torch.compiler.assume_constant_result
+def _why_attention_is_stock(family: str, name: str) -> str:
+    if name == "eager":
+        modeling = sys.modules[modeling_module(family)]
+        patched = patched_function(modeling, "eager_attention_forward", "repeat_kv")
+        patched = patched or patched_function(F, "softmax", "dropout")
+    elif _registered_sdpa() is not sdpa_attention.sdpa_attention_forward:
+        patched = 'the attention function "sdpa"'
+    else:
+        patched = patched_function(sdpa_attention, "sdpa_attention_forward", "repeat_kv")
+        patched = patched or patched_function(F, "scaled_dot_product_attention")
+    return patched and f"{patched} is patched"
+
+
+@torch.compiler.assume_constant_result
+def _why_mask_is_stock(family: str) -> str:
+    patched = patched_function(sys.modules[modeling_module(family)], *_MAKE_MASKS)
+    for kind in _classes_that_hold_the_mask(family):
+        patched = patched or patched_method(kind)
+    return patched and f"{patched} is patched and may read the mask"
+
+
+@functools.cache
+def _classes_that_hold_the_mask(family: str) -> list[type]:
+    name = modeling_module(family)
+    classes = [kind for kind in vars(sys.modules[name]).values() if isinstance(kind, type) and kind.__module__ == name]
+    return [kind for kind in classes if _HOLDS_THE_MASK.fullmatch(kind.__name__)]
