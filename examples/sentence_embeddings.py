@@ -1,13 +1,19 @@
 """Sentence embeddings from MiniLM's weights in a stock `nn.TransformerEncoder`, fused, beside the original model.
 
-python examples/sentence_embeddings.py                      # the kernels on a GPU, PyTorch's operators without
-TRITON_INTERPRET=1 python examples/sentence_embeddings.py   # the kernels on a CPU, slowly
+python examples/sentence_embeddings.py                  # the kernels: on a GPU, or slowly in Triton's interpreter
+python examples/sentence_embeddings.py --backend auto   # the default choice, which also runs without Triton
 """
 
+import os
 from typing import Any
 
 import torch
+
+if not torch.cuda.is_available():
+    os.environ.setdefault("TRITON_INTERPRET", "1")  # Triton reads this as it is imported, which the imports below do.
+
 import torch.nn.functional as F
+import typer
 from torch import Tensor, nn
 from transformers import AutoModel, AutoTokenizer
 
@@ -52,7 +58,7 @@ def pool(hidden: Tensor, real: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def main() -> float:
+def main(backend: str = "triton") -> float:
     """Print the sentences' similarities, and return the largest difference from the original model."""
     device = "cuda" if torch.cuda.is_available() else "cpu"
     bert = AutoModel.from_pretrained(MODEL).to(device)
@@ -60,7 +66,7 @@ def main() -> float:
     real = batch.attention_mask.bool()
 
     encoder = ff.fuse(stock_encoder(bert).to(device))
-    with ff.record_paths() as paths:
+    with ff.backend(backend), ff.record_paths() as paths:
         hidden = encoder(bert.embeddings(batch.input_ids), src_key_padding_mask=~real)
 
     embeddings, original = pool(hidden, real), bert(**batch).last_hidden_state
@@ -74,4 +80,4 @@ def main() -> float:
 
 
 if __name__ == "__main__":
-    main()
+    typer.run(main)
