@@ -120,6 +120,11 @@ class Results:
         return dict(workloads)
 
     def faults(self) -> list[Entry]:
-        """Our own cells that are wrong or raised."""
-        ours = [entry for entry in self.untimed if entry["provider"].startswith("fusedformer")]
-        return [entry for entry in ours if entry["status"] in ("wrong", "error")]
+        """Our own entries that are wrong or raised. Only a missing package excuses work that we do not support."""
+        return [
+            entry
+            for entry in self.untimed
+            if entry["provider"].startswith("fusedformer")
+            and entry["status"] in ("wrong", "error", "unsupported")
+            and not (entry["status"] == "unsupported" and entry["reason"].endswith("not installed"))
+        ]

@@ -19,7 +19,7 @@ OBJECT = Kind("an object", lambda value: isinstance(value, dict))
 # The bounds refuse NaN and infinity, and keep every ratio of two figures finite.
 AMOUNT = Kind("a finite number from 0 up", lambda value: type(value) in (int, float) and 0 <= value < 1e100)
 POSITIVE = Kind("a finite number above 0", lambda value: AMOUNT.accepts(value) and value > 1e-100)
-COUNT = Kind("a whole number above 0", lambda value: type(value) is int and POSITIVE.accepts(value))
+COUNT = Kind("a whole number above 0", lambda value: POSITIVE.accepts(value) and value % 1 == 0)
 STATUSES = ("unsupported", "out of memory", "wrong", "error", "out of time", "interpreted")
 STATUS = Kind(f"one of {', '.join(STATUSES)}", lambda value: value in STATUSES)
 

@@ -91,7 +91,7 @@ def measured_on(results: Results) -> str:
 
 def about(results: Results) -> str:
     text = measured_on(results)
-    if not results.device:
+    if not results.entries:
         return "Nothing was measured."
     if not results.kernel_timings:
         return f"{text} {NOT_KERNEL_TIMINGS}"

@@ -169,6 +169,14 @@ def test_a_wrong_kernel_fails_the_command(tmp_path, invented):
     assert "FAILED fusedformer on mask-fresh" in fusedformer("report", tmp_path / "results.json", status=1)
 
 
+@pytest.mark.parametrize(("reason", "status"), [("Triton is not installed", 0), ("no such overload", 1)])
+def test_an_unchecked_kernel_fails_the_command_unless_a_package_is_missing(tmp_path, invented, reason, status):
+    unchecked = invented.untimed[0] | {"provider": "fusedformer", "status": "unsupported", "reason": reason}
+    invented.replace("mask-fresh", "a", ["fusedformer"], [unchecked])
+    invented.write(tmp_path / "results.json")
+    assert "passed the check on 1 of 2 cases" in fusedformer("report", tmp_path / "results.json", status=status)
+
+
 def test_curves_give_exponents_crossovers_and_the_memory_limit(invented_scaling):
     ours, plain = (curve.summary() for curve in scaling.curves(invented_scaling))
     assert [ours["time_exponent"], plain["time_exponent"], plain["memory_exponent"]] == pytest.approx([1, 2, 2])
