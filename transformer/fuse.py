@@ -137,7 +137,7 @@ def _fuse_torch_modules(model: nn.Module, drop_padding: bool, cuda_graphs: bool)
             _switch_off(module, "activation_relu_or_gelu")
     if dropping:
         for module, reads in find_reads(model, dropping).items():
-            module.reads = reads
+            vars(module)["reads"] = reads
 
 
 def _switch_off(module: nn.Module, flag: str) -> None:

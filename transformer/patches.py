@@ -41,7 +41,7 @@ class _Verdict(NamedTuple):
     owners: SimpleNamespace
     values: Any
     attributes: Any  # a live view of the class's own, and how many there were
-    count: int
+    size: int
 
 
 _classes: dict[type, _Verdict] = {}
@@ -120,7 +120,7 @@ def _is_original_function(module_name: str, name: str) -> bool:
 def _verdict(kind: type) -> _Verdict:
     try:
         verdict = _classes[kind]
-        if verdict.read(verdict.owners) == verdict.values and len(verdict.attributes) == verdict.count:
+        if verdict.read(verdict.owners) == verdict.values and len(verdict.attributes) == verdict.size:
             return verdict
     except (KeyError, AttributeError):
         pass

@@ -4,12 +4,15 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.nn.modules import module as torch_module
 from torch.utils.module_tracker import ModuleTracker
 
 from fusedformer.patches import why_patched
 
-_PLAIN_WEIGHTS = (nn.Parameter, Tensor, type(None))  # `torch.func.functional_call` puts bare tensors in
+# `torch.func.functional_call` puts bare tensors in, and `torch.export` fake ones.
+_PLAIN_WEIGHTS = (nn.Parameter, Tensor, type(None), FakeTensor, FunctionalTensor)
 
 
 def hooks_of(module: Any) -> list[Callable[..., Any]]:

@@ -51,8 +51,8 @@ class Sampling:
         A row that holds NaN or +inf, or nothing but -inf, gives `NO_TOKEN`. Each of those shows in the row's maximum.
         """
         if draw is None:
-            largest, tokens = logits.max(-1)
-            return tokens.where(largest.abs() < math.inf, NO_TOKEN)
+            largest, likeliest = logits.max(-1)
+            return likeliest.where(largest.abs() < math.inf, NO_TOKEN)
         largest = logits.amax(-1, keepdim=True).float()
         (uniform, temperature, top_p), tokens = draw.unbind(), None
         if self.top_k is not None:

@@ -173,7 +173,7 @@ class Stack(NamedTuple):
         return self.run(x, plan, memory, memory_masks.plan(batch, self.heads, length, memory_length))
 
     def run_documents(
-        self, tokens: Tensor, cu_seqlens: Tensor, cu_keys: Tensor | None = None, causal: bool = False
+        self, tokens: Tensor, cu_seqlens: Tensor, cu_keys: Tensor | None = None, *, causal: bool = False
     ) -> Tensor:
         """Encode [tokens, width] that are packed already."""
         count = tokens.shape[0]

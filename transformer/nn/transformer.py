@@ -201,7 +201,9 @@ class Transformer(nn.Transformer, DropIn):
         kept, seen, reads = source.ragged, cross.ragged, reads_of(decoder)
         # The source's padding may be dropped only if the decoder is sure not to see it.
         unseen = kept and seen and not kept.leaks and seen.packs_as_memory() and seen.hides(kept)
-        if stacks and unseen and reads and kept.hides(seen) and not kept.is_full():  # the memory stays packed
+        if (
+            stacks and unseen and reads and kept and seen and kept.hides(seen) and not kept.is_full()
+        ):  # the memory stays packed
             if queries := with_read_queries(target, reads, alone=False):
                 keys = packing_for(src, kept, stacks[0].batch_first)
                 memory = stacks[0].run_documents(keys.pack(src), keys.cu_seqlens, causal=kept.causal)
