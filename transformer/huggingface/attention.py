@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from fusedformer.huggingface import NAME
+from fusedformer.huggingface.layouts import family_of
 from fusedformer.huggingface.masks import PlannedMask, wants_weights
 from fusedformer.huggingface.stock import is_leaving_pytorch, stock_attention, stock_name, why_attention_is_stock
 from fusedformer.kernels.arguments import autocast_dtype, needs_grad
@@ -38,7 +39,7 @@ def is_causal_by_default(module: Any, is_causal: bool | None) -> bool:
 
 def hides_finitely(mask: Any, config: Any) -> bool:
     """Whether this is a bool mask that T5 would fold into its bias, so that a query which sees no key gets the mean."""
-    return isinstance(mask, Tensor) and mask.dtype == torch.bool and config.model_type == "t5"
+    return isinstance(mask, Tensor) and mask.dtype == torch.bool and family_of(config) == "t5"
 
 
 def read_mask(mask: Any, causal: bool, bias: Tensor | None) -> tuple[Mask | MaskPlan | None, Tensor | None]:

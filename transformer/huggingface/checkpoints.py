@@ -2,7 +2,10 @@
 
 import dataclasses
 import os
+import re
+import sys
 from collections.abc import Callable, Iterator
+from copy import deepcopy
 from typing import Any
 
 import torch
@@ -10,7 +13,10 @@ from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM, GPT2LMHeadModel, LlamaForCausalLM
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
+from fusedformer.huggingface.children import is_recorder, stock_class
 from fusedformer.models import CausalLM, Config
+from fusedformer.patches import patched_function, why_patched
+from fusedformer.plain import hooks_of
 
 _ACTIVATIONS: dict[str, Any] = {
     "relu": "relu",
@@ -20,6 +26,12 @@ _ACTIVATIONS: dict[str, Any] = {
     "silu": "silu",
     "swish": "silu",
 }
+
+# Buffers that older checkpoints saved, and that follow from the config: GPT-2's causal mask and Llama's frequencies.
+_DERIVED = re.compile(r".*\.(attn\.bias|attn\.masked_bias|rotary_emb\.inv_freq)")
+
+_FUNCTIONS = ("apply_rotary_pos_emb", "rotate_half", "eager_attention_forward", "create_causal_mask")
+_NOT_SETTINGS = ("training", "gradient_checkpointing", "name_or_path", "vocab_size")  # none changes a result
 
 # Each of our modules and theirs that it is made of, joined along the output axis. {} is a layer's number.
 _GPT2 = {
@@ -53,6 +65,8 @@ def load(name_or_folder: str | os.PathLike[str], **options: Any) -> CausalLM:
     model, report = AutoModelForCausalLM.from_pretrained(name_or_folder, output_loading_info=True, **options)
     if absent := sorted(report["missing_keys"]) + sorted(key for key, *_ in report["mismatched_keys"]):
         raise ValueError(f"{name_or_folder} has no fitting weights for {absent}")
+    if unexpected := sorted(key for key in report["unexpected_keys"] if not _DERIVED.fullmatch(key)):
+        raise ValueError(f"{name_or_folder} has weights for which CausalLM has no place: {unexpected}")
     return convert(model, copy=False)
 
 
@@ -65,12 +79,48 @@ def convert(model: Any, copy: bool) -> CausalLM:
         tie_embeddings=model.lm_head.weight is model.get_input_embeddings().weight,
         stop_tokens=(stops,) if isinstance(stops, int) else tuple(stops or ()),
     )
+    weights = dict(_weights(model, config.num_layers, copy))
+    if reason := _why_config_is_not_all(model):
+        raise ValueError(f"CausalLM is built from the model's config, which does not say that {reason}")
     with torch.device("meta"):
         ours = CausalLM(config)
-    ours.load_state_dict(dict(_weights(model, config.num_layers, copy)), assign=True)
+    ours.load_state_dict(weights, assign=True)
     if config.tie_embeddings:
         ours.head.weight = ours.embedding.weight
     return ours.train(model.training)
+
+
+def _why_config_is_not_all(model: Any) -> str:
+    """How the model differs, apart from its weights, from a new one with the same config. Or ""."""
+    kind = GPT2LMHeadModel if isinstance(model, GPT2LMHeadModel) else LlamaForCausalLM
+    if name := patched_function(sys.modules[kind.__module__], *_FUNCTIONS):
+        return f"{name} is patched"
+    with torch.device("meta"):
+        new = dict(kind(deepcopy(model.config)).named_modules())
+    modules = dict(model.named_modules(remove_duplicate=False))
+    for name in new | modules:
+        if reason := _difference(modules.get(name), new.get(name)):
+            return f"{name or 'the model'} {reason}"
+    return ""
+
+
+def _difference(module: Any, new: Any) -> str:
+    if module is None or new is None:
+        return "was removed" if module is None else "was added"
+    if stock_class(module) is not type(new):
+        return f"is a {type(module).__name__}"
+    if not all(map(is_recorder, hooks_of(module))):
+        return "has hooks"
+    for name, value in vars(new).items():
+        is_setting = isinstance(value, int | float | str | tuple | None) and not name.startswith("_")
+        if is_setting and name not in _NOT_SETTINGS and getattr(module, name, value) != value:
+            return f"has {name}={getattr(module, name)!r}"
+    if isinstance(new, LlamaRotaryEmbedding):
+        found = module.inv_freq.cpu()  # `model.half()` rounds these too.
+        expected = LlamaRotaryEmbedding(new.config).inv_freq.cpu()
+        if found.shape != expected.shape or not torch.allclose(found.float(), expected, rtol=2**-7, atol=1e-7):
+            return "has other frequencies"
+    return why_patched(module)
 
 
 def _weights(model: nn.Module, layers: int, copy: bool) -> Iterator[tuple[str, Tensor]]:
@@ -98,6 +148,8 @@ def _require(theirs: Any, **supported: tuple[Any, ...]) -> None:
 def _read_config(theirs: Any) -> Config:
     readers: dict[str, Callable[[Any], Config]] = {"gpt2": _gpt2_config, "llama": _llama_config}
     _require(theirs, model_type=tuple(readers), quantization_config=(None,), is_causal=(True,))
+    # The first gives layers settings of their own. The others make the cache forget tokens, in any family.
+    _require(theirs, is_heterogeneous=(False,), sliding_window=(None,), attention_chunk_size=(None,))
     return readers[theirs.model_type](theirs)
 
 
@@ -126,7 +178,7 @@ def _gpt2_config(theirs: Any) -> Config:
 
 
 def _llama_config(theirs: Any) -> Config:
-    _require(theirs, hidden_act=tuple(_ACTIVATIONS), mlp_bias=(theirs.attention_bias,), sliding_window=(None,))
+    _require(theirs, hidden_act=tuple(_ACTIVATIONS), mlp_bias=(theirs.attention_bias,))
     # The other kinds scale the scores, or change their frequencies with the length.
     _require(theirs.rope_parameters, rope_type=("default", "linear", "llama3"), partial_rotary_factor=(1.0,))
     return Config(

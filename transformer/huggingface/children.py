@@ -54,21 +54,21 @@ def stock_class(module: Any) -> type:
 class Reader:
     """Reads below one module. `obstacle` is then the first reason why the children have to be called instead."""
 
-    def __init__(self, root: Any) -> None:
+    def __init__(self, root: Any, unpatched: dict[type, Any] | None = None) -> None:
         self.obstacle = ""
         self._holders: dict[str, Any] = {"": root}
-        self.unpatched: dict[type, Any] = {}  # for `why_patched`, which then checks each class once
+        self.unpatched = {} if unpatched is None else unpatched  # for `why_patched`, which then checks each class once
         self._home = root.stock.__module__
 
     def inside(self) -> "Reader":
         """A reader whose obstacles stay its own, so that an adapter in one place costs the rest nothing."""
-        reader = Reader(self._holders[""])
-        reader._holders, reader.unpatched = dict(self._holders), self.unpatched
+        reader = Reader(self._holders[""], self.unpatched)
+        reader._holders = dict(self._holders)
         return reader
 
     def check_root(self) -> None:
         """Our forward stands in for the root's own, and for the methods and functions which that one calls."""
-        self.refuse("it", why_patched(self._holders[""]))
+        self.refuse("it", why_patched(self._holders[""], self.unpatched))
         patched = patched_function(sys.modules[self._home], "apply_chunking_to_forward")
         self.refuse(patched, patched and "is patched")
 

@@ -15,7 +15,7 @@ from transformers.masking_utils import bidirectional_mask_function
 
 from fusedformer.huggingface import NAMES
 from fusedformer.huggingface.children import SHARDING, is_recorder, stock_class
-from fusedformer.huggingface.layouts import modeling_module
+from fusedformer.huggingface.layouts import family_of, modeling_module
 from fusedformer.huggingface.masks import PlannedMask, plan_mask
 from fusedformer.kernels.backend import can_sync
 from fusedformer.patches import patched_method, why_patched
@@ -121,7 +121,7 @@ def _add_hook(model: nn.Module, hook: Callable[..., Any]) -> None:
 
 
 def _is_stock(module: Any, config: Any) -> bool:
-    return stock_class(module).__module__ == modeling_module(config.model_type)
+    return stock_class(module).__module__ == modeling_module(family_of(config))
 
 
 def _encoder_of(base: Any) -> Any:
@@ -178,8 +178,8 @@ def _examine(head: Any, base: Any) -> tuple[Reads, str]:
             return "all", _is_unknown(head)
         for child in head._modules.values():
             if child is not base and child is not None:
-                reason = reason or why_tokens_may_mix(child, modeling_module(config.model_type))
-    elif task == "SequenceClassification" and config.model_type.endswith("roberta"):  # Its classifier is its pooler.
+                reason = reason or why_tokens_may_mix(child, modeling_module(family_of(config)))
+    elif task == "SequenceClassification" and family_of(config).endswith("roberta"):  # Its classifier is its pooler.
         reason = reason or _why_not_first_only(head.classifier, config)
     return reads, reason
 

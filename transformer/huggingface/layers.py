@@ -100,7 +100,9 @@ def read_layer(
     layer: nn.Module, layout: Layer, x: Tensor | None, sources: list[Source], keywords: dict[str, Any]
 ) -> tuple[list[Sublayer], str]:
     """The layer's sublayers, or the reason why its own forward has to run. `x` is None outside a call."""
-    reader, sublayers = Reader(layer), []
+    mask = sources[0].mask
+    shares = type(mask) is PlannedMask and not torch.compiler.is_compiling()
+    reader, sublayers = Reader(layer, mask.unpatched if shares else None), []
     reader.check_root()
     crosses = sources[1].memory is not None and (not layout.crosses_if or getattr(layer, layout.crosses_if))
     for branch, dropout, norm in layout.steps:

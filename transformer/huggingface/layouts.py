@@ -1,6 +1,6 @@
 """The families that `fuse` knows, and where each keeps its weights. Strings are dotted paths from the module."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 
 class Mlp(NamedTuple):
@@ -158,6 +158,11 @@ FAMILIES: dict[str, dict[str, Layout]] = {
         "T5Block": T5_BLOCKS[False, False],
     },
 }
+
+
+def family_of(config: Any) -> str:
+    """The class's `model_type`: a checkpoint of another family leaves its own on the instance."""
+    return type(config).model_type
 
 
 def modeling_module(family: str) -> str:

@@ -11,7 +11,7 @@ from transformers.masking_utils import prepare_padding_mask, sdpa_mask
 from transformers.utils.output_capturing import _active_collector
 
 from fusedformer.huggingface import NAME
-from fusedformer.huggingface.layouts import FAMILIES
+from fusedformer.huggingface.layouts import FAMILIES, family_of
 from fusedformer.huggingface.stock import (
     averages_empty_rows,
     is_leaving_pytorch,
@@ -43,6 +43,7 @@ class PlannedMask:
         self.causal: bool | None = None  # what the mask assumes of a module's `is_causal`, where "sdpa" may read that
         self.empty_rows: Tensor | None = None  # bool [batch, L or 1]: queries that see no key and get the values' mean
         self.read: np.ndarray | None = None  # bool [batch, S]: positions that a head reads even if they are padding
+        self.unpatched: dict[type, Any] = {}  # lets the layers of one forward check each class for patches once
 
     def fits(self, batch: int, queries: int, keys: int, causal: bool) -> bool:
         """Whether the plan is for this call. A mask of another shape is no error: a tensor may broadcast."""
@@ -76,8 +77,8 @@ def wants_weights(mask: Any, keywords: dict[str, Any]) -> bool:
 
 def plan_mask(*, config: Any, attention_mask: Any = None, read: Tensor | None = None, **request: Any) -> Any:
     """A `PlannedMask` as a rule. `read` is copied to the host with the padding, in the same sync."""
-    if config.model_type not in FAMILIES:
-        raise ValueError(f'attn_implementation="{NAME}" does not know {config.model_type} models; use "sdpa"')
+    if family_of(config) not in FAMILIES:
+        raise ValueError(f'attn_implementation="{NAME}" does not know {family_of(config)} models; use "sdpa"')
     if type(attention_mask) is PlannedMask:
         attention_mask.records_weights = "attentions" in recorded_outputs()
         return attention_mask

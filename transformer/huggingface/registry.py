@@ -11,16 +11,16 @@ from transformers.modeling_utils import AttentionInterface, PreTrainedModel
 from fusedformer.huggingface import NAME, NAMES
 from fusedformer.huggingface.attention import attend
 from fusedformer.huggingface.experts import mix_experts
-from fusedformer.huggingface.layouts import FAMILIES
+from fusedformer.huggingface.layouts import FAMILIES, family_of
 from fusedformer.huggingface.masks import plan_mask
 
 _check_name = PreTrainedModel.get_correct_attn_implementation
 
 
 def why_left_alone(model: Any) -> str:
-    config = model.config
-    if config.model_type not in FAMILIES:
-        return f"{config.model_type or type(config).__name__} is not one of the known families ({', '.join(FAMILIES)})"
+    config, family = model.config, family_of(model.config)
+    if family not in FAMILIES:
+        return f"{family or type(config).__name__} is not one of the known families ({', '.join(FAMILIES)})"
     if type(model).__module__.startswith("transformers_modules."):
         return "it brings its own modeling code"
     return 'config.output_attentions needs "eager"; pass it to the call instead' if config.output_attentions else ""

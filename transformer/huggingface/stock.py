@@ -8,9 +8,11 @@
 """
 
 import functools
+import importlib
 import re
 import sys
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -20,7 +22,7 @@ from transformers.integrations import sdpa_attention
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 
 from fusedformer.huggingface import EAGER_NAME
-from fusedformer.huggingface.layouts import modeling_module
+from fusedformer.huggingface.layouts import family_of, modeling_module
 from fusedformer.patches import patched_function, patched_method
 
 ATTENTION, EXPERTS = "_attn_implementation_internal", "_experts_implementation_internal"  # attributes of a config
@@ -46,12 +48,12 @@ def _is_in_onnx_export() -> bool:
 
 
 def stock_name(config: Any) -> str:
-    return "eager" if config._attn_implementation == EAGER_NAME or config.model_type in _NEED_EAGER else "sdpa"
+    return "eager" if config._attn_implementation == EAGER_NAME or family_of(config) in _NEED_EAGER else "sdpa"
 
 
 def averages_empty_rows(config: Any) -> bool:
     """Whether a query that sees no key gets the mean of the values. A sink takes all the weight of such a row."""
-    return config.model_type == "t5" or (config._attn_implementation == EAGER_NAME and config.model_type != "gpt_oss")
+    return family_of(config) == "t5" or (config._attn_implementation == EAGER_NAME and family_of(config) != "gpt_oss")
 
 
 def stock_mask(config: Any, **request: Any) -> Tensor | None:
@@ -61,7 +63,7 @@ def stock_mask(config: Any, **request: Any) -> Tensor | None:
 def stock_attention(config: Any) -> Callable[..., Any]:
     if stock_name(config) == "sdpa":
         return _registered_sdpa()
-    return sys.modules[modeling_module(config.model_type)].eager_attention_forward
+    return sys.modules[modeling_module(family_of(config))].eager_attention_forward
 
 
 def _registered_sdpa() -> Callable[..., Any]:
@@ -71,19 +73,18 @@ def _registered_sdpa() -> Callable[..., Any]:
 
 def why_attention_is_stock(config: Any) -> str:
     """Why the function that our attention stands in for has to be called, or ""."""
-    return _why_attention_is_stock(config.model_type, stock_name(config))
+    return _why_attention_is_stock(family_of(config), stock_name(config))
 
 
 def why_mask_is_stock(config: Any) -> str:
     """Why code that we do not know may read the mask, which then has to be the usual tensor. Or ""."""
-    return why_attention_is_stock(config) or _why_mask_is_stock(config.model_type)
+    return why_attention_is_stock(config) or _why_mask_is_stock(family_of(config))
 
 
 @torch.compiler.assume_constant_result
 def _why_attention_is_stock(family: str, name: str) -> str:
     if name == "eager":
-        modeling = sys.modules[modeling_module(family)]
-        patched = patched_function(modeling, "eager_attention_forward", "repeat_kv")
+        patched = patched_function(_modeling(family), "eager_attention_forward", "repeat_kv")
         patched = patched or patched_function(F, "softmax", "dropout")
     elif _registered_sdpa() is not sdpa_attention.sdpa_attention_forward:
         patched = 'the attention function "sdpa"'
@@ -95,14 +96,19 @@ def _why_attention_is_stock(family: str, name: str) -> str:
 
 @torch.compiler.assume_constant_result
 def _why_mask_is_stock(family: str) -> str:
-    patched = patched_function(sys.modules[modeling_module(family)], *_MAKE_MASKS)
+    patched = patched_function(_modeling(family), *_MAKE_MASKS)
     for kind in _classes_that_hold_the_mask(family):
         patched = patched or patched_method(kind)
     return patched and f"{patched} is patched and may read the mask"
 
 
 @functools.cache
+def _modeling(family: str) -> ModuleType:
+    return importlib.import_module(modeling_module(family))
+
+
+@functools.cache
 def _classes_that_hold_the_mask(family: str) -> list[type]:
     name = modeling_module(family)
-    classes = [kind for kind in vars(sys.modules[name]).values() if isinstance(kind, type) and kind.__module__ == name]
+    classes = [kind for kind in vars(_modeling(family)).values() if isinstance(kind, type) and kind.__module__ == name]
     return [kind for kind in classes if _HOLDS_THE_MASK.fullmatch(kind.__name__)]

@@ -160,6 +160,14 @@ def test_other_families_are_left_alone_with_a_reason(family):
             loaded(**inputs)
 
 
+def test_a_transformers_that_is_too_old_is_named(monkeypatch):
+    model = build("bert")
+    monkeypatch.setattr(sys.modules["transformers"], "__version__", "4.57.0rc1")
+    with pytest.warns(UserWarning, match=r"transformers 4\.57\.0rc1 is too old: fusedformer needs 5\.17"):
+        ff.fuse(model)
+    assert [note.fused for note in ff.explain(ff.unfuse(model))] == [False]
+
+
 def test_known_models_inside_another_are_fused():
     decoder = build("gpt2", add_cross_attention=True)
     eager = hf.EncoderDecoderModel(encoder=build("bert").bert, decoder=decoder).eval()

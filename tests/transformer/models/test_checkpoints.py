@@ -1,8 +1,12 @@
 """GPT-2 and Llama checkpoints give what they give in `transformers`."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
+from torch import nn
 
 import fusedformer as ff
 from fusedformer.models import CausalLM
@@ -57,6 +61,7 @@ def test_from_memory_on_kernels(family):
         ("mistral", {}, "model_type"),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
         ("gpt2", {"add_cross_attention": True}, "add_cross_attention"),
+        ("gpt2", {"sliding_window": 4}, "sliding_window"),
         ("llama", {"hidden_act": "tanh"}, "hidden_act"),
         ("llama", {"mlp_bias": True}, "mlp_bias"),
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 100.0, "factor": 2.0}}, "rope_type"),
@@ -72,6 +77,52 @@ def test_a_checkpoint_without_a_head_is_refused(tmp_path):
     tiny("llama").model.save_pretrained(tmp_path)
     with pytest.raises(ValueError, match=r"no fitting weights for \['lm_head.weight'\]"):
         CausalLM.from_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("family", "extra", "refused"),
+    [
+        ("llama", "model.layers.0.self_attn.q_proj.bias", True),
+        ("llama", "model.layers.0.self_attn.q_norm.weight", True),
+        ("gpt2", "transformer.h.2.ln_1.weight", True),
+        ("gpt2", "transformer.h.0.attn.masked_bias", False),
+        ("llama", "model.layers.0.self_attn.rotary_emb.inv_freq", False),
+    ],
+)
+def test_unexpected_weights_are_refused_unless_they_follow_from_the_config(tmp_path, family, extra, refused):
+    tiny(family).save_pretrained(tmp_path)
+    file = tmp_path / "model.safetensors"
+    save_file(load_file(file) | {extra: torch.ones(32)}, file, {"format": "pt"})
+    with pytest.raises(ValueError, match=extra) if refused else nullcontext():
+        CausalLM.from_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("edit", "named"),
+    [
+        (lambda model: setattr(model.layers[1].self_attn, "scaling", 1.0), "self_attn has scaling=1.0"),
+        (lambda model: setattr(model.config, "rms_norm_eps", 0.1), "has variance_epsilon"),
+        (lambda model: setattr(model.layers[0].mlp, "act_fn", nn.Tanh()), "act_fn is a Tanh"),
+        (lambda model: setattr(model.norm, "forward", torch.tanh), "norm has its own forward"),
+        (lambda model: model.norm.register_forward_hook(lambda *_: None), "norm has hooks"),
+        (lambda model: model.rotary_emb.inv_freq.mul_(0.5), "other frequencies"),
+    ],
+)
+def test_a_model_that_no_longer_matches_its_config_is_refused(edit, named):
+    theirs = tiny("llama")
+    edit(theirs.model)
+    with pytest.raises(ValueError, match=named):
+        CausalLM.from_transformers(theirs)
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+@ff.backend("torch")
+def test_a_model_that_was_used_fused_and_resized_is_taken(family):
+    theirs, tokens = ff.fuse(tiny(family)), ids(1, 6)
+    theirs.resize_token_embeddings(VOCAB + 3, mean_resizing=False)
+    expected = theirs(tokens, output_hidden_states=True).logits
+    torch.testing.assert_close(CausalLM.from_transformers(theirs)(tokens), expected)
+    CausalLM.from_transformers(theirs.bfloat16())
 
 
 @pytest.mark.download
