@@ -1,5 +1,7 @@
 """Checks and conversions that the public calls share."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -32,6 +34,18 @@ def check_shape(name: str, tensor: Tensor, shape: tuple[int, ...]) -> None:
 def check_floating(name: str, tensor: Tensor) -> None:
     if not isinstance(tensor, Tensor) or not tensor.is_floating_point():
         raise TypeError(f"{name} must be a floating-point tensor, got {getattr(tensor, 'dtype', type(tensor))}")
+
+
+def number(name: str, value: Any) -> float:
+    """A Python or NumPy number, or a tensor of one element, as a float."""
+    if isinstance(value, Tensor) and value.requires_grad:
+        raise TypeError(f"{name} gets no gradient, so it must be a number or a tensor that requires none")
+    return float(value)
+
+
+def is_lazy(tensor: Tensor) -> bool:
+    """Whether PyTorch negates this tensor's memory on reading it, or holds its zeros in no memory at all."""
+    return tensor.is_neg() or tensor._is_zerotensor()
 
 
 def autocast_dtype(tensor: Tensor) -> torch.dtype | None:

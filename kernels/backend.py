@@ -1,14 +1,17 @@
 """Chooses between the Triton kernels and PyTorch's operators, and reports the choice."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Literal, NamedTuple, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from fusedformer.kernels.device import HAS_TRITON, target
+from fusedformer.kernels.checkpointing import bind_checkpointed_functions
+from fusedformer.kernels.device import HAS_TRITON, INTERPRETED, target, why_triton_cannot_start
+from fusedformer.kernels.scoped import Scoped
+from fusedformer.kernels.tracing import is_exporting_to_onnx, is_traced
 from fusedformer.kernels.watching import watching
 
 Backend = Literal["auto", "triton", "torch"]
@@ -24,47 +27,63 @@ class Path(NamedTuple):
     reason: str  # why PyTorch's operators ran; empty for the kernels
 
 
-# Process-wide, not per thread: checkpointing repeats a forward on autograd's own thread.
-_backend: Backend = "auto"
-_paths: list[Path] | None = None
+_backend = Scoped[Backend]()
+_traced_backend: Backend | None = None  # of a block inside a function that torch.compile is tracing
+_paths = Scoped[list[Path]]()
 
 
 @contextmanager
 def backend(name: Backend) -> Iterator[None]:
     """Run on the kernels only ("triton"), on PyTorch's operators only ("torch"), or on the best of both."""
-    global _backend
+    global _traced_backend
     if name not in get_args(Backend):
         raise ValueError(f"backend must be one of {get_args(Backend)}, got {name!r}")
-    previous, _backend = _backend, name
+    if not torch.compiler.is_dynamo_compiling():
+        with _backend.set(name):
+            yield
+        return
+    outer, _traced_backend = _traced_backend, name  # the tracer cannot follow a lock, and needs none
     try:
         yield
     finally:
-        _backend = previous
+        _traced_backend = outer
 
 
 def current_backend() -> Backend:
-    return _backend
+    return _traced_backend or _backend.get() or "auto"
+
+
+def on_current_backend(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function`, bound to the backend that is in force now, whenever and on whichever thread it is called."""
+    name = current_backend()
+
+    def bound(*args: Any, **kwargs: Any) -> Any:
+        with _backend.set_for_this_thread(name):
+            return function(*args, **kwargs)
+
+    return bound
+
+
+# The two paths draw dropout differently and save different tensors, so a repeated forward must not change paths.
+bind_checkpointed_functions(on_current_backend)
 
 
 @contextmanager
 def record_paths() -> Iterator[list[Path]]:
     """Collect the path that each eager call takes inside the block."""
-    global _paths
-    previous = _paths
-    paths = _paths = []
+    outer, paths = _paths.get_for_this_thread(), list[Path]()
     try:
-        with watching():
+        with _paths.set(paths), watching():
             yield paths
     finally:
-        _paths = previous
-        if previous is not None:
-            previous.extend(paths)
+        if outer is not None:
+            outer.extend(paths)
 
 
 def note_path(op: str, reason: str) -> None:
     """Report that `op` ran the kernels or, given a reason, PyTorch's operators."""
-    if not torch.compiler.is_compiling() and _paths is not None:
-        _paths.append(Path(op, "torch" if reason else "triton", reason))
+    if not torch.compiler.is_compiling() and (paths := _paths.get()) is not None:
+        paths.append(Path(op, "torch" if reason else "triton", reason))
 
 
 @torch.compiler.assume_constant_result
@@ -74,7 +93,9 @@ def _hardware_obstacle(device: torch.device) -> str:
     gpu = target(device)
     if gpu is None:
         return f"the tensors are on {device}, not on an NVIDIA GPU"
-    return "" if gpu.arch >= 80 else f"sm_{gpu.arch} is older than sm_80"
+    if gpu.arch < 80:
+        return f"sm_{gpu.arch} is older than sm_80"
+    return why_triton_cannot_start() if device.type == "cuda" and not INTERPRETED else ""
 
 
 def is_plain(tensor: Tensor) -> bool:
@@ -86,20 +107,21 @@ def is_plain(tensor: Tensor) -> bool:
 
 def can_sync(tensor: Tensor) -> bool:
     """Whether this tensor's values may steer Python."""
-    if torch.compiler.is_compiling() or type(tensor) is not Tensor or tensor.is_meta:
+    if is_traced() or type(tensor) is not Tensor or tensor.is_meta:
         return False
     if torch._C._are_functorch_transforms_active() or torch.jit.is_tracing():
-        return False
-    if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None:  # `make_fx` on real tensors
         return False
     return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
 
 
 def device_obstacle(device: torch.device) -> str:
     """Why no kernel will run on `device` now, or ""."""
-    if _backend == "torch":
+    if current_backend() == "torch":
         return 'backend("torch") is active'
-    if not torch.compiler.is_compiling():
+    if torch.compiler.is_compiling():
+        if is_exporting_to_onnx():
+            return "ONNX has no operators for the kernels"
+    else:
         if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
             return "a torch.func transform or forward-mode differentiation is active"
         if torch._C._is_tracing():
@@ -121,8 +143,9 @@ def obstacle(first: Tensor, *others: Tensor | None) -> str:
 
 def use_kernels(op: str, obstacle: str, torch_faster: str = "") -> bool:
     """Decide one call's path, given why the kernels cannot run and why PyTorch would be faster, if so."""
-    if _backend == "triton" and obstacle:
+    chosen = current_backend()
+    if chosen == "triton" and obstacle:
         raise RuntimeError(f'{op} cannot run under backend("triton"): {obstacle}')
-    reason = obstacle or (torch_faster if _backend == "auto" else "")
+    reason = obstacle or (torch_faster if chosen == "auto" else "")
     note_path(op, reason)
     return not reason

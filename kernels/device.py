@@ -3,8 +3,11 @@
 import functools
 import importlib.util
 import os
+import tempfile
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -26,6 +29,38 @@ class Target(NamedTuple):
     @classmethod
     def of(cls, arch: int, processors: int = 132) -> "Target":
         return cls(arch, processors, SHARED_KIB.get(arch, min(SHARED_KIB.values())) * 1024)
+
+    @property
+    def has_tma(self) -> bool:
+        """Whether kernels may go through tensor descriptors.
+
+        On Blackwell the driver builds faulty ones for small strided tensors. Triton repairs those from 3.7 on.
+        """
+        return self.arch == 90 or (self.arch > 90 and _triton_version() >= (3, 7))
+
+
+@functools.cache
+def _triton_version() -> tuple[int, ...]:
+    return tuple(map(int, importlib.import_module("triton").__version__.split(".")[:2]))
+
+
+@functools.cache
+def why_triton_cannot_start() -> str:
+    """Triton builds its launchers from C at run time, which slim containers have no compiler or headers for."""
+    from triton.runtime import build, driver
+
+    try:
+        # Triton's cache may hold the driver's module and not every launcher, so the compiler itself is tried.
+        with tempfile.TemporaryDirectory() as folder:
+            source = Path(folder, "probe.c")
+            source.write_text("#include <Python.h>\n")
+            build._build("probe", str(source), folder, [], [], [], [])
+        driver.active.get_current_target()
+    except Exception as error:  # a missing compiler, header or libcuda each raises another type
+        reason = f"Triton cannot start, for it needs a C compiler, Python's headers and libcuda ({error})"
+        warnings.warn(f"fusedformer runs on PyTorch's operators: {reason}", stacklevel=2)
+        return reason
+    return ""
 
 
 # Hopper's tiles, on so few processors that small inputs make persistent kernels loop.

@@ -1,76 +1,73 @@
-"""Makes launchers visible to `torch.compile` without slowing eager calls."""
+"""Makes launchers visible to PyTorch's tracers, as custom operators, without slowing eager calls."""
 
 import functools
-import typing
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
 
+from fusedformer.kernels.arguments import is_lazy
+from fusedformer.kernels.checkpointing import is_selective
+from fusedformer.kernels.schema import Schema, spread
 from fusedformer.kernels.tape.api import taped
+from fusedformer.kernels.tracing import is_traced
 
-Launcher = TypeVar("Launcher", bound=Callable[..., None])
-_SCHEMA_TYPES = {Tensor: "Tensor", int: "SymInt", float: "float", bool: "bool", str: "str"}
-
-
-def _leaves(name: str, hint: Any) -> Iterator[tuple[str, Any]]:
-    """The names and types of an argument once NamedTuples are spread into their fields."""
-    if hasattr(hint, "_fields"):
-        for field, field_hint in typing.get_type_hints(hint).items():
-            yield from _leaves(f"{name}_{field}", field_hint)
-    else:
-        yield name, hint
+Launcher = TypeVar("Launcher", bound=Callable[..., Any])
 
 
-def _spread(args: tuple[Any, ...]) -> list[Any]:
-    return [leaf for arg in args for leaf in (_spread(arg) if isinstance(arg, tuple) else [arg])]
+def _register(launcher: Any, writes: Sequence[str], allocate: Callable[..., list[Tensor]] | None) -> Any:
+    def run(*args: Any) -> Any:
+        return launcher(*_materialized(args))
+
+    name, schema = f"fusedformer::{launcher.__name__}", Schema(launcher, writes)
+    op = torch.library.custom_op(name, schema.taking_leaves(run), mutates_args=schema.written, schema=schema.text)
+    if allocate:
+        op.register_fake(schema.taking_leaves(allocate))
+    eager = taped(run, draws_seeds=False)
+
+    @functools.wraps(launcher)
+    def call(*args: Any) -> Any:
+        if is_traced():
+            return op(*spread(args))
+        if not is_selective():
+            return eager(*args)
+        if allocate:
+            return op(*spread(args))
+        # A policy that kept the result of an operator which writes in place would skip that write the second time.
+        with _disable_current_modes(), torch._C._AutoDispatchBelowADInplaceOrView():
+            return eager(*args)
+
+    return call
 
 
-def _gather(hint: Any, leaves: Iterator[Any]) -> Any:
-    if hasattr(hint, "_fields"):
-        return hint(*(_gather(field_hint, leaves) for field_hint in hint.__annotations__.values()))
-    return next(leaves)
+def _materialized(items: tuple[Any, ...]) -> tuple[Any, ...]:
+    """`items`, with a copy of each tensor whose memory does not hold its value."""
+    for index, item in enumerate(items):
+        if isinstance(item, tuple):
+            plain = _materialized(item)
+        elif isinstance(item, Tensor) and is_lazy(item):
+            plain = item.clone()
+        else:
+            continue
+        if plain is not item:
+            items = tuple.__new__(type(items), (*items[:index], plain, *items[index + 1 :]))
+    return items
 
 
 def opaque(*writes: str) -> Callable[[Launcher], Launcher]:
-    """Register a launcher as the operator `fusedformer::<its name>`, which only compiled code calls.
+    """Register a launcher as the operator `fusedformer::<its name>`, which only traced code calls.
 
-    The launcher takes positional tensors, numbers, strings (each may be optional) and NamedTuples of those. It
-    returns nothing and fills the arguments named in `writes`, so tracing needs no separate shape function.
+    The launcher takes the positional arguments that `Schema` allows. It returns nothing and fills those named in
+    `writes`, so tracing needs no separate shape function.
     """
+    return lambda launcher: _register(launcher, writes, None)
 
-    def register(launcher: Any) -> Any:
-        hints = {name: hint for name, hint in typing.get_type_hints(launcher).items() if name != "return"}
-        parameters: list[str] = []
-        written: list[str] = []
-        for argument, argument_hint in hints.items():
-            for name, hint in _leaves(argument, argument_hint):
-                base, *none = typing.get_args(hint) or (hint,)
-                alias = ""
-                if argument in writes and base is Tensor:
-                    alias = f"(a{len(written)}!)"
-                    written.append(name)
-                parameters.append(f"{_SCHEMA_TYPES[base]}{alias}{'?' if none else ''} {name}")
 
-        def from_leaves(*leaves: Any) -> None:
-            remaining = iter(leaves)
-            launcher(*(_gather(hint, remaining) for hint in hints.values()))
+def opaque_functional(allocate: Callable[..., list[Tensor]]) -> Callable[[Launcher], Launcher]:
+    """As `opaque`, for a launcher that returns new tensors, which a policy of selective checkpointing can then keep.
 
-        schema = f"({', '.join(parameters)}) -> ()"
-        op = torch.library.custom_op(
-            f"fusedformer::{launcher.__name__}", from_leaves, mutates_args=written, schema=schema
-        )
-
-        eager = taped(launcher, draws_seeds=False)
-
-        @functools.wraps(launcher)
-        def call(*args: Any) -> None:
-            if torch.compiler.is_compiling():
-                op(*_spread(args))
-            else:
-                eager(*args)
-
-        return call
-
-    return register
+    `allocate` takes the launcher's arguments and returns its results unwritten.
+    """
+    return lambda launcher: _register(launcher, (), allocate)

@@ -18,7 +18,7 @@ _keys_read: list[str] | None = None
 
 
 def table_path(arch: int) -> Path:
-    return Path(__file__).with_name("tables") / f"sm_{arch}.toml"
+    return Path(__file__).resolve().with_name("tables") / f"sm_{arch}.toml"
 
 
 @functools.cache

@@ -1,11 +1,11 @@
 """Casts a layer's float32 weights in one launch, and their gradients back in another."""
 
 from collections.abc import Sequence
+from itertools import islice
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 
 def cut(tensor: Tensor, rows: int) -> Sequence[Tensor]:
@@ -28,9 +28,10 @@ class CastTogether(torch.autograd.Function):
         return _parts(copies, cuts)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         totals, remaining = [], iter(gradients)
+        if torch.is_grad_enabled():  # this backward is to be differentiated, which `_foreach_copy_` cannot be
+            return None, None, *(torch.cat(list(islice(remaining, 2 if rows else 1))).float() for rows in ctx.cuts)
         for rows, shape in zip(ctx.cuts, ctx.shapes, strict=True):
             if rows:
                 next(remaining)

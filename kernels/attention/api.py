@@ -12,12 +12,14 @@ from fusedformer.kernels import arguments
 from fusedformer.kernels.arguments import autocast, needs_grad
 from fusedformer.kernels.backend import current_backend, note_path, obstacle, use_kernels
 from fusedformer.kernels.device import HAS_TRITON
+from fusedformer.kernels.export import exported_as
 from fusedformer.kernels.seed import new_dropout
 from fusedformer.kernels.tape.api import taped
+from fusedformer.kernels.tracing import is_exporting, is_traced, surely
 
 from . import fallback
 from .configs import TORCH_FASTER, torch_is_faster
-from .mask import Mask, MaskPlan, over_scores
+from .mask import Mask, MaskPlan, over_scores, tiles_of, up_to_date
 from .problem import MAX_BIAS_ROW, MAX_HEAD_DIM, Problem
 
 if HAS_TRITON:
@@ -27,7 +29,6 @@ Weights = bool | Literal["mean"]
 _NO_MASK = Mask()
 
 
-@taped
 def attention(
     q: Tensor,
     k: Tensor,
@@ -52,12 +53,11 @@ def attention(
     Returns the output, followed on request by the natural-log float32 log-sum-exp [batch, heads, L] and by the
     weights after dropout: [batch, heads, L, S], or for "mean" their average over heads.
     """
-    options = (mask, bias, scale, dropout_p, softcap, sinks, alibi_slopes, return_lse, return_weights)
-    results = _attend(None, q, k, v, *options)
+    options = (bias, scale, dropout_p, softcap, sinks, alibi_slopes, return_lse, return_weights)
+    results = _attend_separate(q, k, v, up_to_date(mask), *options)
     return results if len(results) > 1 else results[0]
 
 
-@taped
 def self_attention(
     qkv: Tensor,
     mask: Mask | MaskPlan | None = None,
@@ -75,14 +75,25 @@ def self_attention(
 
     The three gradients are written straight into one tensor, which slicing by hand would copy together.
     """
+    options = (bias, scale, dropout_p, softcap, sinks, alibi_slopes, return_lse, return_weights)
+    results = _attend_packed(qkv, up_to_date(mask), *options)
+    return results if len(results) > 1 else results[0]
+
+
+@taped
+def _attend_separate(*inputs_and_options: Any) -> tuple[Tensor, ...]:
+    return _attend(None, *inputs_and_options)
+
+
+@taped
+def _attend_packed(qkv: Tensor, *options: Any) -> tuple[Tensor, ...]:
     arguments.check_floating("qkv", qkv)
     if qkv.dim() != 5 or qkv.shape[2] != 3:
         raise ValueError(f"qkv must be [batch, length, 3, heads, dim], got {list(qkv.shape)}")
     qkv = autocast(qkv, arguments.autocast_dtype(qkv))
     q, k, v = qkv.permute(2, 0, 3, 1, 4).unbind()
-    options = (mask, bias, scale, dropout_p, softcap, sinks, alibi_slopes, return_lse, return_weights)
     out, *others = _attend(qkv, q, k, v, *options)
-    return (out.transpose(1, 2), *others) if others else out.transpose(1, 2)
+    return out.transpose(1, 2), *others
 
 
 def _attend(
@@ -109,7 +120,9 @@ def _attend(
         scale = 1 / math.sqrt(dim) if dim else 1.0
     if slopes is not None and slopes.dim() == 1:
         slopes = slopes[None]
-    softcap, dropout_p = None if softcap is None else float(softcap), float(dropout_p)
+    dropout_p = arguments.number("dropout_p", dropout_p)
+    if softcap is not None:  # a trainable one stays a tensor, which only PyTorch's path is given
+        softcap = softcap.reshape(()) if _is_trainable(softcap) else float(softcap)  # type: ignore[attr-defined]
     tf32 = q.dtype == torch.float32 and arguments.tf32_allowed()
     problem = Problem(
         q,
@@ -141,9 +154,12 @@ def _attend(
         causal = plan.intervals.right is not None
         torch_faster = plain and fallback.is_plain_sdpa(problem) and torch_is_faster(q, k, v, causal)
         if use_kernels("attention", reason, TORCH_FASTER if torch_faster else ""):
+            if is_exporting():
+                wanted = (return_lse, bool(return_weights), return_weights == "mean")
+                return tuple(_plan_and_attend(problem, plan.keep, dropout_p, *wanted))
             return _on_kernels(problem, qkv, plan.keep, dropout_p, return_lse, return_weights)
         if reason and q.is_cuda and current_backend() == "auto" and not torch.compiler.is_compiling():
-            warnings.warn(f"attention runs on PyTorch, whose memory may be quadratic in length: {reason}", stacklevel=4)
+            warnings.warn(f"attention runs on PyTorch, whose memory may be quadratic in length: {reason}", stacklevel=5)
     out, lse, weights = fallback.attend(problem, plan.keep, dropout_p, return_lse, bool(return_weights), survivors)
     if weights is not None and return_weights == "mean":
         weights = weights.mean(1)
@@ -156,10 +172,24 @@ def _obstacle(problem: Problem, keep: Tensor | None) -> str:
         return reason
     if q.shape[3] > MAX_HEAD_DIM or v.shape[3] > MAX_HEAD_DIM:
         return f"head dims are limited to {MAX_HEAD_DIM}"
-    if bias is not None and bias.shape[2] > 1 and bias.shape[3] > MAX_BIAS_ROW:
+    if bias is not None and surely(bias.shape[3] > MAX_BIAS_ROW) and bias.shape[2] > 1:
         return f"a bias with a row for each query is limited to {MAX_BIAS_ROW} keys"
     # Whether or not gradients are on, so that checkpointing repeats the path.
-    return "the kernels give no gradient for alibi_slopes" if slopes is not None and slopes.requires_grad else ""
+    trained = "alibi_slopes" if _is_trainable(slopes) else "softcap" if _is_trainable(problem.softcap) else ""
+    return trained and f"the kernels give no gradient for {trained}"
+
+
+def _is_trainable(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.requires_grad
+
+
+@exported_as("attention")
+def _plan_and_attend(
+    problem: Problem, keep: Tensor | None, dropout_p: float, lse: bool, weights: bool, mean: bool
+) -> list[Tensor]:
+    if problem.tiles.by_query is None and not is_traced():
+        problem = problem._replace(tiles=tiles_of(keep, problem.bias, problem.intervals))
+    return list(_on_kernels(problem, None, keep, dropout_p, lse, "mean" if mean else weights))
 
 
 def _on_kernels(
@@ -202,7 +232,7 @@ def _checked_inputs(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Te
 
 def _plan(mask: Mask | MaskPlan | None, bias: Tensor | None, queries: int, keys: int) -> MaskPlan:
     if mask is None or isinstance(mask, Mask):
-        return (_NO_MASK if mask is None else mask).plan(queries, keys, bias=bias)
+        return (_NO_MASK if mask is None else mask).plan_unwatched(queries, keys, bias=bias)
     if not isinstance(mask, MaskPlan):
         raise TypeError(f"mask must be a Mask or its plan, got {type(mask).__name__}; wrap a tensor as Mask(keep=...)")
     if bias is None:
@@ -224,9 +254,11 @@ def _check_options(
     return_weights: Weights,
 ) -> None:
     arguments.check_probability("dropout_p", dropout_p)
-    if isinstance(scale, Tensor) and scale.requires_grad:
+    if _is_trainable(scale):
         raise TypeError("scale must be a number; multiply q by a trainable scale instead")
-    if softcap is not None and not 0 < softcap < math.inf:
+    if isinstance(softcap, Tensor) and softcap.numel() != 1:
+        raise ValueError(f"softcap must be one number, got shape {list(softcap.shape)}")
+    if softcap is not None and not _is_trainable(softcap) and not 0 < softcap < math.inf:
         raise ValueError(f"softcap must be positive and finite, or None, got {softcap}")
     if return_weights not in (False, True, "mean"):
         raise ValueError(f'return_weights must be a bool or "mean", got {return_weights!r}')

@@ -55,7 +55,7 @@ def attention_backward(
     visited = by_key if gradients.q is None and gradients.bias is None else for_visits(problem, *by_key)
 
     tile, key_tile, q_sums = choose_tile("dq", problem, gpu), choose_tile("dkv", problem, gpu), None
-    if key_tile.one_pass and gradients.q is not None and gradients.k is not None:
+    if key_tile.one_pass and gpu.has_tma and gradients.q is not None and gradients.k is not None:
         if out.element_size() == 2 and not torch.are_deterministic_algorithms_enabled():
             tile, q_sums = _NO_VISITS, torch.empty(problem.q.shape, dtype=torch.float32, device=out.device)
     slots = count_slots(problem, queries, tile.m)

@@ -7,9 +7,11 @@ from torch import Tensor
 
 from fusedformer.kernels.arguments import needs_grad, next_power_of_2
 from fusedformer.kernels.device import Target, target
+from fusedformer.kernels.tracing import surely
 from fusedformer.kernels.tuned import tuned
 
 from .problem import MAX_HEAD_DIM, PLAN_TILE, Problem
+from .stock import has_unusual_strides
 
 Kernel = Literal["forward", "decode", "dq", "dkv", "pairs"]
 SHORT = 1024  # up to this many keys, a program's start-up counts as much as its loop
@@ -119,7 +121,10 @@ def torch_is_faster(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> bool:
         return False
     if q.stride(3) != 1 or k.stride(3) != 1 or v.stride(3) != 1 or (causal and q.shape[2] != k.shape[2]):
         return False  # PyTorch may have only its quadratic kernel for these
-    return 0 < _torch_from(q.device, 128 if dim > 64 else 64, needs_grad(q, k, v)) <= q.shape[2]
+    if has_unusual_strides(q):
+        return False
+    shortest = _torch_from(q.device, 128 if dim > 64 else 64, needs_grad(q, k, v))
+    return shortest > 0 and not surely(q.shape[2] < shortest)
 
 
 @torch.compiler.assume_constant_result

@@ -6,14 +6,18 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention as torch_sdpa  # bound now: users may patch ours over it
+from torch.autograd import forward_ad
+from torch.utils.checkpoint import checkpoint
 
 from fusedformer.kernels.arguments import needs_grad
 from fusedformer.kernels.backend import can_sync
+from fusedformer.kernels.tracing import is_exporting_to_onnx
 
 from .problem import Intervals, Problem
+from .stock import call_sdpa
 
-_WINDOW_ROWS = 512  # queries handled at once under a window, which keeps memory linear
+_BLOCK_ROWS = (32, 512)  # the fewest and the most queries that are handled at once, to keep memory linear in length
+_BLOCK_SCORES = 2**22  # about as many scores as a block holds, and as one head may have before it is cut into blocks
 _WORTH_A_CALL = 2**14  # elements of K: masking this many takes as long as one more call
 
 
@@ -21,6 +25,12 @@ class Result(NamedTuple):
     out: Tensor
     lse: Tensor | None
     weights: Tensor | None
+
+
+class _Block(NamedTuple):
+    rows: slice
+    columns: slice
+    intervals: Intervals  # the mask within them
 
 
 def attend(
@@ -31,10 +41,12 @@ def attend(
     With `weights`, the bool `survivors` [batch, heads, L, S] may stand in for a draw of dropout.
     """
     q, k, intervals = problem.q, problem.k, problem.intervals
-    queries, keys = q.shape[2], k.shape[2]
+    keys = k.shape[2]
     if not weights and keep is None and (runs := _runs(problem)):
         return _attend_runs(problem, runs, dropout_p, lse)
-    blocks = None if weights or torch.compiler.is_compiling() or q.is_meta else _blocks(intervals, queries, keys)
+    blocks: list[_Block] = []
+    if not (weights or q.is_meta or torch.compiler.is_compiling() or torch.jit.is_tracing()):
+        blocks = _documents(problem) if intervals.cu_queries is not None else _row_blocks(problem, lse, dropout_p)
     for lengths in intervals.key_lengths, None if blocks or intervals.cu_keys is None else intervals.cu_keys[-1:]:
         if lengths is not None:  # later keys may hold NaN
             unused = (torch.arange(keys, device=k.device) >= lengths[:, None])[:, None, :, None]
@@ -42,31 +54,36 @@ def attend(
     if not blocks:
         return _attend_block(problem, keep, dropout_p, lse, weights, survivors)
     # One split each, not a slice a block: a slice's gradient is as large as the whole tensor.
-    q_parts = q.split_with_sizes([rows.stop - rows.start for rows, _, _ in blocks], 2)
-    k_parts, v_parts = (_key_parts(x, [columns for _, columns, _ in blocks]) for x in (problem.k, problem.v))
+    q_parts = q.split_with_sizes([block.rows.stop - block.rows.start for block in blocks], 2)
+    k_parts, v_parts = (_key_parts(x, [block.columns for block in blocks]) for x in (problem.k, problem.v))
     parts = []
     for (rows, columns, local), q_part, k_part, v_part in zip(blocks, q_parts, k_parts, v_parts, strict=True):
-        block = problem._replace(q=q_part, k=k_part, v=v_part, bias=_cut(problem.bias, rows, columns), intervals=local)
-        parts.append(_attend_block(block, _cut(keep, rows, columns), dropout_p, lse, False))
+        part = problem._replace(q=q_part, k=k_part, v=v_part, bias=_cut(problem.bias, rows, columns), intervals=local)
+        arguments = (part, _cut(keep, rows, columns), dropout_p, lse, False, None)
+        if intervals.cu_queries is not None:
+            parts.append(attend(*arguments))
+        elif _is_narrow(intervals) or not (torch.is_grad_enabled() and _can_checkpoint(q)):
+            parts.append(_attend_block(*arguments))
+        else:  # what the blocks save for the backward would add up to all the scores
+            parts.append(checkpoint(_attend_block, *arguments, use_reentrant=False))
     out = torch.cat([part.out.transpose(1, 2) for part in parts], dim=1).transpose(1, 2)
     return Result(out, torch.cat([part.lse for part in parts if part.lse is not None], dim=2) if lse else None, None)
 
 
 def _runs(problem: Problem) -> list[tuple[int, int, int]]:
-    """Each run of like sequences as (size, key length, offset), if a CPU gains by cutting the keys to length."""
+    """Each run of like sequences as (size, key length, offset), if a CPU gains by cutting the keys to those seen."""
     q, k, _, bias, _, slopes, intervals = problem[:7]
     lengths, offsets, keys = intervals.key_lengths, intervals.offsets, k.shape[2]
-    if (
-        lengths is None
-        or not lengths.is_cpu
-        or not can_sync(lengths)
-        or (offsets is not None and not can_sync(offsets))
-    ):
+    given = [x for x in (lengths, offsets) if x is not None]
+    if not given or not all(x.is_cpu and can_sync(x) for x in given):
+        return []
+    if lengths is None and (intervals.right is None or q.shape[2] <= _BLOCK_ROWS[1]):
         return []
     if bias is not None or intervals.cu_queries is not None or (slopes is not None and slopes.shape[0] > 1):
         return []
     offset = keys - q.shape[2] if intervals.offset is None else intervals.offset
-    pairs = zip(lengths.tolist(), itertools.repeat(offset) if offsets is None else offsets.tolist(), strict=False)
+    each_length = itertools.repeat(keys) if lengths is None else lengths.tolist()
+    pairs = zip(each_length, itertools.repeat(offset) if offsets is None else offsets.tolist(), strict=False)
     runs = [(len(list(run)), min(max(length, 0), keys), offset) for (length, offset), run in itertools.groupby(pairs)]
     return runs if len(runs) <= 1 + k.numel() // _WORTH_A_CALL else []
 
@@ -85,33 +102,62 @@ def _attend_runs(problem: Problem, runs: list[tuple[int, int, int]], dropout_p: 
     return Result(out, torch.cat([part.lse for part in parts if part.lse is not None]) if lse else None, None)
 
 
-def _blocks(intervals: Intervals, queries: int, keys: int) -> list[tuple[slice, slice, Intervals]]:
-    """Query rows, key columns and the mask within them. Empty when the whole is best done at once."""
+def _block(intervals: Intervals, rows: slice, columns: slice, offset: int | None, offsets: Tensor | None) -> _Block:
+    lengths = None if intervals.key_lengths is None else intervals.key_lengths - columns.start
+    return _Block(rows, columns, Intervals(intervals.left, intervals.right, offset, offsets, lengths, None, None))
 
-    def block(rows: slice, columns: slice, offset: int | None) -> tuple[slice, slice, Intervals]:
-        lengths = None if intervals.key_lengths is None else intervals.key_lengths - columns.start
-        return rows, columns, Intervals(intervals.left, intervals.right, offset, intervals.offsets, lengths, None, None)
 
-    if intervals.cu_queries is not None and intervals.cu_keys is not None:
-        q_bounds, k_bounds = intervals.cu_queries.tolist(), intervals.cu_keys.tolist()
-        # The tokens past the last document are one more, with no keys.
-        spans = zip(
-            itertools.pairwise([*q_bounds, queries]), itertools.pairwise([*k_bounds, k_bounds[-1]]), strict=True
-        )
-        return [
-            block(slice(*rows), slice(*columns), intervals.offset)
-            for rows, columns in spans
-            if rows[0] < rows[1] or columns[0] < columns[1]
-        ]
-    if intervals.left is None or intervals.right is None or intervals.offsets is not None or queries <= _WINDOW_ROWS:
+def _documents(problem: Problem) -> list[_Block]:
+    intervals = problem.intervals
+    assert intervals.cu_queries is not None and intervals.cu_keys is not None
+    q_bounds, k_bounds = intervals.cu_queries.tolist(), intervals.cu_keys.tolist()
+    # The tokens past the last document are one more, with no keys.
+    q_bounds, k_bounds = [*q_bounds, problem.q.shape[2]], [*k_bounds, k_bounds[-1]]
+    return [
+        _block(intervals, slice(*rows), slice(*columns), intervals.offset, intervals.offsets)
+        for rows, columns in zip(itertools.pairwise(q_bounds), itertools.pairwise(k_bounds), strict=True)
+        if rows[0] < rows[1] or columns[0] < columns[1]
+    ]
+
+
+def _is_narrow(intervals: Intervals) -> bool:
+    """Whether a block of queries sees a range of keys that the host knows, and that does not grow with the length."""
+    return intervals.left is not None and intervals.right is not None and intervals.offsets is None
+
+
+def _row_blocks(problem: Problem, lse: bool, dropout_p: float) -> list[_Block]:
+    """Blocks of queries, each with the keys that it may see. Empty when the whole is best done at once."""
+    (batch, heads, queries, _), keys, intervals = problem.q.shape, problem.k.shape[2], problem.intervals
+    (fewest, most), (left, right) = _BLOCK_ROWS, (intervals.left, intervals.right)
+    if _is_narrow(intervals):
+        size = most
+    elif queries * keys > _BLOCK_SCORES and _holds_every_pair(problem, lse, dropout_p):
+        size = min(max(_BLOCK_SCORES // max(batch * heads * keys, 1), fewest), most)
+    else:
         return []
-    offset = keys - queries if intervals.offset is None else intervals.offset
-    blocks = []
-    for start in range(0, queries, _WINDOW_ROWS):
-        end = min(start + _WINDOW_ROWS, queries)
-        first, last = (min(max(x, 0), keys) for x in (start + offset - intervals.left, end + offset + intervals.right))
-        blocks.append(block(slice(start, end), slice(first, last), start + offset - first))
+    if queries <= size:
+        return []
+    offset, blocks = keys - queries if intervals.offset is None else intervals.offset, []
+    for start in range(0, queries, size):
+        rows = slice(start, min(start + size, queries))
+        if intervals.offsets is not None:
+            blocks.append(_block(intervals, rows, slice(0, keys), None, intervals.offsets + start))
+            continue
+        first = 0 if left is None else min(max(start + offset - left, 0), keys)
+        last = keys if right is None else min(max(rows.stop + offset + right, 0), keys)
+        blocks.append(_block(intervals, rows, slice(first, last), start + offset - first, None))
     return blocks
+
+
+def _holds_every_pair(problem: Problem, lse: bool, dropout_p: float) -> bool:
+    """Whether `_attend_block` would make scores or a mask with an element for each query and key."""
+    if lse or not _fits_sdpa(problem) or (dropout_p > 0 and problem.bias is not None):
+        return True
+    return (problem.intervals.left is not None or problem.intervals.right is not None) and not is_plain_sdpa(problem)
+
+
+def _can_checkpoint(q: Tensor) -> bool:
+    return torch._C._autograd._saved_tensors_hooks_is_enabled() and can_sync(q)
 
 
 def _key_parts(x: Tensor, columns: list[slice]) -> list[Tensor]:
@@ -171,6 +217,8 @@ def _fits_sdpa(problem: Problem) -> bool:
     q, k, v, bias = problem[:4]
     if problem.sinks is not None or problem.slopes is not None or problem.softcap is not None:
         return False
+    if not torch.compiler.is_compiling() and forward_ad._current_level >= 0:
+        return False  # its fused kernels have no forward-mode derivative
     # Its fused kernels give NaN for a scale from 0 down, and wrong gradients for rows of huge negative bias.
     return problem.scale > 0 and k.numel() > 0 and (bias is None or not needs_grad(q, k, v, bias))
 
@@ -184,11 +232,7 @@ def _attend_block(
     fused = not (own_dropout or lse or weights) and _fits_sdpa(problem)
 
     def sdpa(mask: Tensor | None, causal: bool) -> Tensor:
-        grouped = True if q.shape[1] != k.shape[1] else False  # noqa: SIM210 - a symbolic bool would not do
-        if grouped and q.is_cpu and mask is None and not causal and q.shape[2] == 1:  # read each KV head once
-            folded = q.reshape(q.shape[0], k.shape[1], q.shape[1] // k.shape[1], q.shape[3])
-            return torch_sdpa(folded, k, v, None, dropout_p, scale=problem.scale).reshape(*q.shape[:3], v.shape[3])
-        return torch_sdpa(q, k, v, mask, dropout_p, causal, scale=problem.scale, enable_gqa=grouped)
+        return call_sdpa(q, k, v, mask, dropout_p, causal, problem.scale)
 
     if fused and keep is None and is_plain_sdpa(problem):
         return Result(sdpa(None, problem.intervals.right is not None), None, None)
@@ -200,11 +244,12 @@ def _attend_block(
     if fused and (bias is None or bias.dtype == q.dtype):
         mask = keep if bias is None else bias if keep is None else torch.where(keep, bias, -torch.inf)
         assert mask is not None
-        if q.is_cpu:
+        if q.is_cpu and not is_exporting_to_onnx():
             return Result(sdpa(mask, False), None, None)
-        # Not every GPU backend takes a broadcast key axis, or gives zeros for a row that sees nothing.
+        # Not every GPU backend or ONNX runtime takes a broadcast key axis, or gives zeros for a row that sees nothing.
         blind = ~(mask if bias is None else mask > -torch.inf).any(-1, keepdim=True)
-        mask = mask.expand(*mask.shape[:-1], k.shape[2]).masked_fill(blind, bias is None)
+        mask = mask.expand(*mask.shape[:-1], k.shape[2])
+        mask = mask | blind if bias is None else mask.masked_fill(blind, 0)
         return Result(sdpa(mask, False).masked_fill(blind, 0), None, None)
     with torch.autocast("cpu" if q.is_meta else q.device.type, enabled=False):
         return _attend_explicitly(problem, keep, position, dropout_p, lse, weights, survivors)
@@ -223,7 +268,9 @@ def _attend_explicitly(
     q, k, v = problem.q.to(dtype), problem.k.to(dtype), problem.v.to(dtype)
     (batch, heads, queries, dim), (_, kv_heads, keys, v_dim) = q.shape, v.shape
     rows = heads // max(kv_heads, 1) * queries  # a KV head's query heads, folded into rows
-    scores = (q.reshape(batch, kv_heads, rows, dim) @ k.mT).view(batch, heads, queries, keys) * problem.scale
+    scores = (q.reshape(batch, kv_heads, rows, dim) @ k.transpose(2, 3)).view(
+        batch, heads, queries, keys
+    ) * problem.scale
     if problem.softcap is not None:
         scores = torch.tanh(scores / problem.softcap) * problem.softcap
     if problem.slopes is not None and position is not None:
@@ -235,7 +282,7 @@ def _attend_explicitly(
         scores = torch.where(keep, scores, -torch.inf)
     if problem.sinks is not None:
         scores = torch.cat([scores, problem.sinks.to(dtype)[:, None, None].expand(batch, heads, queries, 1)], dim=-1)
-    p = torch.ops.aten._safe_softmax(scores, -1)  # zeros for a row that sees nothing
+    p = _softmax(scores)
     if problem.sinks is not None:
         p = p[..., :keys]
     p = F.dropout(p, dropout_p) if survivors is None else p * survivors / (1 - dropout_p if dropout_p < 1 else 1)
@@ -243,6 +290,13 @@ def _attend_explicitly(
     return Result(
         out.to(problem.q.dtype), _log_sum_exp(scores) if lse else None, p.to(problem.q.dtype) if weights else None
     )
+
+
+def _softmax(scores: Tensor) -> Tensor:
+    """With zeros for a row that sees nothing."""
+    if not is_exporting_to_onnx():
+        return torch.ops.aten._safe_softmax(scores, -1)
+    return scores.softmax(-1).masked_fill(scores.amax(-1, keepdim=True) == -torch.inf, 0)
 
 
 def _log_sum_exp(scores: Tensor) -> Tensor:

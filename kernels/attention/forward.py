@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fusedformer.kernels.arguments import ceil_div, next_power_of_2, pin
 from fusedformer.kernels.device import Target, kernel_target
-from fusedformer.kernels.opaque import opaque
+from fusedformer.kernels.opaque import opaque_functional
 
 from .configs import Tile, choose_tile, is_split
 from .memory import load_owned, load_rows, load_visited, row_numbers, row_pointers, store_rows
@@ -16,15 +16,29 @@ from .problem import Problem, Softmax
 from .products import add_weighted, operand, row_products
 from .ranges import assign, band_of, column_at, locate, tile_bounds, unpin, walks
 from .scores import LOG2_E, dropout_stream, dropped, score_tile
-from .signature import count_slots, launch_sweep, readable, view
+from .signature import count_slots, empty_rows, is_natural, launch_sweep, readable, view
 
 MAX_SPLITS = tl.constexpr(128)
 _DECODE_QUERIES = 32
 _MIN_SPLIT_KEYS = 128
 
 
-@opaque("out", "softmax", "lse")
-def attention_forward(problem: Problem, out: Tensor, softmax: Softmax, lse: Tensor | None) -> None:
+def _empty_results(problem: Problem, want_lse: bool, save: bool) -> list[Tensor]:
+    q, row_values = problem.q, want_lse + save + (save and is_natural(problem))
+    rows = [q.new_empty(q.shape[:3], dtype=torch.float32) for _ in range(row_values)]
+    return [empty_rows(q, problem.v.shape[3]), *rows]
+
+
+def unpack_results(results: list[Tensor], want_lse: bool) -> tuple[Tensor, Tensor | None, Softmax]:
+    rows: list[Tensor | None] = [*results[1:], None, None] if want_lse else [None, *results[1:], None, None]
+    return results[0], rows[0], Softmax(rows[1], rows[2])
+
+
+@opaque_functional(_empty_results)
+def attention_forward(problem: Problem, want_lse: bool, save: bool) -> list[Tensor]:
+    """The output, then the log-sum-exp if it is wanted, then with `save` the tensors of a `Softmax`."""
+    filled = _empty_results(problem, want_lse, save)
+    out, lse, softmax = unpack_results(filled, want_lse)
     problem = readable(problem)
     gpu, (batch, heads, queries, _) = kernel_target(out), out.shape
     fold, splits, chunk, partials, visited = 1, 1, 0, None, (problem.k, problem.v)
@@ -43,6 +57,7 @@ def attention_forward(problem: Problem, out: Tensor, softmax: Softmax, lse: Tens
     launch_sweep(attend_rows, problem, tile, slots, programs, *tensors, *results, pin(chunk), fold=fold)
     if splits > 1:
         launch_sweep(merge_splits, problem, Tile(1, 16, 4, 1), queries, batch * heads * queries, *tensors, *results)
+    return filled
 
 
 def _decode_schedule(problem: Problem, gpu: Target) -> tuple[Tile, int, int, int]:

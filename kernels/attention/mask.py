@@ -1,7 +1,7 @@
 """Describes which keys each query sees."""
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 from fusedformer.kernels.arguments import check_device, check_floating, check_integers, needs_grad
 from fusedformer.kernels.backend import device_obstacle, is_plain
 from fusedformer.kernels.device import HAS_TRITON
+from fusedformer.kernels.tracing import is_exporting, surely
 
 from .problem import MAX_LENGTH, NO_TILES, Intervals, Tiles
 
@@ -41,15 +42,16 @@ class Mask:
 
     def __post_init__(self) -> None:
         if not isinstance(self.causal, bool):
-            raise TypeError(f"causal must be a bool, got {type(self.causal).__name__}; a mask tensor goes in `keep`")
+            if not isinstance(self.causal, np.bool_):
+                kind = type(self.causal).__name__
+                raise TypeError(f"causal must be a bool, got {kind}; a mask tensor goes in `keep`")
+            object.__setattr__(self, "causal", bool(self.causal))
         if self.window is not None:
-            pair = isinstance(self.window, tuple | list) and len(self.window) == 2
-            if not pair or not all(side is None or (isinstance(side, int) and side >= 0) for side in self.window):
-                raise ValueError(f"window must be (left, right), each None or an int from 0 up, got {self.window}")
+            object.__setattr__(self, "window", _checked_window(self.window))
         if isinstance(self.q_offset, np.integer):
             object.__setattr__(self, "q_offset", int(self.q_offset))
         if isinstance(self.q_offset, int | torch.SymInt):
-            if not -MAX_LENGTH <= self.q_offset <= MAX_LENGTH:
+            if surely(self.q_offset < -MAX_LENGTH) or surely(self.q_offset > MAX_LENGTH):
                 raise ValueError(f"q_offset must be within ±{MAX_LENGTH}, got {self.q_offset}")
         else:
             _check_vector("q_offset", self.q_offset)
@@ -66,21 +68,28 @@ class Mask:
     def plan(self, queries: int, keys: int, *, bias: Tensor | None = None) -> "MaskPlan":
         """Read the mask tensors once, for any number of calls at these lengths. No host sync.
 
-        `bias` is an additive mask or bias that those calls share. Plan again after changing a tensor.
+        `bias` is an additive mask or bias that those calls share. A call that finds one of the tensors changed plans
+        it again.
         """
-        if max(queries, keys) > MAX_LENGTH:
+        queries, keys = (int(n) if isinstance(n, np.integer) else n for n in (queries, keys))
+        if (self.keep is None and bias is None) or torch.compiler.is_compiling():
+            return self.plan_unwatched(queries, keys, bias=bias)
+        if bias is not None:
+            check_floating("bias", bias)
+        source = _Source(self, queries, keys, bias)
+        return source.current()._replace(source=source)
+
+    def plan_unwatched(self, queries: int, keys: int, *, bias: Tensor | None = None) -> "MaskPlan":
+        """As `plan`, for a caller who is done with the plan before the tensors can change."""
+        if surely(queries > MAX_LENGTH) or surely(keys > MAX_LENGTH):
             raise ValueError(f"lengths are limited to {MAX_LENGTH}, got {queries} queries and {keys} keys")
         intervals = self._intervals(queries, keys)
         keep = None if self.keep is None else over_scores("keep", self.keep, queries, keys)
         if bias is not None:
             check_floating("bias", bias)
             bias = over_scores("bias", bias, queries, keys)
-        source = bias if keep is None and not needs_grad(bias) else keep
-        tiles = NO_TILES
-        # Documents have tiles of their own, which do not line up with a plan's.
-        if source is not None and source.numel() and self.cu_seqlens is None:
-            if is_plain(source) and not device_obstacle(source.device):
-                tiles = plan_tiles(source, intervals.is_everything())
+        # The size of a plan would tie an exported program to a range of lengths, so there each call plans for itself.
+        tiles = NO_TILES if is_exporting() else tiles_of(keep, bias, intervals)
         return MaskPlan(queries, keys, intervals, keep, bias, tiles)
 
     def _intervals(self, queries: int, keys: int) -> Intervals:
@@ -109,6 +118,7 @@ class MaskPlan(NamedTuple):
     keep: Tensor | None  # [batch or 1, heads or 1, L or 1, S or 1], as is `bias`
     bias: Tensor | None
     tiles: Tiles
+    source: "_Source | None" = None  # what to plan again from; None if the tensors cannot have changed
 
     def check_fits(self, batch: int, heads: int, queries: int, keys: int, device: torch.device) -> None:
         if self.queries != queries or self.keys != keys:
@@ -131,6 +141,56 @@ class MaskPlan(NamedTuple):
                     raise ValueError(f"{name} packs documents along a batch of one, got a batch of {batch}")
 
 
+def tiles_of(keep: Tensor | None, bias: Tensor | None, intervals: Intervals) -> Tiles:
+    """The live tiles of whichever mask tensor can hide some."""
+    source = bias if keep is None and not needs_grad(bias) else keep
+    # Documents have tiles of their own, which do not line up with a plan's.
+    if source is None or not source.numel() or intervals.cu_queries is not None:
+        return NO_TILES
+    if not is_plain(source) or device_obstacle(source.device):
+        return NO_TILES
+    return plan_tiles(source, intervals.is_everything())
+
+
+class _Source:
+    """The tensors that a plan was made from, and the newest plan of them."""
+
+    def __init__(self, mask: Mask, queries: int, keys: int, bias: Tensor | None) -> None:
+        self._mask, self._lengths = replace(mask, keep=_watchable(mask.keep)), (queries, keys)
+        self._bias = _watchable(bias)
+        self._newest: tuple[Any, MaskPlan] | None = None
+
+    def current(self) -> MaskPlan:
+        keep, bias = self._mask.keep, self._bias
+        # A compiled graph cannot notice a change. Nor can we where an optimizer writes through `.data`.
+        if torch.compiler.is_compiling() or (keep is None and bias is not None and bias.requires_grad):
+            return self._mask.plan_unwatched(*self._lengths, bias=bias)
+        state, newest = (_state(keep), _state(bias)), self._newest
+        if newest is None or newest[0] != state:
+            newest = self._newest = state, self._mask.plan_unwatched(*self._lengths, bias=bias)
+        return newest[1]
+
+
+def _watchable(tensor: Tensor | None) -> Tensor | None:
+    """PyTorch does not count the changes to a tensor that was made in inference mode, so such a one is copied."""
+    if tensor is None or not tensor.is_inference():
+        return tensor
+    with torch.inference_mode(False):
+        return _without_expansion(tensor).clone().expand(tensor.shape)
+
+
+def _state(tensor: Tensor | None) -> tuple[Any, ...] | None:
+    if tensor is None:
+        return None
+    address = tensor.data_ptr() if torch._C._has_storage(tensor) else None  # none inside a `torch.func` transform
+    return tensor._version, address, tensor.shape, tensor.stride(), tensor.dtype, needs_grad(tensor)
+
+
+def up_to_date(mask: Any) -> Any:
+    """Any mask as it is, unless it is a plan of tensors that may have changed."""
+    return mask.source.current() if type(mask) is MaskPlan and mask.source is not None else mask
+
+
 def over_scores(name: str, tensor: Tensor, queries: int, keys: int) -> Tensor:
     """`tensor` as four axes, with those that are only an `expand` brought back to size 1."""
     shape = (1,) * (4 - tensor.dim()) + tuple(tensor.shape)
@@ -138,9 +198,21 @@ def over_scores(name: str, tensor: Tensor, queries: int, keys: int) -> Tensor:
         raise ValueError(f"{name} must broadcast to [batch, heads, {queries}, {keys}], got {list(tensor.shape)}")
     if tensor.dim() < 4:
         tensor = tensor.view(shape)
-    if 0 in tensor.stride() and not needs_grad(tensor):
-        tensor = tensor[tuple(slice(0, 1) if stride == 0 else slice(None) for stride in tensor.stride())]
-    return tensor
+    return tensor if needs_grad(tensor) else _without_expansion(tensor)
+
+
+def _without_expansion(tensor: Tensor) -> Tensor:
+    if 0 not in tensor.stride():
+        return tensor
+    return tensor[tuple(slice(0, 1) if stride == 0 else slice(None) for stride in tensor.stride())]
+
+
+def _checked_window(window: Any) -> tuple[int | None, ...]:
+    if isinstance(window, tuple | list | np.ndarray) and len(window) == 2:
+        sides = tuple(int(side) if isinstance(side, np.integer) else side for side in window)
+        if all(side is None or (isinstance(side, int) and side >= 0) for side in sides):
+            return sides
+    raise ValueError(f"window must be (left, right), each None or an int from 0 up, got {window}")
 
 
 def _free_to_read(tensor: Tensor) -> bool:

@@ -1,18 +1,21 @@
 """Allocates attention's results and ties its launchers into autograd."""
 
+import functools
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
-from fusedformer.kernels.arguments import distinct, needs_grad
+from fusedformer.kernels.arguments import contiguous, distinct, needs_grad
+from fusedformer.kernels.double_backward import differentiate
+from fusedformer.kernels.seed import new_dropout
 
+from . import fallback
 from .backward import attention_backward
-from .forward import attention_forward
+from .forward import attention_forward, unpack_results
 from .pairs import attention_weights
 from .problem import Gradients, Intervals, Problem, Softmax, Tiles
-from .signature import is_natural
+from .signature import empty_rows
 
 
 def attend(problem: Problem, qkv: Tensor | None, want_lse: bool, weights: bool | str) -> tuple[Tensor, ...]:
@@ -35,33 +38,14 @@ def attend(problem: Problem, qkv: Tensor | None, want_lse: bool, weights: bool |
     return (*results, pairs[:, 0] if weights == "mean" else pairs)
 
 
-def _empty_like(x: Tensor, dim: int) -> Tensor:
-    """[batch, heads, length, dim], stored in `x`'s order so that merging the heads of a projection is free."""
-    batch, heads, length, _ = x.shape
-    batch_stride, head_stride, row_stride, _ = x.stride()
-    if head_stride >= row_stride:
-        return x.new_empty((batch, heads, length, dim))
-    width = heads * dim
-    strides = (width, dim, batch * width, 1) if 0 < batch_stride < row_stride else (length * width, dim, width, 1)
-    return x.new_empty_strided((batch, heads, length, dim), strides)
-
-
 def _empty_projection(qkv: Tensor) -> Tensor:
     if 0 < qkv.stride(0) < qkv.stride(1):
         return qkv.new_empty(qkv.transpose(0, 1).shape).transpose(0, 1)
     return qkv.new_empty(qkv.shape)
 
 
-def _row_values(q: Tensor, wanted: bool = True) -> Tensor | None:
-    return q.new_empty(q.shape[:3], dtype=torch.float32) if wanted else None
-
-
 def _forward(problem: Problem, want_lse: bool, save: bool) -> tuple[Tensor, Tensor | None, Softmax]:
-    q = problem.q
-    out, lse = _empty_like(q, problem.v.shape[3]), _row_values(q, want_lse)
-    softmax = Softmax(_row_values(q, save), _row_values(q, save and is_natural(problem)))
-    attention_forward(problem, out, softmax, lse)
-    return out, lse, softmax
+    return unpack_results(attention_forward(problem, want_lse, save), want_lse)
 
 
 class _Rest:
@@ -91,7 +75,6 @@ class _Attention(torch.autograd.Function):
         return out if lse is None else (out, lse)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, d_out: Tensor, d_lse: Tensor | None = None) -> Any:
         q, k, v, bias, sinks, slopes, out, lse, top, log_total, *mask = ctx.saved_tensors
         intervals, tiles = Intervals(*ctx.bounds, *mask[:4]), Tiles(*mask[4:])
@@ -99,11 +82,14 @@ class _Attention(torch.autograd.Function):
         if d_lse is not None:  # merging log-sum-exps sends NaN to the rows that see nothing
             d_lse = d_lse.masked_fill(lse == -torch.inf, 0)
         needed = ctx.needs_input_grad
+        if torch.is_grad_enabled():
+            again = functools.partial(_on_pytorch, problem, Softmax(top, log_total))
+            return *differentiate(again, (q, k, v, bias, sinks), needed[:5], (d_out, d_lse)), None
         if k is None:
             d_inputs = [_empty_projection(q) if needed[0] else None, None, None]
             d_qkv: Any = (None,) * 3 if d_inputs[0] is None else _split(d_inputs[0], None, None)
         else:
-            d_qkv = d_inputs = [_empty_like(x, x.shape[3]) if needed[i] else None for i, x in enumerate((q, k, v))]
+            d_qkv = d_inputs = [empty_rows(x, x.shape[3]) if needed[i] else None for i, x in enumerate((q, k, v))]
         d_bias = bias.new_empty(bias.shape) if needed[3] else None
         row_terms = top.new_empty((*top.shape, 4))
         attention_backward(
@@ -114,3 +100,30 @@ class _Attention(torch.autograd.Function):
             share = torch.exp(sinks.float()[:, None] - top) * torch.exp2(-log_total)
             d_sinks = -(share * row_terms[..., 1]).sum((0, 2)).to(sinks.dtype)
         return *d_inputs, d_bias, d_sinks, None
+
+
+def _on_pytorch(
+    problem: Problem,
+    softmax: Softmax,
+    q: Tensor,
+    k: Tensor | None,
+    v: Tensor | None,
+    bias: Tensor | None,
+    sinks: Tensor | None,
+) -> tuple[Tensor, Tensor | None]:
+    """The output and the log-sum-exp of a forward that ran on the kernels, from differentiable operators."""
+
+    def nonzero_weights(problem: Problem) -> Tensor:
+        weights = q.new_empty((*problem.q.shape[:3], problem.k.shape[2]), dtype=torch.float32)
+        with torch.no_grad():
+            attention_weights(problem, Softmax(*map(contiguous, softmax)), weights)
+        return weights != 0
+
+    # A bool mask was kept only as a plan, and dropout's as a seed. The weights show both.
+    dropout, undropped = problem.dropout, problem._replace(dropout=new_dropout(0.0, q.device))
+    keep = None if problem.tiles.hidden_bits is None else nonzero_weights(undropped)
+    survivors = None if dropout.seed is None else nonzero_weights(problem)
+    dropout_p = 1 - 1 / dropout.gain if dropout.gain else 1.0
+    q, k, v = _split(q, k, v)
+    given = undropped._replace(q=q, k=k, v=v, bias=bias, sinks=sinks)
+    return fallback.attend(given, keep, dropout_p, True, survivors is not None, survivors)[:2]

@@ -12,8 +12,8 @@ from fusedformer.kernels.tape.api import taped
 
 from .api import attention
 from .configs import TORCH_FASTER, torch_is_faster
-from .fallback import torch_sdpa
 from .mask import Mask
+from .stock import torch_sdpa
 
 _TOP_LEFT = Mask(causal=True, q_offset=0)
 _LOWER_RIGHT = Mask(causal=True)

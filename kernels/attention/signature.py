@@ -109,6 +109,17 @@ def aligned(x: Tensor) -> Tensor:
     return x.clone(memory_format=torch.contiguous_format)
 
 
+def empty_rows(x: Tensor, dim: int) -> Tensor:
+    """[batch, heads, length, dim], stored in `x`'s order so that merging the heads of a projection is free."""
+    batch, heads, length, _ = x.shape
+    batch_stride, head_stride, row_stride, _ = x.stride()
+    if head_stride >= row_stride:
+        return x.new_empty((batch, heads, length, dim))
+    width = heads * dim
+    strides = (width, dim, batch * width, 1) if 0 < batch_stride < row_stride else (length * width, dim, width, 1)
+    return x.new_empty_strided((batch, heads, length, dim), strides)
+
+
 def view(x: Tensor | None) -> View | None:
     return None if x is None else View(x, *x.stride()[:3])
 
@@ -141,7 +152,7 @@ def descriptor(x: Tensor, rows: int, dim: int) -> TensorDescriptor:
 
 def descriptors(tile: Tile, rows: int, tensors: tuple[Tensor, ...], *dims: int) -> list[Any]:
     """One for each tensor, or None to read it through pointers."""
-    if not tile.tma or kernel_target(tensors[0]).arch < 90 or any(0 in x.stride() for x in tensors):
+    if not tile.tma or not kernel_target(tensors[0]).has_tma or any(0 in x.stride() for x in tensors):
         return [None] * len(tensors)
     return [descriptor(x, rows, dim) for x, dim in zip(tensors, dims, strict=True)]
 

@@ -9,6 +9,7 @@ from fusedformer.kernels.backend import obstacle, use_kernels
 from fusedformer.kernels.device import HAS_TRITON, target
 from fusedformer.kernels.feedforward import pytorch
 from fusedformer.kernels.tape.api import taped
+from fusedformer.kernels.tracing import surely
 
 if HAS_TRITON:
     from fusedformer.kernels.feedforward import ops
@@ -37,6 +38,7 @@ def feed_forward(
     "gelu", "gelu_tanh" or "silu". Dropout applies whenever `dropout_p` is positive.
     """
     _check_activation(activation)
+    dropout_p = arguments.number("dropout_p", dropout_p)
     arguments.check_probability("dropout_p", dropout_p)
     if b_gate is not None and w_gate is None:
         raise ValueError("b_gate needs w_gate")
@@ -123,8 +125,8 @@ def _on_kernels(op: str, x: Tensor, others: tuple[Tensor | None, ...], torch_fas
 def _too_small_to_split(x: Tensor, weight: Tensor) -> str:
     if x.dtype != torch.float32 or arguments.tf32_allowed():
         return ""
-    thin = x.numel() < _SPLIT_MIN_SIDE * x.shape[-1] or any(side < _SPLIT_MIN_SIDE for side in weight.shape)
-    small = thin or x.numel() * weight.shape[0] < _SPLIT_MIN_MULTIPLIES
+    thin = surely(x.numel() < _SPLIT_MIN_SIDE * x.shape[-1]) or any(side < _SPLIT_MIN_SIDE for side in weight.shape)
+    small = thin or surely(x.numel() * weight.shape[0] < _SPLIT_MIN_MULTIPLIES)
     return "cuBLAS is faster on a float32 product this small" if small else ""
 
 

@@ -152,8 +152,9 @@ def launch_gemm(
     planes, peaks = zip(*map(split, unsplit), strict=True) if splits else ((), ())
     if splits:
         a, b, gate = planes[0], planes[1], None if gate is None else planes[2]
-    tma_store = tile.tma_store and all(out is None or (out.stride(-1) == 1 and is_aligned(out)) for out in outputs)
-    tma_load, resident = tile.tma_load and tile.fused, tile.resident > 0
+    gpu, resident = kernel_target(a), tile.resident > 0
+    stores_rows = all(out is None or (out.stride(-1) == 1 and is_aligned(out)) for out in outputs)
+    tma_load, tma_store = gpu.has_tma and tile.tma_load and tile.fused, gpu.has_tma and tile.tma_store and stores_rows
     settings = Settings(
         *(tile.m, tile.n, tile.k, tile.parts, tile.ahead, tile.prefetch and not INTERPRETED, tile.sum_by_dot),
         *(tile.band, resident, tile.flatten, tile.fused),
@@ -170,7 +171,7 @@ def launch_gemm(
     tiles = ceil_div(m, tile.m) * ceil_div(n, tile.n) * matrices
     launch(
         kernel,
-        min(tiles, tile.resident * kernel_target(a).processors) if resident else tiles,
+        min(tiles, tile.resident * gpu.processors) if resident else tiles,
         a.device,
         _operand(a, tma_load and tokens is None, tile.m, tile.k),
         _operand(b, tma_load, tile.n, tile.k),

@@ -27,10 +27,14 @@ def cublas(a: Tensor, b: Tensor, bias: Tensor | None = None, out: Tensor | None 
     return torch.mm(a, b.T, out=out) if bias is None else torch.addmm(bias, a, b.T, out=out)
 
 
+def goes_to_cublas(operand: Tensor, groups: Groups) -> bool:
+    return groups.starts is None and (operand.element_size() == 2 or tf32_allowed())
+
+
 @opaque("out")
 def feed_forward_product(a: Tensor, b: Tensor, bias: Tensor | None, groups: Groups, add: bool, out: Tensor) -> None:
     """Set `out` to `a @ b.T + bias`, or `add` the product to it. With groups, `b` is a stack."""
-    if groups.starts is None and (a.element_size() == 2 or tf32_allowed()):
+    if goes_to_cublas(a, groups):
         torch.addmm(out, a, b.T, out=out) if add else cublas(a, b, bias, out)
         return
     work = describe("product", len(a), (a, b), groups)
@@ -43,7 +47,7 @@ def feed_forward_product(a: Tensor, b: Tensor, bias: Tensor | None, groups: Grou
 @opaque("out")
 def feed_forward_weight_gradient(d_y: Tensor, x: Tensor, groups: Groups, out: Tensor) -> None:
     """Set `out` to `d_y.T @ x`. With groups, it is a stack with each expert's own sum."""
-    if groups.starts is None and (x.element_size() == 2 or tf32_allowed()):
+    if goes_to_cublas(x, groups):
         cublas(d_y.T, x.T, None, out)
         return
     if out.stride(-1) != 1:

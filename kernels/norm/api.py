@@ -3,12 +3,19 @@
 from typing import Any, Literal
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from fusedformer.kernels.arguments import autocast_dtype, check_device, check_floating, check_probability, check_shape
+from fusedformer.kernels.arguments import (
+    autocast_dtype,
+    check_device,
+    check_floating,
+    check_probability,
+    check_shape,
+    number,
+)
 from fusedformer.kernels.backend import KERNEL_DTYPES, obstacle, use_kernels
 from fusedformer.kernels.device import HAS_TRITON
+from fusedformer.kernels.norm import pytorch
 from fusedformer.kernels.tape.api import taped
 
 if HAS_TRITON:
@@ -50,6 +57,7 @@ def add_norm(
         also_as: also return `y` in this dtype, which spares autocast's cast before the next matrix product.
     """
     _check(x, residual, weight, bias, x_bias)
+    eps, dropout_p = number("eps", eps), number("dropout_p", dropout_p)
     check_probability("dropout_p", dropout_p)
     if norm not in _AUTOCAST_WIDENS:
         raise ValueError(f'norm must be "layer" or "rms", got {norm!r}')
@@ -69,8 +77,8 @@ def add_norm(
 
     inputs = (x, residual, weight, bias, x_bias)
     reason = obstacle(*inputs) or _beyond_limits(inputs, out_dtype, second_dtype)
-    run = ops.add_norm if use_kernels("add_norm", reason) else _in_pytorch
-    y, s, second = run(*inputs, float(eps), dropout_p, norm == "layer", return_sum, sum_dtype, out_dtype, second_dtype)
+    run = ops.add_norm if use_kernels("add_norm", reason) else pytorch.add_norm
+    y, s, second = run(*inputs, eps, dropout_p, norm == "layer", return_sum, sum_dtype, out_dtype, second_dtype)
     if also_as is None:
         return (y, s) if return_sum else y
     second = y if second is None else second
@@ -100,32 +108,3 @@ def _beyond_limits(inputs: tuple[Any, ...], *out_dtypes: torch.dtype | None) -> 
         if dtype is not None and dtype not in KERNEL_DTYPES:
             return f"the kernels do not take {dtype}"
     return ""
-
-
-def _in_pytorch(
-    x: Tensor,
-    residual: Tensor | None,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    x_bias: Tensor | None,
-    eps: float,
-    dropout_p: float,
-    centered: bool,
-    return_sum: bool,
-    sum_dtype: torch.dtype,
-    out_dtype: torch.dtype,
-    second_dtype: torch.dtype | None,
-) -> tuple[Tensor, Tensor, Tensor | None]:
-    s = x if x_bias is None else (x + x_bias).to(x.dtype)
-    s = F.dropout(s, dropout_p) if dropout_p else s
-    s = s if residual is None else residual + s
-    # PyTorch's norms want one dtype throughout.
-    same = out_dtype == sum_dtype and all(p is None or p.dtype == sum_dtype for p in (weight, bias))
-    dtype = sum_dtype if same else torch.promote_types(sum_dtype, torch.float32)
-    weight, bias = (p if p is None else p.to(dtype) for p in (weight, bias))
-    if centered:
-        y = F.layer_norm(s.to(dtype), s.shape[-1:], weight, bias, eps)
-    else:
-        y = F.rms_norm(s.to(dtype), s.shape[-1:], weight, eps)
-        y = y if bias is None else y + bias
-    return y.to(out_dtype), s, None if second_dtype is None else y.to(second_dtype)

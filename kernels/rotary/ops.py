@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from fusedformer.kernels.arguments import distinct, needs_grad
+from fusedformer.kernels.export import exported_as
 from fusedformer.kernels.rotary.kernel import rotate
 
 
@@ -17,10 +17,15 @@ def _rotated(q: Tensor | None, k: Tensor | None, positions: Tensor, inv_freq: Te
     return q_out, k_out
 
 
+@exported_as("rotary")
 def rotary(q: Tensor, k: Tensor, positions: Tensor, inv_freq: Tensor) -> tuple[Tensor, Tensor]:
+    return _turn(q, k, positions, inv_freq, False)
+
+
+def _turn(q: Tensor | None, k: Tensor | None, positions: Tensor, inv_freq: Tensor, inverse: bool) -> tuple[Any, Any]:
     if needs_grad(q, k):
-        return _Rotary.apply(q, distinct(k), positions, inv_freq)
-    return _rotated(q, k, positions, inv_freq, False)
+        return _Rotary.apply(q, k if k is None else distinct(k), positions, inv_freq, inverse)
+    return _rotated(q, k, positions, inv_freq, inverse)
 
 
 def rotary_into_cache(
@@ -45,14 +50,16 @@ class _Rotary(torch.autograd.Function):
     """A rotation's gradient is the opposite rotation, so no activation is saved."""
 
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, positions: Tensor, inv_freq: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(
+        ctx: Any, q: Tensor | None, k: Tensor | None, positions: Tensor, inv_freq: Tensor, inverse: bool
+    ) -> tuple[Tensor, Tensor]:
+        ctx.inverse = inverse
         ctx.save_for_backward(positions, inv_freq)
         ctx.set_materialize_grads(False)
-        return _rotated(q, k, positions, inv_freq, False)
+        return _rotated(q, k, positions, inv_freq, inverse)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, dq: Tensor | None, dk: Tensor | None) -> tuple[Any, ...]:
         positions, inv_freq = ctx.saved_tensors
         dq, dk = dq if ctx.needs_input_grad[0] else None, dk if ctx.needs_input_grad[1] else None
-        return *_rotated(dq, dk, positions, inv_freq, True), None, None
+        return *_turn(dq, dk, positions, inv_freq, not ctx.inverse), None, None, None

@@ -7,6 +7,7 @@ No tensor is kept.
 """
 
 import functools
+import itertools
 import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -17,7 +18,7 @@ from torch.autograd import forward_ad
 from torch.utils import _device
 
 from fusedformer.kernels.arguments import needs_grad
-from fusedformer.kernels.backend import current_backend
+from fusedformer.kernels.backend import current_backend, on_current_backend
 from fusedformer.kernels.device import HAS_TRITON
 from fusedformer.kernels.seed import is_sharing_draws
 from fusedformer.kernels.watching import watchers
@@ -25,6 +26,8 @@ from fusedformer.kernels.watching import watchers
 from .nesting import Unreplayable, describe, substitute
 
 if HAS_TRITON:
+    from fusedformer.kernels.launch import has_launch_hooks
+
     from .recorder import record, record_with_backward
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -36,13 +39,14 @@ ON_CPU = False  # the interpreter gains nothing, so only tests set this
 
 _C: Any = torch._C
 _shelves: list[Shelf] = []
-_recording = threading.Lock()  # a dispatch mode and a rehearsal both touch state that all threads share
+_recording = threading.Lock()  # entering a dispatch mode sets flags that all threads share
 
 
 def _is_intercepted() -> bool:
     """Whether anything expects to see, or change, the operators that a replay would skip."""
     return bool(
         watchers
+        or has_launch_hooks()
         or _C._len_torch_dispatch_stack()
         or _C._len_torch_function_stack() > (_device.CURRENT_DEVICE is not None)  # a default device is harmless
         or _C._are_functorch_transforms_active()
@@ -84,6 +88,20 @@ def _make_room(tapes: Shelf) -> None:
     tapes.clear()
     if len(kept) < MAX_TAPES * 3 // 4:
         tapes.update(kept)
+
+
+def _on_other_tensors(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Callable[[list[Tensor]], Any]:
+    """This call as a function of its tensors, of which it holds none, under the present backend and autocast."""
+    names, outline = list(kwargs), substitute((args, list(kwargs.values())), itertools.repeat(torch.empty(0)))
+    device = "cpu" if ON_CPU else "cuda"
+    casts = torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
+
+    def call(tensors: list[Tensor]) -> Any:
+        positional, named = substitute(outline, iter(tensors))
+        with torch.autocast(device, *casts):
+            return function(*positional, **dict(zip(names, named, strict=True)))
+
+    return on_current_backend(call)
 
 
 def forget() -> None:
@@ -131,17 +149,14 @@ def taped(function: Function, *, zeros_for_unused: bool = False, draws_seeds: bo
             tapes[key] = tape + 1
             return function(*args, **kwargs)
 
-        def call_on(others: list[Tensor]) -> Any:
-            positional, named = substitute((args, list(kwargs.values())), iter(others))
-            return function(*positional, **dict(zip(kwargs, named, strict=True)))
-
+        call_on = _on_other_tensors(function, args, kwargs)
         try:
-            if not needs_grad(*tensors):
+            if needs_grad(*tensors):
+                result, tapes[key] = record_with_backward(call_on, tensors, zeros_for_unused)
+            else:
                 result, tapes[key] = record(call_on, tensors)
-                return result
-            tapes[key] = record_with_backward(call_on, tensors, zeros_for_unused)
         finally:
             _recording.release()
-        return function(*args, **kwargs)
+        return result
 
     return call  # type: ignore[return-value]

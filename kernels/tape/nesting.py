@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusedformer.kernels.arguments import is_lazy
+
 _TENSORS = {Tensor, torch.nn.Parameter}
 _ATOMS = {bool, int, float, str, torch.dtype, torch.device}
 
@@ -23,8 +25,11 @@ def describe(items: Iterable[Any], key: list[Any], tensors: list[Tensor], with_d
         if item is None:
             key.append(None)
         elif kind in _TENSORS:
+            address = item.data_ptr()
+            if item.is_neg() or (not address and is_lazy(item)):  # the cheaper questions first
+                raise Unreplayable
             tensors.append(item)
-            key += (item.shape, item.stride(), item.dtype, item.get_device(), item.data_ptr() & 15, item.requires_grad)
+            key += (item.shape, item.stride(), item.dtype, item.get_device(), address & 15, item.requires_grad)
         elif kind in _ATOMS:
             key += (kind, item)  # 1, 1.0 and True are equal
         elif isinstance(item, (tuple, list)):

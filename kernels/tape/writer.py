@@ -19,7 +19,7 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from fusedformer.kernels.device import INTERPRETED
-from fusedformer.kernels.launch import Launch, compiled_for
+from fusedformer.kernels.launch import Launch, compiled_for, interpret
 
 from .nesting import Unreplayable
 
@@ -139,11 +139,11 @@ class Writer:
 
     def launch(self, launch: Launch) -> Line:
         if INTERPRETED:
-            code = f"{self.constant(launch.kernel)}[{launch.programs},](*{self.expression(launch.args, self.tensor)})"
-            return self.line(code, launches=True)
+            arguments = self.expression((launch.kernel, launch.programs, *launch.args), self.tensor)
+            return self.line(f"{self.constant(interpret)}(*{arguments})", launches=True)
         kernel = compiled_for(launch, self.device.index)
         self.constant(kernel)  # keeps its code loaded
-        run = self.constant(kernel.run)  # loads the code, and so sets `function`
+        run = self.constant(kernel.run)
         head = f"{launch.programs}, 1, 1, stream, {kernel.function}, {self.constant(kernel.packed_metadata)}"
         arguments = ", ".join(self.expression(argument, self.address) for argument in launch.args)
         return self.line(f"{run}({head}, None, None, None, {arguments})", launches=True)

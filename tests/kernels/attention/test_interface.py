@@ -73,13 +73,6 @@ def test_empty_inputs(sizes):
     assert not any(grad.any() for grad in torch.autograd.grad(out.sum(), list(inputs.values())))
 
 
-def test_double_backward_is_a_clear_error():
-    inputs = qkv(1, 1, 8)
-    (grad,) = torch.autograd.grad(ff.attention(**inputs).square().sum(), inputs["q"], create_graph=True)
-    with pytest.raises(RuntimeError, match="differentiate twice"):
-        grad.sum().backward()
-
-
 def test_changing_the_mask_before_the_backward_is_an_error():
     lengths = ints(5)
     out = ff.attention(**qkv(1, 1, 8), mask=ff.Mask(key_lengths=lengths))

@@ -269,14 +269,6 @@ def test_a_weight_used_twice_gets_both_gradients_when_compiled():
         assert_equal(results(torch.compile(tied, fullgraph=True, backend="aot_eager"), inputs), results(tied, inputs))
 
 
-def test_double_backward_is_refused():
-    inputs = dense_inputs(5)
-    with on_kernels(*KERNELS):
-        (grad,) = torch.autograd.grad(ff.feed_forward(**inputs).square().sum(), inputs["x"], create_graph=True)
-    with pytest.raises(RuntimeError, match="differentiate twice"):
-        grad.sum().backward()
-
-
 def variant(arg):
     """What Triton specializes on."""
     if isinstance(arg, tuple):

@@ -222,14 +222,6 @@ def test_checkpointing_replays_dropout(reentrant):
     assert all(map(torch.equal, gradients(partial(checkpoint, use_reentrant=reentrant)), plain))
 
 
-def test_a_second_derivative_is_refused():
-    x = randn(3, 8, grad=True)
-    with on_kernels():
-        (grad,) = torch.autograd.grad(ff.add_norm(x).pow(3).sum(), x, create_graph=True)
-    with pytest.raises(RuntimeError, match="differentiate twice"):
-        grad.sum().backward()
-
-
 @pytest.mark.parametrize("options", [{}, {"return_sum": True, "also_as": BF16, "dropout_p": 0.2, "eps": 0.01}])
 def test_torch_compile_with_dynamic_shapes(options):
     compiled = torch.compile(partial(ff.add_norm, **options), fullgraph=True, dynamic=True, backend="aot_eager")
