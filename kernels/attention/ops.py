@@ -70,15 +70,17 @@ class _Attention(torch.autograd.Function):
         problem = Problem(*_split(q, k, v), bias, sinks, rest.slopes, rest.intervals, rest.tiles, *rest.numbers)  # type: ignore[call-arg,arg-type]
         out, lse, softmax = _forward(problem, rest.want_lse, True)
         # The mask's tensors are saved too, so that autograd notices if one changes before the backward.
-        ctx.save_for_backward(q, k, v, bias, sinks, rest.slopes, out, lse, *softmax, *rest.intervals[3:], *rest.tiles)
+        mask = (*rest.intervals[3:], *rest.tiles)
+        ctx.save_for_backward(q, k, v, bias, sinks, rest.slopes, problem.dropout.seed, out, lse, *softmax, *mask)
         ctx.bounds, ctx.numbers = rest.intervals[:3], rest.numbers
         return out if lse is None else (out, lse)
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor, d_lse: Tensor | None = None) -> Any:
-        q, k, v, bias, sinks, slopes, out, lse, top, log_total, *mask = ctx.saved_tensors
+        q, k, v, bias, sinks, slopes, seed, out, lse, top, log_total, *mask = ctx.saved_tensors
         intervals, tiles = Intervals(*ctx.bounds, *mask[:4]), Tiles(*mask[4:])
         problem = Problem(*_split(q, k, v), bias, sinks, slopes, intervals, tiles, *ctx.numbers)  # type: ignore[call-arg,arg-type]
+        problem = problem._replace(dropout=problem.dropout._replace(seed=seed))
         if d_lse is not None:  # merging log-sum-exps sends NaN to the rows that see nothing
             d_lse = d_lse.masked_fill(lse == -torch.inf, 0)
         needed = ctx.needs_input_grad

@@ -10,7 +10,7 @@ from fusedformer.kernels.double_backward import add_gradients, differentiate
 from fusedformer.kernels.export import exported_as
 from fusedformer.kernels.norm.backward import add_norm_backward
 from fusedformer.kernels.norm.forward import add_norm_forward
-from fusedformer.kernels.norm.pytorch import normalize
+from fusedformer.kernels.norm.pytorch import normalize_in_steps
 from fusedformer.kernels.seed import Dropout, new_dropout
 
 
@@ -134,7 +134,7 @@ def _differentiable_backward(
     dy = add_gradients(dy, d_second)
     needed = (total.requires_grad, weight is not None and weight.requires_grad)
     d_total, d_weight = differentiate(
-        lambda s, w: [normalize(s, w, None, eps, centered, torch.float32)], (total, weight), needed, [dy]
+        lambda s, w: [normalize_in_steps(s, w, eps, centered)], (total, weight), needed, [dy]
     )
     dx = d_total = add_gradients(d_total, d_sum)
     if dx is not None and dropout.seed is not None:  # the kernel drops from a tensor of ones to show its mask

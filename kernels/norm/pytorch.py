@@ -24,11 +24,11 @@ def add_norm(
     s = s if residual is None else residual + s
     # PyTorch's norms want one dtype throughout.
     same = out_dtype == sum_dtype and all(p is None or p.dtype == sum_dtype for p in (weight, bias))
-    y = normalize(s, weight, bias, eps, centered, sum_dtype if same else torch.promote_types(sum_dtype, torch.float32))
+    y = _normalize(s, weight, bias, eps, centered, sum_dtype if same else torch.promote_types(sum_dtype, torch.float32))
     return y.to(out_dtype), s, None if second_dtype is None else y.to(second_dtype)
 
 
-def normalize(
+def _normalize(
     s: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, centered: bool, dtype: torch.dtype
 ) -> Tensor:
     weight, bias = (p if p is None else p.to(dtype) for p in (weight, bias))
@@ -36,10 +36,13 @@ def normalize(
     shape = (int(s.shape[-1]),) if tracing else s.shape[-1:]
     if centered:
         return F.layer_norm(s, shape, weight, bias, eps)
-    if tracing:
-        wide = s.to(torch.promote_types(dtype, torch.float32))
-        y = (wide * ((wide * wide).mean(-1, keepdim=True) + eps).rsqrt()).to(dtype)
-        y = y if weight is None else y * weight
-    else:
-        y = F.rms_norm(s, shape, weight, eps)
+    y = normalize_in_steps(s, weight, eps, centered).to(dtype) if tracing else F.rms_norm(s, shape, weight, eps)
     return y if bias is None else y + bias
+
+
+def normalize_in_steps(s: Tensor, weight: Tensor | None, eps: float, centered: bool) -> Tensor:
+    """From elementary operators, in float32 or wider. Unlike `F.layer_norm`, it has the right third derivative."""
+    s = s.to(torch.promote_types(s.dtype, torch.float32))
+    s = s - s.mean(-1, keepdim=True) if centered else s
+    y = s * ((s * s).mean(-1, keepdim=True) + eps).rsqrt()
+    return y if weight is None else y * weight

@@ -130,10 +130,9 @@ class _WithoutDraws(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        # PyTorch's attention has the tag, but runs beside our kernels only without dropout.
         if torch.Tag.nondeterministic_seeded not in op.tags or "attention" in op.name():
-            return op(
-                *args, **kwargs
-            )  # PyTorch's attention has the tag, but runs beside our kernels only without dropout
+            return op(*args, **kwargs)
         if op._schema.is_mutable:
             return args[0]
         device = kwargs.get("device") or args[0].device
