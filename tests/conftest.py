@@ -41,7 +41,8 @@ def seeded_and_poisoned(monkeypatch):
             tensor = allocate(*args, **kwargs)
             is_real = not torch.compiler.is_compiling() and type(tensor) is torch.Tensor  # not one of a trace
             if is_real and tensor.is_floating_point() and tensor.numel() < 2**28:
-                tensor.detach().fill_(torch.nan)
+                with torch._C._DisableTorchDispatch():  # Neither a replay nor a checkpoint's policy is to see this.
+                    tensor.data.fill_(torch.nan)
             return tensor
 
         return allocate_poisoned

@@ -1,5 +1,6 @@
 """What a user gets from `pip install .`, seen from outside the checkout."""
 
+import importlib.metadata
 import os
 import shutil
 import subprocess
@@ -7,6 +8,8 @@ import sys
 from pathlib import Path
 
 import pytest
+
+import fusedformer as ff
 
 ROOT = Path(__file__).parents[1]
 FOLDERS = {"transformer": "fusedformer", "kernels": "fusedformer/kernels", "benchmarks": "fusedformer/benchmarks"}
@@ -64,3 +67,20 @@ def test_the_wheel_holds_every_module_and_table_under_one_name(site):
 def test_the_installed_package_works_without_triton(site, tmp_path):
     environment = os.environ | {"PYTHONPATH": str(site)}
     subprocess.run([sys.executable, "-c", WITHOUT_TRITON, site], check=True, cwd=tmp_path, env=environment)
+
+
+def test_the_version_is_the_wheels_and_has_an_entry_in_the_changelog(site):
+    (metadata,) = site.glob("*.dist-info")
+    assert metadata.name == f"fusedformer-{ff.__version__}.dist-info"
+    assert f"\n## {ff.__version__}" in (ROOT / "CHANGELOG.md").read_text()
+
+
+def test_the_wheel_leaves_triton_to_pytorch(site):
+    """A ROCm build of PyTorch brings its own, under another name and in the same folder."""
+    (distribution,) = importlib.metadata.distributions(path=[str(site)])
+    assert all("extra ==" in each for each in distribution.requires if each.startswith("triton"))
+
+
+def test_the_checkout_shadows_nothing_that_transformers_imports():
+    code = "from transformers import BertModel, LlamaModel; import fusedformer.kernels.attention.api"
+    subprocess.run([sys.executable, "-c", code], check=True, cwd=ROOT)

@@ -56,14 +56,16 @@ def experts(
     if packed:
         w_gate, w_in = w_in.tensor_split(2, 1)
     out = torch.zeros_like(x, dtype=torch.promote_types(x.dtype, torch.float32))
-    chosen, shares = indices.flatten(), weights.to(out.dtype).reshape(indices.numel(), 1)
     # An idle expert is skipped, unless that would lose a gradient or steer a trace.
-    busy = set(chosen.tolist()) if can_sync(indices) and not needs_grad(x, weights, w_in, w_gate, w_out) else None
+    may_skip = can_sync(indices) and not needs_grad(x, weights, w_in, w_gate, w_out)
+    busy = set(indices.flatten().tolist()) if may_skip else None
     gates = [None] * len(w_in) if w_gate is None else w_gate.unbind()
     for expert, (up, gate, down) in enumerate(zip(w_in.unbind(), gates, w_out.unbind(), strict=True)):
         if busy is None or expert in busy:
-            (slots,) = torch.where(chosen == expert)
-            tokens = slots // indices.shape[1]
+            # A token that chooses an expert twice is listed once: ONNX's `index_add` would keep only one of the two.
+            chosen = indices == expert
+            (tokens,) = torch.where(chosen.any(1))
+            weight = torch.where(chosen, weights.to(out.dtype), 0).sum(1, keepdim=True).index_select(0, tokens)
             y = feed_forward(x.index_select(0, tokens), up, None, gate, None, down, None, activation, 0.0)
-            out.index_add_(0, tokens, y * shares.index_select(0, slots))
+            out.index_add_(0, tokens, y * weight)
     return out.to(x.dtype)

@@ -12,7 +12,6 @@ def replaying(monkeypatch):
         replay = write(*args)
         return lambda *tensors: (replayed.append(1), replay(*tensors))[1]
 
-    monkeypatch.undo()  # filling new buffers with NaN would be recorded too
     monkeypatch.setattr(api, "RECORD_AFTER", 0)
     monkeypatch.setattr(api, "ON_CPU", DEVICE == "cpu")
     monkeypatch.setattr(writer.Writer, "function", counting)

@@ -3,7 +3,6 @@
 import copy
 import importlib
 import pkgutil
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,7 +11,8 @@ from torch.utils._pytree import tree_map_only
 from transformers import CompileConfig
 
 import fusedformer as ff
-from fusedformer.kernels import opaque
+from fusedformer.kernels import export, opaque
+from fusedformer.kernels.attention import api as attention_api
 from support.huggingface import assert_same, build, fused_copy, inputs_for, real_logits, step, text
 from support.judge import DEVICE, on_kernels, randn
 
@@ -157,9 +157,7 @@ def calls():
     def leaf(*shape):
         return randn(*shape, dtype=torch.float16, grad=True)
 
-    tracing = SimpleNamespace(compiler=SimpleNamespace(is_compiling=lambda: True))
-    with pytest.MonkeyPatch.context() as patch, ff.backend("triton"), FirstCalls() as mode:
-        patch.setattr(opaque, "torch", tracing)  # launchers then go through their operators
+    def use_everything():
         q, k, v, x = leaf(1, 1, 5, 16), leaf(1, 1, 5, 16), leaf(1, 1, 5, 16), leaf(6, 16)
         mask, positions = ff.Mask(causal=True, keep=randn(5, 5) > 0), torch.arange(5, device=DEVICE)
         choices = torch.randint(2, (6, 1), device=DEVICE)
@@ -167,12 +165,21 @@ def calls():
             ff.attention(q, k, v, mask, bias=leaf(5, 5)),
             ff.add_norm(x, leaf(6, 16), leaf(16), leaf(16)),
             ff.feed_forward(x, leaf(32, 16), leaf(16, 32), b_in=leaf(32)),
+            ff.linear(x, leaf(32, 16)),
             ff.experts(x, choices, leaf(6, 1), leaf(2, 32, 16), leaf(2, 16, 32)),
             *ff.rotary(q, k, positions, inv_freq=randn(8)),
         ]
-        sum(result.sum() for result in results).backward()
         with torch.no_grad():
             ff.attention(q, k, v, return_weights=True)
+        return sum(result.sum() for result in results)
+
+    with pytest.MonkeyPatch.context() as patch, ff.backend("triton"), FirstCalls() as mode:
+        patch.setattr(opaque, "is_traced", lambda: True)  # Launchers then go through their operators.
+        use_everything().backward()
+        for module in export, attention_api:  # And whole calls through theirs.
+            patch.setattr(module, "is_exporting", lambda: True)
+        with torch.no_grad():
+            use_everything()
     return mode.calls
 
 
