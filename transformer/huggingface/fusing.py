@@ -15,20 +15,29 @@ from fusedformer.huggingface.children import OWN_CODE, stock_class
 from fusedformer.huggingface.experts import why_experts_are_stock
 from fusedformer.huggingface.modules import Fused, FusedEncoder, FusedLayer, fused_class
 from fusedformer.huggingface.registry import why_left_alone
-from fusedformer.huggingface.stock import ATTENTION, BEFORE, EXPERTS, why_attention_is_stock, why_mask_is_stock
+from fusedformer.huggingface.stock import (
+    ATTENTION,
+    BEFORE,
+    EXPERTS,
+    MAKE_MASKS,
+    why_attention_is_stock,
+    why_mask_is_stock,
+)
 
 # The implementations that ours can stand in for. Any other was registered by the user, and may compute anything.
 _KNOWN_ATTENTION = (None, "eager", "sdpa", "flex_attention", *NAMES)
 _KNOWN_EXPERTS = (None, "eager", "auto", "grouped_mm", "batched_mm", "sonicmoe", NAME)
 
 
-def _walk(module: nn.Module, name: str = "", owners: tuple[Any, ...] = ()) -> Iterator[tuple[str, Any, Any]]:
-    """Each module's name, the module, and the Hugging Face models that are or hold it, the outermost first."""
-    owners = (*owners, module) if isinstance(module, PreTrainedModel) else owners
+def _walk(module: nn.Module, name: str = "", path: tuple[Any, ...] = ()) -> Iterator[tuple[str, Any, Any]]:
+    """Each module of a Hugging Face model: its name, itself, and the modules from the root to its innermost model."""
+    path = owners = (*path, module)
+    while owners and not isinstance(owners[-1], PreTrainedModel):
+        owners = owners[:-1]
     if owners:
         yield name, module, owners
     for child_name, child in module.named_children():
-        yield from _walk(child, f"{name}.{child_name}" if name else child_name, owners)
+        yield from _walk(child, f"{name}.{child_name}" if name else child_name, path)
 
 
 def _is_experts(module: nn.Module) -> bool:
@@ -42,18 +51,21 @@ def _why_left_alone(model: Any) -> str:
     if attention not in _KNOWN_ATTENTION and not re.match(r"flash_attention_\d|kernels-community/.*flash", attention):
         return f'its attention is set to "{attention}", which fuse does not know'
     for name, module in model.named_modules():
-        if not isinstance(module, PreTrainedModel) and _may_read_the_mask(module):
-            return f"{name} is a {type(module).__name__} that may read the mask itself"
+        if _may_read_the_mask(module):
+            return f"{name or 'it'} is a {type(module).__name__} that may read the mask itself"
     return ""
 
 
 def _may_read_the_mask(module: nn.Module) -> bool:
-    """Whether the user's own code takes the mask. A patch on a known class is noticed at each call instead."""
+    """Whether the user's own code takes or makes the mask. A patch on a known class is noticed at each call instead."""
     kind = stock_class(module)
     own = [] if kind.__module__.startswith(OWN_CODE) else [vars(kind).get("forward")]
     forward = vars(module).get("_old_forward", vars(module).get("forward"))  # Offloading keeps the real one aside.
     if forward is not None and not (getattr(inspect.unwrap(forward), "__module__", "") or "").startswith(OWN_CODE):
         own.append(forward)
+    if isinstance(module, PreTrainedModel):  # Its argument is the caller's mask, which is still a tensor.
+        codes = [getattr(inspect.unwrap(forward), "__code__", None) for forward in own if forward]
+        return any(name in MAKE_MASKS for code in codes if code for name in code.co_names)
     return any({"attention_mask", "mask"} & set(inspect.signature(forward).parameters) for forward in own if forward)
 
 

@@ -1,7 +1,7 @@
 """Which padded positions of an encoder's result are read, so that `drop_padding` computes them.
 
-An encoder cannot see the models round it. Each of those therefore gets a hook, which looks at it before every call
-and leaves its findings on the encoder.
+An encoder cannot see the models round it. Its base model and that one's head each get a hook, which looks at them
+before every call and leaves its findings on the encoder. Any other module round it may read every position.
 """
 
 import functools
@@ -12,6 +12,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 from transformers.masking_utils import bidirectional_mask_function
+from transformers.modeling_utils import PreTrainedModel
 
 from fusedformer.huggingface import NAMES
 from fusedformer.huggingface.children import SHARDING, is_recorder, stock_class
@@ -19,7 +20,7 @@ from fusedformer.huggingface.layouts import family_of, modeling_module
 from fusedformer.huggingface.masks import PlannedMask, plan_mask
 from fusedformer.kernels.backend import can_sync
 from fusedformer.patches import patched_method, why_patched
-from fusedformer.plain import hooks_of
+from fusedformer.plain import has_global_hooks, hooks_of
 
 # What is read besides the real tokens. "base" is a model without a head: position 0, with zeros promised elsewhere.
 Reads = Literal["base", "first", "marked", "all"]
@@ -32,6 +33,7 @@ _HEADS: dict[str, Reads] = {
     "MaskedLM": "marked",
     "PreTraining": "marked",
 }
+_WRAPPING_LIBRARIES = ("peft.", "torch.nn.parallel.", "torch._dynamo.", SHARDING)
 _IGNORED_LABEL = -100
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterDict, nn.Sequential)
 _ACTIVATIONS = (nn.ReLU, nn.GELU, nn.SiLU, nn.Tanh, nn.Mish, nn.LeakyReLU, nn.Sigmoid)
@@ -41,19 +43,16 @@ _WRAPPED_BY_ACCELERATE = ("_hf_hook", "_original_forward")  # Such a forward onl
 
 
 def watch(encoder: Any, owners: tuple[Any, ...]) -> None:
-    """Prepare an encoder that lies inside these Hugging Face models, the outermost first."""
-    base, outermost = owners[-1], owners[0]
+    """Prepare an encoder that lies inside these modules. The last of them is its base model."""
+    base, readers = owners[-1], [module for module in owners[:-1] if not _only_hands_over(stock_class(module))]
     if _encoder_of(base) is not encoder:
-        stranger = base
+        encoder.why_read = _is_unknown(base)
+    elif readers and not (isinstance(readers[0], PreTrainedModel) and readers[0].base_model is base):
+        encoder.why_read = _is_unknown(readers[0])
     else:
         _add_hook(base, _before_base)
-        if outermost is base:
-            return
-        if outermost.base_model is base:
-            _add_hook(outermost, _before_head)
-            return
-        stranger = outermost
-    encoder.why_read = _is_unknown(stranger)
+        for head in readers:
+            _add_hook(head, _before_head)
 
 
 def forget(model: nn.Module) -> None:
@@ -91,6 +90,11 @@ def why_tokens_may_mix(root: nn.Module, home: str) -> str:
     return ""
 
 
+def _only_hands_over(kind: type) -> bool:
+    """Whether a module of this class gives its caller just what the model inside it returns."""
+    return kind in (nn.ModuleList, nn.ModuleDict) or kind.__module__.startswith(_WRAPPING_LIBRARIES)
+
+
 def _is_per_token(kind: type, home: str) -> bool:
     """Subclasses of `nn.Linear` hold quantised weights and adapters."""
     is_known = kind in _PER_TOKEN or issubclass(kind, nn.Linear)
@@ -99,7 +103,8 @@ def _is_per_token(kind: type, home: str) -> bool:
 
 def _why_hooked(module: Any) -> str:
     for hook in hooks_of(module):
-        if not (hook is _before_base or is_recorder(hook) or getattr(hook, "__module__", "").startswith(SHARDING)):
+        is_ours = hook is _before_base or hook is _before_head
+        if not (is_ours or is_recorder(hook) or getattr(hook, "__module__", "").startswith(SHARDING)):
             return f"a hook on a {type(module).__name__} may read any position"
     return ""
 
@@ -155,9 +160,12 @@ def _before_head(head: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> 
     base = head.base_model
     reads, reason = _examine(head, base)
     encoder = _encoder_of(base)
-    _note(encoder, "reads", "all" if reason else reads)
+    # Heads that share an encoder may run at once, so the findings of the latest call cannot decide for them.
+    if getattr(encoder, "reads", reads) not in ("base", reads):
+        _note(encoder, "why_read", "heads that read different positions share it")
+    _note(encoder, "reads", reads)
     _note(encoder, "why_head_reads", reason)
-    if reads != "marked" or reason or torch.compiler.is_compiling() or not (args or keywords):
+    if reads != "marked" or reason or torch.compiler.is_compiling() or not (args or keywords) or has_global_hooks():
         return None
     inputs = dict(zip(_parameter_names(stock_class(head)), args, strict=False))
     if len(inputs) < len(args) or inputs.keys() & keywords.keys():  # The forward will raise its own error.
@@ -176,6 +184,7 @@ def _examine(head: Any, base: Any) -> tuple[Reads, str]:
     if reads == "marked":
         if getattr(config, "is_decoder", False):
             return "all", _is_unknown(head)
+        reason = reason or _why_hooked(head)  # Besides the logits, a hook would see the arguments that we rewrite.
         for child in head._modules.values():
             if child is not base and child is not None:
                 reason = reason or why_tokens_may_mix(child, modeling_module(family_of(config)))

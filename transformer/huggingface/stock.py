@@ -23,13 +23,14 @@ from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 
 from fusedformer.huggingface import EAGER_NAME
 from fusedformer.huggingface.layouts import family_of, modeling_module
+from fusedformer.kernels.tracing import is_exporting_to_onnx
 from fusedformer.patches import patched_function, patched_method
 
 ATTENTION, EXPERTS = "_attn_implementation_internal", "_experts_implementation_internal"  # attributes of a config
 BEFORE = "_implementations_before_fuse"  # an attribute of a module: their values before `fuse`
 _NEED_EAGER = ("gemma2", "gpt_oss")  # "sdpa" has no soft cap and no sinks
 _HOLDS_THE_MASK = re.compile(r".*(Attention|Layer|Block|Encoder|Decoder|Stack|Transformer|(?<!Trained)(?<!Head)Model)")
-_MAKE_MASKS = (
+MAKE_MASKS = (
     "create_causal_mask",
     "create_bidirectional_mask",
     "create_sliding_window_causal_mask",
@@ -39,12 +40,7 @@ _MAKE_MASKS = (
 
 def is_leaving_pytorch() -> bool:
     """Whether ONNX export or `torch.jit.trace` is recording. Neither can hold a kernel, so the stock code runs."""
-    return torch.jit.is_tracing() or (torch.compiler.is_exporting() and _is_in_onnx_export())
-
-
-@torch.compiler.assume_constant_result
-def _is_in_onnx_export() -> bool:
-    return torch.onnx.is_in_onnx_export()
+    return torch.jit.is_tracing() or is_exporting_to_onnx()
 
 
 def stock_name(config: Any) -> str:
@@ -96,7 +92,7 @@ def _why_attention_is_stock(family: str, name: str) -> str:
 
 @torch.compiler.assume_constant_result
 def _why_mask_is_stock(family: str) -> str:
-    patched = patched_function(_modeling(family), *_MAKE_MASKS)
+    patched = patched_function(_modeling(family), *MAKE_MASKS)
     for kind in _classes_that_hold_the_mask(family):
         patched = patched or patched_method(kind)
     return patched and f"{patched} is patched and may read the mask"

@@ -187,6 +187,18 @@ def test_a_module_that_reads_the_mask_itself_keeps_its_model_unfused():
         assert torch.equal(real_logits(fused_copy(eager), inputs), real_logits(eager, inputs))
 
 
+def test_a_subclass_that_makes_its_own_mask_is_left_alone():
+    class OwnMask(hf.LlamaModel):
+        def forward(self, input_ids, attention_mask):
+            x = self.embed_tokens(input_ids)
+            mask = hf.masking_utils.create_causal_mask(self.config, x, attention_mask, None)
+            return super().forward(inputs_embeds=x, attention_mask=mask + torch.eye(9, device=DEVICE))
+
+    eager, inputs = build("llama", kind=OwnMask), text()
+    with pytest.warns(UserWarning, match="OwnMask that may read the mask itself"):
+        assert torch.equal(fused_copy(eager)(**inputs)[0], eager(**inputs)[0])
+
+
 def test_switching_back_to_eager_is_followed_and_reported():
     """Whisper does this by itself when asked for token timestamps."""
     eager, inputs = build("whisper"), inputs_for("whisper")

@@ -208,7 +208,57 @@ def test_two_heads_on_one_encoder(packed):
     stock[0].bert = stock[1].bert
     fused, inputs = [ff.fuse(head, drop_padding=True) for head in copy.deepcopy(stock)], text()
     assert_same([answers(head, inputs) for head in fused], [answers(head, inputs) for head in stock])
+    # As if another thread had called the classifier between the first head's hook and its forward.
+    assert_same(fused[0].forward(**inputs).start_logits, stock[0](**inputs).start_logits)
+    assert not packed and "share it" in reasons(fused[1])
+
+
+class Reads(nn.Module):
+    """A head of the user's own, round a base model or round one that has logits for each token."""
+
+    def __init__(self, model):
+        super().__init__()
+        self.base_model = model
+
+    def forward(self, **inputs):
+        return self.base_model(**inputs)[0].mean(1)
+
+
+@pytest.mark.parametrize("task", ["Model", "ForMaskedLM"])
+def test_a_plain_module_round_the_model_gets_every_position(task, packed):
+    stock, inputs = Reads(build("bert", kind=f"Bert{task}")).eval(), text()
+    fused = fused_copy(stock, drop_padding=True)
+    assert_same(fused(**inputs), stock(**inputs))
+    assert not packed and "Reads may read any position" in reasons(fused)
+    ff.fuse(fused.base_model, drop_padding=True)  # The user vouches for the code round it.
+    fused(**inputs)
     assert packed == [14]
+
+
+@pytest.mark.parametrize("wrap", [nn.DataParallel, torch.compile, lambda model: nn.ModuleList([model])])
+def test_a_wrapper_that_only_hands_over_keeps_the_saving(wrap, packed):
+    model = build("bert")
+    ff.fuse(wrap(model), drop_padding=True)
+    model(**text())
+    assert packed == [14]
+
+
+@pytest.mark.parametrize("everywhere", [False, True])
+def test_a_hook_on_a_head_sees_the_callers_arguments_and_all_logits(everywhere):
+    models, inputs, seen = with_head("bert", "ForTokenClassification"), text(), []
+
+    def record(module, args, out):
+        if module in models:
+            seen.append((args, out.logits))
+
+    for model in models:
+        with (
+            nn.modules.module.register_module_forward_hook(record)
+            if everywhere
+            else model.register_forward_hook(record)
+        ):
+            model(*inputs.values())
+    assert_same(*seen)
 
 
 def test_copies_know_their_head_and_unfuse_leaves_no_hook():
