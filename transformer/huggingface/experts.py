@@ -3,6 +3,7 @@
 import inspect
 from typing import Any
 
+import torch
 from torch import Tensor
 from transformers.integrations import moe
 
@@ -16,7 +17,7 @@ from fusedformer.patches import patched_function
 def why_experts_are_stock(module: Any) -> str:
     """Why these experts are not Mixtral's kind, or ""."""
     usual = module.has_gate and module.is_concatenated and not module.has_bias and not module.is_transposed
-    gate = getattr(module._apply_gate, "__func__", None)
+    gate = vars(module).get("_apply_gate", type(module)._apply_gate)
     own_gate = gate is not moe._default_apply_gate or patched_function(moe, "_default_apply_gate")
     if not usual or own_gate or vars(module).get("has_post_expert_norm"):
         return "its experts have biases, or a layout or gate of their own"
@@ -37,7 +38,9 @@ def _stock_experts(module: Any) -> Any:
 
 
 def mix_experts(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-    if reason := "the model is being exported" if is_leaving_pytorch() else why_experts_are_stock(module):
+    # Ours chooses each expert's tokens by their values, which ONNX export and `torch.vmap` cannot follow.
+    is_followed = is_leaving_pytorch() or torch._C._are_functorch_transforms_active()
+    if reason := "ONNX export or torch.func is active" if is_followed else why_experts_are_stock(module):
         use_kernels("experts", reason)
         return _stock_experts(module)(module, hidden_states, top_k_index, top_k_weights)
     activation: Any = name_activation(module.act_fn)

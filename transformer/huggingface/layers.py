@@ -109,7 +109,7 @@ def read_layer(
         if isinstance(branch, Mlp):
             weights = reader.mlp(branch)
         elif crosses or not branch.memory:
-            weights = _read_attention(reader, branch, x, sources[bool(branch.memory)], keywords)
+            weights = _read_attention(reader, branch, x, sources[1 if branch.memory else 0], keywords)
         else:
             continue
         sublayers.append(Sublayer(weights, reader.rate(dropout), _read_norm(reader, norm)))

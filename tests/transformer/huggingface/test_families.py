@@ -97,7 +97,7 @@ def test_static_caches_and_beams(family, options):
     ("family", "changes", "options"),
     [
         *((family, {}, {"prefill_chunk_size": 2}) for family in ("bart", "t5", "qwen2")),
-        *((family, {}, {"guidance_scale": 1.5}) for family in ("bart", "qwen2")),
+        *((family, {}, {"guidance_scale": 1.5}) for family in ("bart", "qwen2")),  # The stock T5 raises.
         ("mistral", {"sliding_window": 1}, {}),
     ],
 )
