@@ -93,7 +93,7 @@ def _reset(module: nn.Module) -> None:
 
 
 def fuse(root: nn.Module, drop_padding: bool, cuda_graphs: bool) -> None:
-    models, encoders, experts_before = [], [], {}
+    models, encoders, experts_before = [], [], dict[int, Any]()
     for _, module, owners in _walk(root):
         model = owners[-1]
         _reset(module)
