@@ -8,12 +8,18 @@ PINS ?=
 ARGS ?=
 
 BIN := $(VENV)/bin
+KERNEL_TESTS := tests/kernels tests/compile tests/driver
 # Borrowed tools have no script in $(BIN). -P keeps the checkout's folders from shadowing installed packages.
 RUN := $(BIN)/python -P -m
 # Prints a .pth line that adds the packages of the Python that runs it.
 BORROW := import sys; print("import site", *(f"site.addsitedir({p!r})" for p in sys.path if p.endswith("-packages")), sep="; ")
 
-.PHONY: bench test sweep lint clean
+# The Tritons that `make tritons` tries, from the oldest that is supported.
+TRITONS ?= 3.6 3.7 3.8 3.9
+# The editable install is a tree of links, so it is made again when one of these folders gains or loses a file.
+FOLDERS := $(shell find transformer kernels benchmarks -type d -not -name __pycache__ -not -path '*/results*')
+
+.PHONY: bench test tritons sweep lint clean
 
 bench: $(VENV)/huggingface.installed
 	set -f; $(BIN)/fusedformer bench $(ARGS)
@@ -21,9 +27,15 @@ bench: $(VENV)/huggingface.installed
 test: $(VENV)/test.installed
 	$(RUN) pytest -n auto --maxprocesses 16 --dist loadgroup $(ARGS)
 
-# Compile every kernel feature for every supported architecture. Needs no GPU.
+# The kernels' values, compilation and launches on each Triton. Needs no GPU.
+tritons: $(VENV)/test.installed $(TRITONS:%=$(VENV)/triton-%)
+	set -e; for version in $(TRITONS); do \
+		PYTHONPATH=$(abspath $(VENV))/triton-$$version $(MAKE) test ARGS="$(KERNEL_TESTS) $(ARGS)"; \
+	done
+
+# Compile and launch every kernel feature for every supported architecture. Needs no GPU.
 sweep: $(VENV)/test.installed
-	FUSEDFORMER_SWEEP=1 $(RUN) pytest tests/compile/test_compile.py $(ARGS)
+	FUSEDFORMER_SWEEP=1 $(RUN) pytest tests/compile/test_compile.py tests/driver $(ARGS)
 
 # mypy cannot follow the mapping in setup.py, so it reads the source through links laid out like the package.
 lint: $(VENV)/lint.installed
@@ -45,8 +57,13 @@ $(VENV)/created:
 	fi
 	touch $@
 
-# The stem names an extra in pyproject.toml. The first attempt uses no network.
-$(VENV)/%.installed: pyproject.toml setup.py $(VENV)/created
+# The stem names an extra in pyproject.toml. The first attempt uses no network. PyTorch's GPU builds bring their own
+# Triton, which must stay; its CPU build brings none.
+$(VENV)/%.installed: pyproject.toml setup.py $(FOLDERS) $(VENV)/created
 	$(RUN) pip install --quiet --no-index --no-build-isolation --editable ".[$*]" $(PINS) >/dev/null 2>&1 || \
 		$(RUN) pip install --editable ".[$*]" $(PINS)
+	$(BIN)/python -P -c 'import triton' 2>/dev/null || $(RUN) pip install --editable ".[triton]"
 	touch $@
+
+$(VENV)/triton-%: | $(VENV)/created
+	$(RUN) pip install --quiet --no-deps --target $@ "triton==$*.*"

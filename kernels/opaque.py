@@ -46,7 +46,7 @@ def _materialized(items: tuple[Any, ...]) -> tuple[Any, ...]:
     """`items`, with a copy of each tensor whose memory does not hold its value."""
     for index, item in enumerate(items):
         if isinstance(item, tuple):
-            plain = _materialized(item)
+            plain: Any = _materialized(item)
         elif isinstance(item, Tensor) and is_lazy(item):
             plain = item.clone()
         else:

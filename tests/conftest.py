@@ -24,6 +24,20 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--replay", action="store_true", help="answer every call from a replay, as in steady use on a GPU")
+
+
+@pytest.fixture(autouse=True)
+def replayed_on_request(request, monkeypatch):
+    if request.config.getoption("--replay"):
+        from support.tapes import replay_every_call
+
+        if "replays" in request.fixturenames or request.node.get_closest_marker("counts_calls"):
+            pytest.skip("counts what a replay would change")
+        replay_every_call(monkeypatch)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not HAS_GPU:
         pytest.skip("needs a GPU")

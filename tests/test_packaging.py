@@ -36,7 +36,7 @@ torch.testing.assert_close(result, expected)
 assert {path.reason for path in paths} == {"Triton is not installed"}, paths
 assert CliRunner().invoke(app, ["--help"]).exit_code == 0
 for name, module in list(sys.modules.items()):
-    assert not name.startswith("fusedformer") or module.__file__.startswith(sys.argv[1]), module
+    assert not name.startswith("fusedformer") or (module.__file__ or [*module.__path__][0]).startswith(sys.argv[1])
 """
 
 

@@ -157,7 +157,7 @@ def _holds_every_pair(problem: Problem, lse: bool, dropout_p: float) -> bool:
 
 
 def _can_checkpoint(q: Tensor) -> bool:
-    return torch._C._autograd._saved_tensors_hooks_is_enabled() and can_sync(q)
+    return torch._C._autograd._saved_tensors_hooks_is_enabled() and can_sync(q)  # type: ignore[attr-defined]
 
 
 def _key_parts(x: Tensor, columns: list[slice]) -> list[Tensor]:

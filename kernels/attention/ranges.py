@@ -104,14 +104,20 @@ def owned_sequence(
     if inputs.cu_queries is not None:
         # Document d owns the slots from start(d) // ROWS + d on. That rises with d, so a wide search finds it.
         WIDTH: tl.constexpr = 128
+        # With 32 lanes each warp finds the document for itself. The kernel for dK and dV spills on Triton 3.8 if the
+        # warps share the search, and the forward needs more registers on 3.6 if they do not.
+        LANES: tl.constexpr = 32 if BY_KEY else WIDTH
         cu, length = (inputs.cu_keys, sizes.keys) if BY_KEY else (inputs.cu_queries, sizes.queries)
         step = 1
         while step * WIDTH <= sizes.documents:
             step *= WIDTH
         while step > 0:
-            candidates = number + tl.arange(0, WIDTH) * step
-            owned = _boundary(cu, candidates, sizes.documents, length) // ROWS + candidates <= slot
-            number = tl.max(tl.where(owned & (candidates <= sizes.documents), candidates, number))
+            found = number + tl.zeros((LANES,), tl.int32)
+            for first in tl.static_range(0, WIDTH, LANES):
+                candidates = number + (first + tl.arange(0, LANES)) * step
+                owned = _boundary(cu, candidates, sizes.documents, length) // ROWS + candidates <= slot
+                found = tl.where(owned & (candidates <= sizes.documents), candidates, found)
+            number = tl.max(found)
             step //= WIDTH
         q_start = _boundary(inputs.cu_queries, number, sizes.documents, sizes.queries)
         k_start = _boundary(inputs.cu_keys, number, sizes.documents, sizes.keys)

@@ -70,7 +70,7 @@ class Linear(torch.autograd.Function):
         x, weight = ctx.saved_tensors
         want_x, want_weight, want_bias = ctx.needs_input_grad
         if torch.is_grad_enabled() and want_weight:
-            d_weight = linear(d_out.T, x.T, None)
+            d_weight: Tensor | None = linear(d_out.T, x.T, None)
         else:
             d_weight = _weight_gradient(d_out, x, weight, want_weight)
         return linear(d_out, weight.T, None) if want_x else None, d_weight, d_out.sum(0) if want_bias else None
@@ -241,10 +241,9 @@ class Experts(torch.autograd.Function):
     def backward(ctx: Any, d_out: Tensor) -> Gradients:
         x, indices, weights, w_in, w_gate, w_out, main, gate, *routing = ctx.saved_tensors
         if torch.is_grad_enabled():
-            inputs, options = (x, indices, weights, w_in, w_gate, w_out), (ctx.activation.name, ctx.packed)
-            found = differentiate(
-                lambda *given: [pytorch.experts(*given, *options)], inputs, ctx.needs_input_grad[:6], [d_out]
-            )
+            mixture = functools.partial(pytorch.experts, activation=ctx.activation.name, packed=ctx.packed)
+            inputs = (x, indices, weights, w_in, w_gate, w_out)
+            found = differentiate(lambda *given: [mixture(*given)], inputs, ctx.needs_input_grad[:6], [d_out])
             return *found, None, None
         starts, owners, tokens, row_weights, rows = (each.contiguous() for each in routing)  # a hook may stride them
         want_x, _, want_weights, want_w_in, want_w_gate, want_w_out, _, _ = ctx.needs_input_grad

@@ -106,9 +106,10 @@ def _default(gpu: Target, work: Work) -> Tile:
         return tma._replace(warps=4, parts=8 if work.gated else 4, ahead=1)
     if work.step == "gradient":
         return tma._replace(n=256, stages=4)
+    if work.dropout and work.step == "forward" and not work.gated:  # Four warps would spill with ReLU.
+        return tma._replace(registers=128, parts=2)
     if work.size == "medium" or (work.dropout and not work.gated):
-        parts = 4 if work.dropout and work.step == "forward" else 2  # with one store a part, ReLU's halves would spill
-        return tma._replace(n=128 // accumulators, warps=4, parts=parts)
+        return tma._replace(n=128 // accumulators, warps=4, parts=4 if work.dropout and work.step == "forward" else 2)
     if accumulators == 2:  # the assembler serializes a flattened loop with two accumulators
         return tma._replace(stages=4)
     return tma._replace(n=256, stages=4, resident=1, flatten=True, parts=2)

@@ -47,7 +47,9 @@ def masked_attention():
 
 
 def feed_forward(dtype, grad):
-    x, w_in, w_out, b_in = (zeros(*shape, dtype=dtype, grad=grad) for shape in [(2100, 64), (256, 64), (64, 256), [256]])
+    x, w_in, w_out, b_in = (
+        zeros(*shape, dtype=dtype, grad=grad) for shape in [(2100, 64), (256, 64), (64, 256), [256]]
+    )
     return call(ff.feed_forward, x, w_in, w_out, b_in=b_in)
 
 

@@ -1,5 +1,11 @@
 """Makes tapes record at once, and on the CPU too."""
 
+from contextlib import nullcontext
+from unittest import mock
+
+import torch
+
+from fusedformer.kernels import launch
 from fusedformer.kernels.tape import api, writer
 from support.judge import DEVICE
 
@@ -18,3 +24,28 @@ def replaying(monkeypatch):
     api.forget()
     yield replayed
     api.forget()
+
+
+def replay_every_call(monkeypatch):
+    """Each call is recorded on copies of its tensors, with no kernel running, and then replayed on the real ones."""
+
+    def then_replay(record):
+        def run(call, tensors, *options):
+            with torch.random.fork_rng(), mock.patch.object(launch, "interpret"), mock.patch.object(launch, "_run"):
+                replay = record(call, list(map(_copy, tensors)), *options)[1]
+            return call(tensors) if replay is None else replay(*tensors), 0  # The next call is recorded again.
+
+        return run
+
+    monkeypatch.setattr(api, "RECORD_AFTER", 0)
+    monkeypatch.setattr(api, "ON_CPU", DEVICE == "cpu")
+    monkeypatch.setattr(api, "record", then_replay(api.record))
+    monkeypatch.setattr(api, "record_with_backward", then_replay(api.record_with_backward))
+    monkeypatch.setattr(launch, "watching", nullcontext)  # `record_launches` sees the recording, and pauses nothing.
+
+
+def _copy(x):
+    """With the same strides and alignment. The tests of huge strides have too much memory to copy."""
+    storage = x.untyped_storage()
+    memory = storage.clone() if storage.nbytes() < 2**28 else storage
+    return x.new_empty(0).set_(memory, x.storage_offset(), x.shape, x.stride()).requires_grad_(x.requires_grad)

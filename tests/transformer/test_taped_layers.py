@@ -35,7 +35,7 @@ def replays(monkeypatch):
 
 @pytest.fixture(autouse=True)
 def rounded(replays, monkeypatch):
-    for module in ff.nn.stack, ff.models.layout:
+    for module in ff.nn.padding, ff.models.layout:
         monkeypatch.setattr(module, "rounding_for", lambda x: packing.round_slightly)
 
 

@@ -165,7 +165,7 @@ def calls():
             ff.attention(q, k, v, mask, bias=leaf(5, 5)),
             ff.add_norm(x, leaf(6, 16), leaf(16), leaf(16)),
             ff.feed_forward(x, leaf(32, 16), leaf(16, 32), b_in=leaf(32)),
-            ff.linear(x, leaf(32, 16)),
+            ff.linear(x.float(), leaf(32, 16).float()),
             ff.experts(x, choices, leaf(6, 1), leaf(2, 32, 16), leaf(2, 16, 32)),
             *ff.rotary(q, k, positions, inv_freq=randn(8)),
         ]

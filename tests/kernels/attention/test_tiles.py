@@ -102,6 +102,7 @@ def test_deterministic_algorithms_keep_two_passes(request):
 
 
 @pytest.mark.interpreter
+@pytest.mark.counts_calls
 def test_one_pass_makes_five_products_for_seven():
     from support.interpreter import count_dot_work
 

@@ -137,6 +137,7 @@ def test_swiglu_has_its_gradients_at_every_gate():
 
 
 @pytest.mark.parametrize("layout", ["flipped", "half"])
+@pytest.mark.counts_calls
 def test_views_of_weights_are_read_in_place(layout):
     inputs = {name: relaid(x, layout) for name, x in dense_inputs(16, gated=True).items()}
     with on_kernels(*KERNELS) as launches:
@@ -169,6 +170,7 @@ def test_any_layout_of_the_upstream_gradient():
     ("wanted", "steps"),
     [("x", 3), ("w_in", 2), ("w_gate", 2), ("b_in", 2), ("b_gate", 2), ("w_out", 1), ("b_out", 0)],
 )
+@pytest.mark.counts_calls
 def test_frozen_inputs_cost_nothing(wanted, steps):
     inputs = dense_inputs(5, gated=True, grad=False)
     inputs[wanted].requires_grad_()

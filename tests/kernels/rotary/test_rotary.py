@@ -38,6 +38,7 @@ def projection(batch, length, heads, kv_heads, dim, dtype=torch.float32):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.counts_calls
 def test_grouped_slices_of_one_projection_far_into_a_sequence(dtype):
     q, k, _ = (x.requires_grad_() for x in projection(2, 3, 40, 8, 128, dtype))
     positions = indices([[0, 1, 131071], [4097, 1_000_000, 77]])
