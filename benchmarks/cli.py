@@ -5,10 +5,10 @@ from typing import Annotated
 import typer
 
 import fusedformer as ff
-from fusedformer.benchmarks.commands import bench, compile, profile, publish, report, scale, tune
+from fusedformer.benchmarks.commands import bench, compile, host, profile, publish, report, scale, tune
 
 app = typer.Typer(help="Benchmark, profile and tune fusedformer's kernels.", no_args_is_help=True, add_completion=False)
-for command in bench, scale, profile, report, publish, compile, tune:
+for command in bench, scale, profile, host, report, publish, compile, tune:
     app.command()(command)
 
 

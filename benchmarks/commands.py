@@ -162,6 +162,16 @@ def profile(
         plots.profile_plot(profiled, folders[profiled["workload"]] / "profile.png")
 
 
+@_exit_on(ImportError)
+def host(rounds: Annotated[int, Option(min=1, help="Passes over the shapes. The best time counts.")] = 3) -> None:
+    """Time the Python of a 12-layer encoder with its launches stubbed, on repeated and on new shapes. Needs no GPU."""
+    import rich
+
+    from fusedformer.benchmarks import host
+
+    rich.print(host.table(host.run(rounds)))
+
+
 @_exit_on(OSError)
 def publish(
     root: Annotated[Path, Argument(help="The checkout.", exists=True, file_okay=False)] = Path(),
@@ -198,7 +208,7 @@ def compile(
     """
     from fusedformer.benchmarks import compile_report, files, selection
     from fusedformer.benchmarks.workloads.scoreboard import WORKLOADS
-    from fusedformer.kernels.device import SHARED_KIB
+    from fusedformer.kernels.runtime.device import SHARED_KIB
 
     known = {f"sm_{number}": number for number in SHARED_KIB}
     with _exit_on(ValueError):

@@ -10,14 +10,13 @@ from rich.console import Console
 from rich.progress import track
 from rich.table import Table
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fusedformer.benchmarks import files
 from fusedformer.benchmarks.workers import Failure
 from fusedformer.benchmarks.workloads.scoreboard import WORKLOADS
 from fusedformer.benchmarks.workloads.work import Work
-from fusedformer.kernels.device import Target
+from fusedformer.kernels.runtime.compat import TorchDispatchMode, tree_leaves, tree_map_only
+from fusedformer.kernels.runtime.device import Target
 
 # Tensors with more elements are not computed. Padding masks stay below this, because their values steer the packing.
 LARGE = 2**18

@@ -14,9 +14,10 @@ from triton.compiler import CompiledKernel, make_backend
 from triton.runtime import driver
 from triton.runtime.cache import get_cache_manager
 
-from fusedformer.kernels.backend import backend
-from fusedformer.kernels.device import Target, pretend
-from fusedformer.kernels.launch import Launch, record_launches
+from fusedformer.kernels.runtime import compat
+from fusedformer.kernels.runtime.backend import backend
+from fusedformer.kernels.runtime.device import Target, pretend
+from fusedformer.kernels.runtime.launch import Launch, record_launches
 
 _LOG = "ptxas.log"  # kept beside the kernel in Triton's cache
 
@@ -37,19 +38,19 @@ def launches_of(call: Callable[[], Any], arch: int) -> list[Launch]:
     return launches
 
 
-def _offline_driver(arch: int) -> AbstractContextManager[Any]:
+def offline_driver(arch: int) -> AbstractContextManager[Any]:
     stub = SimpleNamespace(
         get_current_target=lambda: GPUTarget("cuda", arch, 32),
         get_current_device=lambda: f"offline-{arch}",  # keys Triton's in-memory cache
         get_current_stream=lambda device: 0,
     )
-    return mock.patch.object(driver, "_active", stub)
+    return mock.patch.object(driver, compat.ACTIVE_DRIVER, stub)
 
 
 def variant_of(launch: Launch, arch: int) -> str:
     """Equal for launches that share a compiled kernel, in any process."""
-    with _offline_driver(arch):
-        specialization = launch.kernel.device_caches[driver.active.get_current_device()][4](*launch.args)[1]
+    with offline_driver(arch):
+        specialization = compat.specialization_of(launch.kernel, driver.active.get_current_device(), launch.args)
     return f"{launch.kernel!r} sm_{arch} {launch.options} {specialization}"
 
 
@@ -60,7 +61,7 @@ def _with_assembler_log(work: Callable[[], Any]) -> tuple[Any, str]:
 
 
 def compile_launch(launch: Launch, arch: int) -> CompiledKernel:
-    with _offline_driver(arch):
+    with offline_driver(arch):
         kernel, log = _with_assembler_log(
             lambda: launch.kernel.run(*launch.args, grid=(launch.programs,), warmup=True, **launch.options)
         )

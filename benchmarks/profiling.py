@@ -19,7 +19,7 @@ from fusedformer.benchmarks.harness.case_runner import CaseRunner
 from fusedformer.benchmarks.runner import console
 from fusedformer.benchmarks.tables import NOT_KERNEL_TIMINGS, Table, figure
 from fusedformer.benchmarks.workloads.work import OURS, Work
-from fusedformer.kernels.device import HAS_TRITON
+from fusedformer.kernels.runtime.compat import HAS_TRITON
 
 TRACED_CALLS = 3
 SHOWN = 12  # kernels in the table and the plot; the JSON has them all

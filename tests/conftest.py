@@ -31,7 +31,7 @@ def pytest_addoption(parser):
 @pytest.fixture(autouse=True)
 def replayed_on_request(request, monkeypatch):
     if request.config.getoption("--replay"):
-        from support.tapes import replay_every_call
+        from support.replays import replay_every_call
 
         if "replays" in request.fixturenames or request.node.get_closest_marker("counts_calls"):
             pytest.skip("counts what a replay would change")

@@ -5,10 +5,12 @@ from fusedformer.fuse import explain, fuse, unfuse
 from fusedformer.kernels.attention.api import attention, self_attention
 from fusedformer.kernels.attention.mask import Mask, MaskPlan
 from fusedformer.kernels.attention.sdpa import scaled_dot_product_attention
-from fusedformer.kernels.backend import backend, record_paths
-from fusedformer.kernels.feedforward.api import experts, feed_forward, linear
+from fusedformer.kernels.feedforward.api import feed_forward
+from fusedformer.kernels.gemm.api import linear
+from fusedformer.kernels.moe.api import experts
 from fusedformer.kernels.norm.api import add_norm
 from fusedformer.kernels.rotary.api import rotary, rotary_into_cache
+from fusedformer.kernels.runtime.backend import backend, record_paths
 
 __version__ = "0.2.0"
 

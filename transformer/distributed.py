@@ -1,7 +1,7 @@
 """Attention over a sequence whose length is split across the ranks of a process group.
 
-The ranks trade their share of the length for a share of the heads, attend over the whole sequence, and trade back.
-So every mask keeps its meaning, causal work is balanced, and no rank holds more than its share of q, k and v.
+This is Ulysses: the ranks trade their share of the length for a share of the heads, attend, and trade back. So every
+mask keeps its meaning, causal work is balanced, and no rank holds more than its share of q, k and v.
 """
 
 import dataclasses
@@ -11,9 +11,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from fusedformer.kernels import arguments
 from fusedformer.kernels.attention import api
 from fusedformer.kernels.attention.mask import Mask
+from fusedformer.kernels.runtime import arguments
 
 
 def attention(
@@ -43,7 +43,7 @@ def attention(
         raise RuntimeError("call torch.distributed.init_process_group before fusedformer.distributed.attention")
     if mask is not None and not isinstance(mask, Mask):
         raise TypeError(f"mask must be a Mask of the whole sequence, got {type(mask).__name__}")
-    q, k, v = api._checked_inputs(q, k, v)
+    q, k, v = api.checked_inputs(q, k, v)
     ranks, rank = dist.get_world_size(group), dist.get_rank(group)
     if rank < 0:
         raise ValueError("this process is not in `group`")
@@ -67,19 +67,9 @@ def attention(
     if mask is not None:
         mask = dataclasses.replace(mask, keep=own("keep", mask.keep, -3))
     _skip_seeds(rank if dropout_p else 0, q.device)
-    results = api.attention(
-        q,
-        k,
-        v,
-        mask,
-        bias=own("bias", bias, -3),
-        scale=scale,
-        dropout_p=dropout_p,
-        softcap=softcap,
-        sinks=own("sinks", sinks, -1),
-        alibi_slopes=own("alibi_slopes", alibi_slopes, -1),
-        return_lse=return_lse,
-    )
+    by_head = {"sinks": own("sinks", sinks, -1), "alibi_slopes": own("alibi_slopes", alibi_slopes, -1)}
+    options: Any = {"scale": scale, "dropout_p": dropout_p, "softcap": softcap, "return_lse": return_lse}
+    results = api.attention(q, k, v, mask, bias=own("bias", bias, -3), **by_head, **options)
     _skip_seeds(ranks - 1 - rank if dropout_p else 0, q.device)
     if not return_lse:
         return _to_length(results, heads, ranks, group)

@@ -86,7 +86,10 @@ def explain(model: nn.Module) -> Explanation:
     # Only a `Transformer` knows whether its decoder reads the source's padding, so it decides that on each call.
     sources = {module.encoder for module in model.modules() if type(module) is Transformer}
     for name, module in model.named_modules():
-        if module not in covered and isinstance(module, tuple(DROP_INS)):
+        if module not in covered and (reason := huggingface.why_too_old(module)):
+            covered.update(module.modules())
+            notes.append(Note(name, type(module).__name__, False, reason))
+        elif module not in covered and isinstance(module, tuple(DROP_INS)):
             fused, reason = _state(module)
             if isinstance(module, _STACKS + _LAYERS) and not reason:
                 covered.update(module.modules())

@@ -11,11 +11,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fusedformer.kernels.arguments import autocast_dtype, next_power_of_2
-from fusedformer.kernels.attention.configs import TORCH_FASTER
-from fusedformer.kernels.backend import can_sync, current_backend, obstacle, record_paths
-from fusedformer.patches import methods_of
-from fusedformer.plain import has_global_hooks
+from fusedformer.kernels.attention.dispatch import DENSE_IS_FASTER
+from fusedformer.kernels.runtime import compat
+from fusedformer.kernels.runtime.arguments import autocast_dtype
+from fusedformer.kernels.runtime.backend import can_sync, kernel_settings, obstacle, record_paths
+from fusedformer.layer.patches import methods_of
+from fusedformer.layer.plain import has_global_hooks
 
 MAX_GRAPHS = 48  # for each module. Further shapes run eagerly: evicting would capture again and again
 
@@ -27,13 +28,6 @@ _CAPTURING = threading.RLock()
 _LAYOUT = operator.attrgetter("shape", "dtype")
 
 
-def round_up(tokens: int, documents: int) -> tuple[int, int]:
-    """The counts that a ragged batch is replayed at: 64, 128, 192, 256, 384, 512, 768... tokens."""
-    power = max(next_power_of_2(tokens), 64)
-    between = power * 3 // 4
-    return between if power > 128 and tokens <= between else power, max(next_power_of_2(documents), 8)
-
-
 def can_capture(x: Tensor) -> bool:
     return x.is_cuda
 
@@ -42,27 +36,16 @@ def can_replay(x: Tensor) -> bool:
     """Whether a call on `x` is inference on the kernels that nothing else traces or captures."""
     if torch.is_grad_enabled() or not can_sync(x) or not can_capture(x) or not x.numel():
         return False
-    if torch._C._len_torch_dispatch_stack():  # A dispatch mode would see none of a replay's operators.
+    if compat.count_dispatch_modes():  # A dispatch mode would see none of a replay's operators.
         return False
     return not obstacle(x) and not has_global_hooks()
 
 
-def kernel_settings(x: Tensor) -> Hashable:
-    """The global settings that choose the kernels for a call on `x`, and that a graph therefore freezes."""
-    cuda, matmul = torch.backends.cuda, torch.backends.cuda.matmul
-    return (
-        autocast_dtype(x),
-        current_backend(),
-        torch.are_deterministic_algorithms_enabled(),
-        matmul.fp32_precision,
-        matmul.allow_fp16_accumulation,
-        matmul.allow_fp16_reduced_precision_reduction,
-        matmul.allow_bf16_reduced_precision_reduction,
-        cuda.flash_sdp_enabled(),
-        cuda.mem_efficient_sdp_enabled(),
-        cuda.cudnn_sdp_enabled(),
-        cuda.math_sdp_enabled(),
-    )
+def _cublas_settings() -> Hashable:
+    """A graph freezes these too, whereas a replay calls cuBLAS anew."""
+    matmul = torch.backends.cuda.matmul
+    reductions = matmul.allow_fp16_reduced_precision_reduction, matmul.allow_bf16_reduced_precision_reduction
+    return matmul.allow_fp16_accumulation, reductions
 
 
 class Snapshot:
@@ -81,10 +64,9 @@ class Snapshot:
         self._tensors = [*root.parameters(), *root.buffers(), *unregistered]
         self._addresses = list(map(Tensor.data_ptr, self._tensors))
         self._layouts = self._read_layouts()
-        tables: list[dict[Any, Any]] = [root._parameters, root._buffers, root._modules]
+        tables = compat.tables_of(root)
         for module in self._children:
-            tables += [vars(module), module._parameters, module._buffers, module._modules]
-            tables += [module._forward_hooks, module._forward_pre_hooks]
+            tables += [vars(module), *compat.tables_of(module), *compat.hook_tables(module)]
         self._tables = [table.values() for table in tables if table]
         self._values = list(chain.from_iterable(self._tables))
         self._size = len(self._values)
@@ -161,10 +143,16 @@ class Graphs:
         function that depends on nothing but those children, `variant` and the inputs, and never syncs with the host.
         It may run more than once for one call, so whatever else it writes must come out the same when repeated.
         """
-        if "_is_replica" in vars(module):  # DataParallel's copies last one call
+        if compat.REPLICA_MARK in vars(module):  # DataParallel's copies last one call
             return None
         first = inputs[0]
-        key = (variant, first.device, kernel_settings(first), *[(x.shape, x.dtype) for x in inputs])
+        key = (
+            variant,
+            first.device,
+            kernel_settings(first.device.type),
+            _cublas_settings(),
+            *[(x.shape, x.dtype) for x in inputs],
+        )
         with self._lock:
             snapshot, graph = self._snapshot, self._graphs.get(key)
             if snapshot is not None:
@@ -195,7 +183,7 @@ class Graphs:
             buffers = [x.clone(memory_format=torch.contiguous_format) for x in inputs]
             with record_paths() as paths:
                 function(*buffers)  # compiles the kernels
-            if any(path.op == "attention" and path.reason not in ("", TORCH_FASTER) for path in paths):
+            if any(path.op == "attention" and path.reason not in ("", DENSE_IS_FASTER) for path in paths):
                 return None  # PyTorch's path may read the masks on the host; it is only faster where there are none
             collecting = gc.isenabled()
             gc.disable()  # freeing some other graph now would void the capture
@@ -237,7 +225,7 @@ class Recorder:
 
     def follow_last_replay(self) -> None:
         """Keep replays in order when the caller changes stream."""
-        if torch._C._cuda_getCurrentRawStream(self._device.index) != self._last_stream.cuda_stream:
+        if compat.current_stream(self._device.index) != self._last_stream.cuda_stream:
             stream = torch.cuda.current_stream(self._device)
             stream.wait_stream(self._last_stream)
             self._last_stream = stream

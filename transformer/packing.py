@@ -11,75 +11,97 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from fusedformer.kernels.arguments import ceil_div, next_power_of_2
+from fusedformer.kernels.attention.mask import Mask, MaskPlan
+from fusedformer.kernels.runtime import compat
+from fusedformer.kernels.runtime.arguments import ceil_div, next_power_of_2
 
 # A float padding mask hides a key at or below this: the -1e4 of older BERT code, as bfloat16 rounds it.
 HIDDEN = -9984.0
+BUCKETED_DEVICES = ("cuda",)  # Only there does a shape that comes back gain a replay.
 
-Rounding = Callable[[int, int], tuple[int, int]]  # the counts of tokens and documents -> those to make room for
 
+def bucket(tokens: int, documents: int, for_graph: bool) -> tuple[int, int]:
+    """Round the counts up, so that few shapes occur and their calls can be replayed.
 
-def round_slightly(tokens: int, documents: int) -> tuple[int, int]:
-    """Counts that come back often enough for their calls to be replayed: whole tiles of 128 tokens, as a rule."""
+    As a rule tokens go up to whole tiles of 128. A CUDA graph costs more to keep, so it has fewer sizes: 64, 128, 192,
+    256, 384, 512, 768, 1024, and from there steps of 512.
+    """
     power = next_power_of_2(tokens)
-    step = max(min(power // 8, 128), power // 128, 8)
-    return ceil_div(tokens, step) * step, max(next_power_of_2(documents), 8)
+    step = max(min(power // 4, 512), power // 32, 64) if for_graph else max(min(power // 8, 128), power // 128, 8)
+    return ceil_div(max(tokens, for_graph), step) * step, max(next_power_of_2(documents), 8)
 
 
-def rounding_for(x: Tensor) -> Rounding | None:
-    return round_slightly if x.is_cuda else None
+def index_tokens(padding: np.ndarray, bucketed: bool, for_graph: bool) -> tuple[np.ndarray, np.ndarray]:
+    """`cu_seqlens`, and each token's row in the flattened batch, for a bool [batch, length] that is True at padding.
+
+    A bucket's spare documents are empty. Its spare tokens lie past the last document and repeat a real one, so they
+    are as finite as the input.
+    """
+    batch, length = padding.shape
+    (index,) = (~padding).ravel().nonzero()
+    tokens, documents = bucket(len(index), batch, for_graph) if bucketed or for_graph else (len(index), batch)
+    spare = np.full(tokens - len(index), index[0] if len(index) else 0)
+    return index.searchsorted(np.arange(documents + 1) * length), np.concatenate([index, spare])
+
+
+def plan_documents(tokens: int, cu_seqlens: Tensor, is_key: Tensor | None = None, causal: bool = False) -> MaskPlan:
+    """The self-attention mask of packed tokens."""
+    return Mask(causal=causal, cu_seqlens=cu_seqlens, keep=is_key).plan_unwatched(tokens, tokens)
 
 
 class Packing(NamedTuple):
-    index: Tensor  # type: ignore[assignment]  # [tokens, or more when rounded up]
-    cu_seqlens: Tensor  # [batch + 1, or more when rounded up]
+    index: Tensor  # type: ignore[assignment]  # [tokens, or more in a bucket]
+    cu_seqlens: Tensor  # [batch + 1, or more in a bucket]
     tokens: int
     shape: tuple[int, int]  # the padded tensor's first two axes
+    is_key: Tensor | None = None  # bool, like `index`: False at padding that is packed only because it is read
+    padding: Tensor | None = None  # bool [*shape], if the padding is still there, past the last document
 
     @staticmethod
     def of(
         padding: np.ndarray,
         device: torch.device,
         batch_first: bool = True,
-        round_up: Rounding | None = None,
+        for_graph: bool = False,
+        queries: np.ndarray | None = None,
     ) -> "Packing":
-        """Index a bool [batch, length] array in which True is padding, wherever in a row it stands.
+        """`padding` is bool [batch, length]. `queries` is the part of it that is computed, but never attended to."""
+        (batch, length), dropped = padding.shape, padding if queries is None else padding & ~queries
+        cu_seqlens, index = index_tokens(dropped, device.type in BUCKETED_DEVICES, for_graph)
+        is_key = None if queries is None else torch.from_numpy(~queries.ravel()[index]).to(device, non_blocking=True)
+        table = np.concatenate([cu_seqlens, index if batch_first else index % length * batch + index // length])
+        uploaded = torch.from_numpy(table).to(device, non_blocking=True)
+        ends, rows = uploaded.split_with_sizes((len(cu_seqlens), len(index)))
+        return Packing(rows, ends, int(cu_seqlens[-1]), (batch, length) if batch_first else (length, batch), is_key)
 
-        `round_up(tokens, documents)` gives larger counts, so that few shapes occur. The spare documents are empty;
-        the spare tokens lie past the last document and repeat a real one, so they are as finite as the input.
-        """
-        batch, length = padding.shape
-        (index,) = (~padding).ravel().nonzero()
-        cu_seqlens = index.searchsorted(np.arange(batch + 1) * length)
-        if not batch_first:
-            index = index % length * batch + index // length
-        tokens = len(index)
-        rows, documents = round_up(tokens, batch) if round_up else (tokens, batch)
-        table = np.empty(documents + 1 + rows, np.int64)
-        ends, sources = table[: documents + 1], table[documents + 1 :]
-        ends[: batch + 1], ends[batch + 1 :] = cu_seqlens, tokens
-        sources[:tokens], sources[tokens:] = index, index[0] if tokens else 0
-        on_device = torch.from_numpy(table).to(device, non_blocking=True).split_with_sizes((documents + 1, rows))
-        return Packing(on_device[1], on_device[0], tokens, (batch, length) if batch_first else (length, batch))
+    @staticmethod
+    def without_sync(padding: Tensor) -> "Packing":
+        """For compiled or captured code, whose shapes cannot follow values: the padding only moves to the end."""
+        order, ends = padding.flatten().argsort(stable=True), (~padding).sum(1).cumsum(0)
+        return Packing(order, F.pad(ends, (1, 0)), padding.numel(), (padding.shape[0], padding.shape[1]), None, padding)
 
-    @property
-    def rows(self) -> int:
-        return self.index.shape[0]
+    def plan(self, causal: bool) -> MaskPlan:
+        return plan_documents(self.index.shape[0], self.cu_seqlens, self.is_key, causal)
 
     def pack(self, x: Tensor) -> Tensor:
         """[*shape, ...] -> [tokens, ...]."""
-        return x.flatten(0, 1).index_select(0, self.index)
+        return self._zero_padding(x).flatten(0, 1).index_select(0, self.index)
 
     def unpack(self, packed: Tensor, fill: Tensor | None = None) -> Tensor:
         """[tokens, ...] -> [*shape, ...], with zeros or the row `fill` at padded positions."""
         index = self.index
-        if self.rows != self.tokens:
+        if index.shape[0] != self.tokens:
             index, packed = index[: self.tokens], packed[: self.tokens]
         size = (self.shape[0] * self.shape[1], *packed.shape[1:])
         padded = packed.new_zeros(size) if fill is None else fill.to(packed.dtype).expand(size).clone()
-        return padded.index_copy_(0, index, packed).unflatten(0, self.shape)
+        return self._zero_padding(padded.index_copy_(0, index, packed).unflatten(0, self.shape))
+
+    def _zero_padding(self, x: Tensor) -> Tensor:
+        padding = self.padding
+        return x if padding is None else x.masked_fill(padding if x.dim() == 2 else padding[..., None], 0)
 
 
 def is_on_the_right(padding: np.ndarray) -> bool:
@@ -107,10 +129,5 @@ def map_nested(function: Callable[[Tensor, Tensor], Tensor], x: Tensor) -> Tenso
     if x.layout == torch.jagged:
         offsets = x.offsets()  # type: ignore[attr-defined]
         return torch.nested.nested_tensor_from_jagged(function(x.values(), offsets), offsets)
-    sizes = x._nested_tensor_size()  # on the host
-    cu_seqlens = torch.nn.functional.pad(sizes[:, 0].cumsum(0), (1, 0))
-    tokens = x.values()[: x.numel()].view(-1, x.size(-1))
-    out = function(tokens, cu_seqlens.to(x.device, non_blocking=True))
-    return torch._nested_view_from_buffer(
-        out.flatten(), sizes, x._nested_tensor_strides(), x._nested_tensor_storage_offsets()
-    )
+    cu_seqlens = F.pad(compat.nested_lengths(x).cumsum(0), (1, 0)).to(x.device, non_blocking=True)
+    return compat.nested_like(function(x.values()[: x.numel()].view(-1, x.size(-1)), cu_seqlens), x)

@@ -17,7 +17,7 @@ from torch import Tensor
 import fusedformer as ff
 from fusedformer.benchmarks.harness import clock
 from fusedformer.benchmarks.workloads.work import OURS, Cost, Inputs, Provider, Unsupported, Work
-from fusedformer.kernels.device import HAS_TRITON
+from fusedformer.kernels.runtime.compat import HAS_TRITON
 
 # Relative error, in the 2-norm, of each output and gradient. TF32 fails the float32 bound.
 TOLERANCE = {"bf16": 2e-2, "fp16": 3e-3, "fp32": 5e-5}

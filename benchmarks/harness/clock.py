@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.autograd.profiler import profile
 
-from fusedformer.kernels.device import HAS_TRITON
+from fusedformer.kernels.runtime.compat import HAS_TRITON
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda", 0) if ON_GPU else torch.device("cpu")

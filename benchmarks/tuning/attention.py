@@ -81,7 +81,7 @@ def candidates(dim: int, precision: str, shape: str) -> dict[str, Tiles]:
     chosen = {key(kernel, shape): tiles(kernel, dim, precision, shape) for kernel in ("forward", "dq", "dkv")}
     if "bias" in shape:  # every step loads all four tensors, so larger tiles spare the L2 cache
         sizes = itertools.product((64, 128) if shape.endswith("padding") else (64,), (32, 64), (2, 3))
-        chosen[key("pairs", shape)] = combine([(*size, 0) for size in sizes], [{}])
+        chosen[key("dbias", shape)] = combine([(*size, 0) for size in sizes], [{}])
     return chosen
 
 

@@ -13,7 +13,7 @@ from triton.backends.nvidia.driver import CudaLauncher
 
 from fusedformer.benchmarks.offline import Resources, compile_launch, resources, variant_of
 from fusedformer.benchmarks.workers import Failure, WorkerPool
-from fusedformer.kernels.launch import Launch
+from fusedformer.kernels.runtime.launch import Launch
 
 TASK_SECONDS = 180
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 import fusedformer as ff
 from fusedformer.benchmarks.tuning.job import Call, Job
-from fusedformer.kernels.feedforward.tiles import Tile
+from fusedformer.kernels.gemm.tiles import Tile
 
 Tiles = list[dict[str, Any]]
 
@@ -60,20 +60,22 @@ def _tiles(base: Tile, *changes: dict[str, Any]) -> Tiles:
 
 
 # WIDE is a persistent kernel with one program on each SM. PAIRED fits two, so that each hides the other's epilogue.
-WIDE = Tile(128, 256, 64, warps=8, resident=1, flatten=True, parts=2, tma_load=True, tma_store=True)
+WIDE = Tile(128, 256, 64, warps=8, persistent=1, flatten=True, parts=2, tma_load=True, tma_store=True)
 PAIRED = Tile(128, 128, 64, parts=2, tma_load=True, tma_store=True)
 EIGHT_WARPS = {"warps": 8, "registers": 128}
-LOOPING = {"resident": 2, "flatten": True}
+LOOPING = {"persistent": 2, "flatten": True}
 
 PLAIN = [
-    *_tiles(WIDE, {}, {"stages": 4}, {"stages": 4, "parts": 4}, {"stages": 4, "resident": 0, "flatten": False}),
+    *_tiles(WIDE, {}, {"stages": 4}, {"stages": 4, "parts": 4}, {"stages": 4, "persistent": 0, "flatten": False}),
     *_tiles(PAIRED, {}, LOOPING, LOOPING | EIGHT_WARPS),
 ]
 MORE_PLAIN = [
-    *_tiles(WIDE, {"stages": 4, "band": 1}, {"stages": 4, "band": 16}, {"stages": 4, "m": 256, "n": 128}),
-    *_tiles(PAIRED, LOOPING | EIGHT_WARPS | {"band": 1}, LOOPING | EIGHT_WARPS | {"parts": 4}),
+    *_tiles(WIDE, {"stages": 4, "group_m": 1}, {"stages": 4, "group_m": 16}, {"stages": 4, "m": 256, "n": 128}),
+    *_tiles(PAIRED, LOOPING | EIGHT_WARPS | {"group_m": 1}, LOOPING | EIGHT_WARPS | {"parts": 4}),
 ]
-GATED = _tiles(PAIRED._replace(warps=8, stages=4), {}, {"band": 16}, {"band": 32}, {"resident": 1, "band": 16})
+GATED = _tiles(
+    PAIRED._replace(warps=8, stages=4), {}, {"group_m": 16}, {"group_m": 32}, {"persistent": 1, "group_m": 16}
+)
 PREFETCHING = LOOPING | {"parts": 4, "prefetch": True}
 BACKWARD = [
     *_tiles(WIDE._replace(stages=4, parts=4), {}, {"prefetch": True}, {"prefetch": True, "parts": 8}),
@@ -88,16 +90,16 @@ BIASED_BACKWARD = [
     *_tiles(PAIRED._replace(parts=4, ahead=4, sum_by_dot=True), EIGHT_WARPS, EIGHT_WARPS | {"ahead": 2}),
     *_tiles(WIDE._replace(stages=4, parts=4, sum_by_dot=True), {}, {"prefetch": True}),
 ]
-GATHERING = _tiles(PAIRED._replace(warps=8, stages=4, gather=True), {}, {"band": 1}, {"resident": 1})
+GATHERING = _tiles(PAIRED._replace(warps=8, stages=4, gather=True), {}, {"group_m": 1}, {"persistent": 1})
 EXPERT_BACKWARD = [
     *BACKWARD[:4],
-    *_tiles(WIDE._replace(stages=4, parts=8), {}, {"resident": 0, "flatten": False, "prefetch": True}),
+    *_tiles(WIDE._replace(stages=4, parts=8), {}, {"persistent": 0, "flatten": False, "prefetch": True}),
     *_tiles(PAIRED._replace(parts=4), EIGHT_WARPS | {"prefetch": True}, {"prefetch": True}),
 ]
 MEDIUM = _tiles(PAIRED, {}, {"warps": 8, "stages": 4}, {"m": 64, "stages": 4}, {"tma_load": False, "tma_store": False})
 SMALL = _tiles(Tile(64, 64, 64, stages=4), {"k": 128}, {"n": 32, "k": 128}, {"m": 32, "k": 128}, {"stages": 8})
 TINY = _tiles(Tile(16, 32, 128, stages=4), {"k": 256}, {"stages": 6}, {"n": 16, "k": 256, "warps": 2}, {"n": 64})
-GRADIENT = _tiles(PAIRED, {}, EIGHT_WARPS, {"n": 256, "warps": 8, "stages": 4, "resident": 1})
+GRADIENT = _tiles(PAIRED, {}, EIGHT_WARPS, {"n": 256, "warps": 8, "stages": 4, "persistent": 1})
 SPLIT = _tiles(
     Tile(128, 128, 64, warps=8, parts=4, tma_load=True),
     {"tma_store": True},

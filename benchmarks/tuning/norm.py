@@ -42,12 +42,12 @@ def _jobs(width: int, dtype: torch.dtype) -> list[Job]:
     narrow = width <= 1024
     forward = _tiles(width, [1, 2, 4] if narrow else [1, 2], [8, 16, 32])
     # Each thread takes four to sixteen columns, because every column keeps three running sums in registers.
-    # `resident` changes only the grid, so its values share one compiled kernel.
+    # `persistent` changes only the grid, so its values share one compiled kernel.
     backward = [
         tile | loop
         for tile in _tiles(width, [1, 2, 4] if narrow else [1, 2], [8, 16, 32])
         if 32 * tile["warps"] * 4 <= padded(width) <= 32 * tile["warps"] * 16
-        for loop in product(stages=[1, 3], resident=[n // tile["warps"] for n in (8, 16, 32) if n >= tile["warps"]])
+        for loop in product(stages=[1, 3], persistent=[n // tile["warps"] for n in (8, 16, 32) if n >= tile["warps"]])
     ]
     name = f"norm {width} {str(dtype).removeprefix('torch.')}"
     forward_key, backward_key = (key(direction, width, dtype.itemsize) for direction in ("forward", "backward"))

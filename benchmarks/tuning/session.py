@@ -21,8 +21,8 @@ from fusedformer.benchmarks.tuning.table import TableFile, is_table
 from fusedformer.benchmarks.tuning.trials import Trial
 from fusedformer.benchmarks.tuning.tuner import Candidate, Contest, Lab, Tuner, contests
 from fusedformer.benchmarks.workers import WorkerPool
-from fusedformer.kernels.device import target
-from fusedformer.kernels.tuned import table_path
+from fusedformer.kernels.runtime.device import target
+from fusedformer.kernels.runtime.tuned import table_path
 
 FAMILIES = ("attention", "feedforward", "norm")
 DEFAULT_ARCH = 90  # Without a GPU, the candidates are compiled for this architecture.

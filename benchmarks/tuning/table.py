@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from fusedformer.benchmarks import files
+from fusedformer.kernels.runtime.tuned import migrate_table
 
 HEADER = """\
 # Written by `fusedformer tune`. Fields that an entry leaves out keep their family's default.
@@ -13,7 +14,9 @@ HEADER = """\
 
 
 def _entry_lines(content: bytes) -> dict[str, str]:
-    return {key: line for line in content.decode("utf-8-sig").splitlines() for key in tomllib.loads(line)}
+    return {
+        key: line for line in migrate_table(content.decode("utf-8-sig")).splitlines() for key in tomllib.loads(line)
+    }
 
 
 def is_table(content: bytes) -> bool:

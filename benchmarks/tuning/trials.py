@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from fusedformer.benchmarks import compat
 from fusedformer.benchmarks.offline import launches_of
 from fusedformer.benchmarks.tuning.job import Call, Job
-from fusedformer.kernels.backend import backend
-from fusedformer.kernels.launch import Launch, launch, record_launches
-from fusedformer.kernels.tuned import Table, trial
+from fusedformer.kernels.runtime.backend import backend
+from fusedformer.kernels.runtime.compat import TorchDispatchMode
+from fusedformer.kernels.runtime.launch import Launch, launch, record_launches
+from fusedformer.kernels.runtime.tuned import Table, trial
 
 Fields = tuple[tuple[str, Any], ...]  # a candidate tile, hashable; () is the default
 Winners = tuple[tuple[str, Fields], ...]
@@ -68,10 +69,10 @@ def _replay_ms(launches: list[Launch], repeats: int) -> float:
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     cycles = 100_000 * (repeats * len(launches) + 2)  # some 50 us for each launch
     for _ in range(5):
-        torch.cuda._sleep(cycles)
+        compat.spin_gpu(cycles)
         start.record()
         for kernel, programs, args, warps, stages, registers in launches * repeats:
-            launch(kernel, programs, device, *args, warps=warps, stages=stages, registers=registers)
+            launch(kernel, programs, device, *args, warps=warps, stages=stages, registers=registers or 0)
         end.record()
         queued_in_time = not start.query()
         end.synchronize()

@@ -14,7 +14,7 @@ from fusedformer.benchmarks.tuning.compiler import Built, Compiler, Planned
 from fusedformer.benchmarks.tuning.table import TableFile
 from fusedformer.benchmarks.tuning.trials import Fields, JobName, Trial, Winners
 from fusedformer.benchmarks.workers import Failure
-from fusedformer.kernels.device import Target
+from fusedformer.kernels.runtime.device import Target
 
 FINALISTS, FINAL_ROUNDS = 3, 3
 FIRST_MS, FINAL_MS = 2.0, 5.0  # Each timing replays the launches for this long.

@@ -1,7 +1,6 @@
 """Importing this pays, once, the seconds that each compiling process would otherwise spend on its first task."""
 
 import torch
-import torch._dynamo  # The first operator on "meta" imports it.
 from triton.runtime.cache import triton_key
 
 import fusedformer.benchmarks.offline

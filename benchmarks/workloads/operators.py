@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fusedformer.benchmarks import compat
 from fusedformer.benchmarks.workloads.work import Unsupported
 
 
@@ -40,8 +41,8 @@ def varlen_attention(
         raise Unsupported("needs a GPU")
     starts = (query_starts, key_starts, *longest, dropout)
     if q.dtype != torch.float32:
-        return torch.ops.aten._flash_attention_forward(q, k, v, *starts, causal, False, **flash_options)[0]
+        return compat.flash_attention(q, k, v, *starts, causal, False, **flash_options)[0]
     if flash_options:
         raise Unsupported("takes this mask only in half precision")
-    attend = torch.ops.aten._efficient_attention_forward
+    attend = compat.efficient_attention
     return attend(q[None], k[None], v[None], None, *starts, int(causal), q.requires_grad)[0].squeeze(0)

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 import fusedformer as ff
+from fusedformer.benchmarks import compat
 
 OURS = "fusedformer"
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
@@ -173,7 +174,7 @@ def _leaves_the_kernels(call: Callable[[], object]) -> None:
 @functools.cache
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     """One compiled version a process, specialised to each shape. A graph break is an error, not a slow peer."""
-    torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = 1024
+    compat.allow_recompiles(1024)
     return torch.compile(function, fullgraph=True, dynamic=False)
 
 

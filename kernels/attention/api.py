@@ -2,31 +2,41 @@
 
 import math
 import warnings
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fusedformer.kernels import arguments
-from fusedformer.kernels.arguments import autocast, needs_grad
-from fusedformer.kernels.backend import current_backend, note_path, obstacle, use_kernels
-from fusedformer.kernels.device import HAS_TRITON
-from fusedformer.kernels.export import exported_as
-from fusedformer.kernels.seed import new_dropout
-from fusedformer.kernels.tape.api import taped
-from fusedformer.kernels.tracing import is_exporting, is_traced, surely
+from fusedformer.kernels.common.dropout import Dropout
+from fusedformer.kernels.runtime import arguments
+from fusedformer.kernels.runtime.arguments import autocast, needs_grad
+from fusedformer.kernels.runtime.backend import current_backend, note_path, use_kernels
+from fusedformer.kernels.runtime.compat import HAS_TRITON
+from fusedformer.kernels.runtime.custom_op import exported_as
+from fusedformer.kernels.runtime.replay.api import replayable
+from fusedformer.kernels.runtime.tracing import is_exporting, is_traced
 
-from . import fallback
-from .configs import TORCH_FASTER, torch_is_faster
+from . import dispatch, pytorch
 from .mask import Mask, MaskPlan, over_scores, tiles_of, up_to_date
-from .problem import MAX_BIAS_ROW, MAX_HEAD_DIM, Problem
+from .problem import Problem
 
 if HAS_TRITON:
     from . import ops
 
 Weights = bool | Literal["mean"]
 _NO_MASK = Mask()
+
+
+class _Options(NamedTuple):
+    bias: Tensor | None
+    scale: float | None
+    dropout_p: float | Dropout
+    softcap: Any
+    sinks: Tensor | None
+    alibi_slopes: Tensor | None
+    return_lse: bool
+    return_weights: Weights
 
 
 def attention(
@@ -37,7 +47,7 @@ def attention(
     *,
     bias: Tensor | None = None,
     scale: float | None = None,
-    dropout_p: float = 0.0,
+    dropout_p: float | Dropout = 0.0,
     softcap: float | None = None,
     sinks: Tensor | None = None,
     alibi_slopes: Tensor | None = None,
@@ -53,8 +63,8 @@ def attention(
     Returns the output, followed on request by the natural-log float32 log-sum-exp [batch, heads, L] and by the
     weights after dropout: [batch, heads, L, S], or for "mean" their average over heads.
     """
-    options = (bias, scale, dropout_p, softcap, sinks, alibi_slopes, return_lse, return_weights)
-    results = _attend_separate(q, k, v, up_to_date(mask), *options)
+    options = _Options(bias, scale, dropout_p, softcap, sinks, alibi_slopes, return_lse, return_weights)
+    results = _attend_separate(q, k, v, None, up_to_date(mask), options)
     return results if len(results) > 1 else results[0]
 
 
@@ -64,7 +74,7 @@ def self_attention(
     *,
     bias: Tensor | None = None,
     scale: float | None = None,
-    dropout_p: float = 0.0,
+    dropout_p: float | Dropout = 0.0,
     softcap: float | None = None,
     sinks: Tensor | None = None,
     alibi_slopes: Tensor | None = None,
@@ -75,143 +85,81 @@ def self_attention(
 
     The three gradients are written straight into one tensor, which slicing by hand would copy together.
     """
-    options = (bias, scale, dropout_p, softcap, sinks, alibi_slopes, return_lse, return_weights)
-    results = _attend_packed(qkv, up_to_date(mask), *options)
+    options = _Options(bias, scale, dropout_p, softcap, sinks, alibi_slopes, return_lse, return_weights)
+    results = _attend_packed(qkv, up_to_date(mask), options)
     return results if len(results) > 1 else results[0]
 
 
-@taped
-def _attend_separate(*inputs_and_options: Any) -> tuple[Tensor, ...]:
-    return _attend(None, *inputs_and_options)
-
-
-@taped
-def _attend_packed(qkv: Tensor, *options: Any) -> tuple[Tensor, ...]:
+@replayable
+def _attend_packed(qkv: Tensor, mask: Any, options: _Options) -> tuple[Tensor, ...]:
     arguments.check_floating("qkv", qkv)
     if qkv.dim() != 5 or qkv.shape[2] != 3:
         raise ValueError(f"qkv must be [batch, length, 3, heads, dim], got {list(qkv.shape)}")
     qkv = autocast(qkv, arguments.autocast_dtype(qkv))
     q, k, v = qkv.permute(2, 0, 3, 1, 4).unbind()
-    out, *others = _attend(qkv, q, k, v, *options)
+    out, *others = _attend(q, k, v, qkv, mask, options)
     return out.transpose(1, 2), *others
 
 
-def _attend(
-    qkv: Tensor | None,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    mask: Mask | MaskPlan | None,
-    bias: Tensor | None,
-    scale: float | None,
-    dropout_p: float,
-    softcap: float | None,
-    sinks: Tensor | None,
-    slopes: Tensor | None,
-    return_lse: bool,
-    return_weights: Weights,
-) -> tuple[Tensor, ...]:
-    q, k, v = _checked_inputs(q, k, v)
-    (batch, heads, queries, dim), keys = q.shape, k.shape[2]
-    plan = _plan(mask, bias, queries, keys)
-    plan.check_fits(batch, heads, queries, keys, q.device)
-    _check_options(q, plan, scale, dropout_p, softcap, sinks, slopes, return_weights)
-    if scale is None:
-        scale = 1 / math.sqrt(dim) if dim else 1.0
-    if slopes is not None and slopes.dim() == 1:
-        slopes = slopes[None]
-    dropout_p = arguments.number("dropout_p", dropout_p)
-    if softcap is not None:  # a trainable one stays a tensor, which only PyTorch's path is given
-        softcap = softcap.reshape(()) if _is_trainable(softcap) else float(softcap)  # type: ignore[attr-defined]
-    tf32 = q.dtype == torch.float32 and arguments.tf32_allowed()
-    problem = Problem(
-        q,
-        k,
-        v,
-        plan.bias,
-        sinks,
-        slopes,
-        plan.intervals,
-        plan.tiles,
-        new_dropout(0.0, q.device),
-        float(scale),
-        softcap,
-        tf32,
-    )
-
-    reason, survivors = _obstacle(problem, plan.keep), None
+def _attend(q: Tensor, k: Tensor, v: Tensor, qkv: Tensor | None, mask: Any, options: _Options) -> tuple[Tensor, ...]:
+    """`qkv` is the projection that q, k and v are views of, if there is one."""
+    problem = _problem(*checked_inputs(q, k, v), mask, options)
+    lse, weights = options.return_lse, options.return_weights
+    q, k, v, dropout_p = problem.q, problem.k, problem.v, problem.dropout.p
+    reason, survivors = dispatch.why_kernels_cannot_run(problem), None
     if q.numel() == 0 or v.numel() == 0:
         note_path("attention", "an input is empty")
-    elif return_weights and needs_grad(q, k, v, plan.bias, sinks, slopes):
+    elif weights and needs_grad(q, k, v, problem.bias, problem.sinks, problem.slopes):
         note_path("attention", "differentiable weights were asked for")
-        if dropout_p and not reason:  # reentrant checkpointing ran this call on the kernels, and needs the same draws
+        if dropout_p and not reason:  # Reentrant checkpointing ran this call on the kernels, and needs the same mask.
             with torch.no_grad():
-                survivors = _on_kernels(problem, None, plan.keep, dropout_p, False, True)[1] != 0
+                survivors = _on_kernels(_seeded(problem), None, False, True)[1] != 0
     else:
-        plain = not (reason or dropout_p or return_lse or return_weights) and plan.keep is None
-        # At small head dims PyTorch gains less than it would lose by copying a projection's three gradients together.
-        plain = plain and not (qkv is not None and dim <= 64 and needs_grad(qkv))
-        causal = plan.intervals.right is not None
-        torch_faster = plain and fallback.is_plain_sdpa(problem) and torch_is_faster(q, k, v, causal)
-        if use_kernels("attention", reason, TORCH_FASTER if torch_faster else ""):
+        dense = not (reason or dropout_p or lse or weights) and pytorch.is_plain_sdpa(problem)
+        causal, packed = problem.intervals.right is not None, qkv is not None
+        faster = dispatch.why_pytorch_is_faster(q, k, v, dense=True, causal=causal, packed=packed) if dense else ""
+        if use_kernels("attention", reason, faster):
             if is_exporting():
-                wanted = (return_lse, bool(return_weights), return_weights == "mean")
-                return tuple(_plan_and_attend(problem, plan.keep, dropout_p, *wanted))
-            return _on_kernels(problem, qkv, plan.keep, dropout_p, return_lse, return_weights)
+                return tuple(_plan_and_attend(_seeded(problem), lse, bool(weights), weights == "mean"))
+            return _on_kernels(_seeded(problem), qkv, lse, weights)
         if reason and q.is_cuda and current_backend() == "auto" and not torch.compiler.is_compiling():
-            warnings.warn(f"attention runs on PyTorch, whose memory may be quadratic in length: {reason}", stacklevel=5)
-    out, lse, weights = fallback.attend(problem, plan.keep, dropout_p, return_lse, bool(return_weights), survivors)
-    if weights is not None and return_weights == "mean":
-        weights = weights.mean(1)
-    return tuple(x for x in (out, lse, weights) if x is not None)
+            warnings.warn(f"attention runs on PyTorch, whose memory may be quadratic in length: {reason}", stacklevel=4)
+    result = pytorch.attend(problem, lse, bool(weights), survivors)
+    if result.weights is not None and weights == "mean":
+        result = result._replace(weights=result.weights.mean(1))
+    return tuple(x for x in result if x is not None)
 
 
-def _obstacle(problem: Problem, keep: Tensor | None) -> str:
-    q, k, v, bias, sinks, slopes = problem[:6]
-    if reason := obstacle(q, k, v, bias, keep, sinks, slopes):
-        return reason
-    if q.shape[3] > MAX_HEAD_DIM or v.shape[3] > MAX_HEAD_DIM:
-        return f"head dims are limited to {MAX_HEAD_DIM}"
-    if bias is not None and surely(bias.shape[3] > MAX_BIAS_ROW) and bias.shape[2] > 1:
-        return f"a bias with a row for each query is limited to {MAX_BIAS_ROW} keys"
-    # Whether or not gradients are on, so that checkpointing repeats the path.
-    trained = "alibi_slopes" if _is_trainable(slopes) else "softcap" if _is_trainable(problem.softcap) else ""
-    return trained and f"the kernels give no gradient for {trained}"
+_attend_separate = replayable(_attend)
 
 
-def _is_trainable(value: Any) -> bool:
-    return isinstance(value, Tensor) and value.requires_grad
+def _seeded(problem: Problem) -> Problem:
+    return problem._replace(dropout=problem.dropout.seeded(problem.q.device)) if problem.dropout.p else problem
 
 
 @exported_as("attention")
-def _plan_and_attend(
-    problem: Problem, keep: Tensor | None, dropout_p: float, lse: bool, weights: bool, mean: bool
-) -> list[Tensor]:
+def _plan_and_attend(problem: Problem, lse: bool, weights: bool, mean: bool) -> list[Tensor]:
     if problem.tiles.by_query is None and not is_traced():
-        problem = problem._replace(tiles=tiles_of(keep, problem.bias, problem.intervals))
-    return list(_on_kernels(problem, None, keep, dropout_p, lse, "mean" if mean else weights))
+        problem = problem._replace(tiles=tiles_of(problem.keep, problem.bias, problem.intervals))
+    return list(_on_kernels(problem, None, lse, "mean" if mean else weights))
 
 
-def _on_kernels(
-    problem: Problem, qkv: Tensor | None, keep: Tensor | None, dropout_p: float, lse: bool, weights: Weights
-) -> tuple[Tensor, ...]:
-    q, k, v, bias = problem.q, problem.k, problem.v, problem.bias
-    if bias is not None and bias.dtype == torch.float64:
-        problem = problem._replace(bias=(bias := bias.float()))
-    if keep is not None and problem.tiles.by_query is None:
-        visible = q.new_zeros(()) if bias is None else bias
-        problem = problem._replace(bias=torch.where(keep, visible, -torch.inf))
-    if dropout_p:
-        problem = problem._replace(dropout=new_dropout(dropout_p, q.device))
+def _on_kernels(problem: Problem, qkv: Tensor | None, lse: bool, weights: Weights) -> tuple[Tensor, ...]:
+    q, k, v, bias, keep = problem.q, problem.k, problem.v, problem.bias, problem.keep
+    if bias is not None or keep is not None:
+        bias = bias.float() if bias is not None and bias.dtype == torch.float64 else bias
+        if keep is not None and problem.tiles.by_query is None:
+            bias = torch.where(keep, q.new_zeros(()) if bias is None else bias, -torch.inf)
+        problem = problem._replace(bias=bias, keep=None)
     v_dim = v.shape[3]
     if q.shape[3] % 8 == 0 and v_dim % 8 == 0:
         return ops.attend(problem, qkv, lse, weights)
-    q, k, v = (F.pad(x, (0, -x.shape[3] % 8)) for x in (q, k, v))  # rows are read 16 bytes at a time
+    q, k, v = (F.pad(x, (0, -x.shape[3] % 8)) for x in (q, k, v))  # Rows are read 16 bytes at a time.
     out, *others = ops.attend(problem._replace(q=q, k=k, v=v), None, lse, weights)
     return (out[..., :v_dim], *others)
 
 
-def _checked_inputs(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def checked_inputs(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     for name, x in ("q", q), ("k", k), ("v", v):
         arguments.check_floating(name, x)
         if x.dim() != 4:
@@ -243,29 +191,29 @@ def _plan(mask: Mask | MaskPlan | None, bias: Tensor | None, queries: int, keys:
     return mask._replace(bias=over_scores("bias", bias, queries, keys))
 
 
-def _check_options(
-    q: Tensor,
-    plan: MaskPlan,
-    scale: float | None,
-    dropout_p: float,
-    softcap: float | None,
-    sinks: Tensor | None,
-    slopes: Tensor | None,
-    return_weights: Weights,
-) -> None:
-    arguments.check_probability("dropout_p", dropout_p)
-    if _is_trainable(scale):
+def _problem(q: Tensor, k: Tensor, v: Tensor, mask: Any, options: _Options) -> Problem:
+    (batch, heads, queries, dim), keys = q.shape, k.shape[2]
+    scale, softcap, slopes = options.scale, options.softcap, options.alibi_slopes
+    plan = _plan(mask, options.bias, queries, keys)
+    plan.check_fits(batch, heads, queries, keys, q.device)
+    if dispatch.is_trainable(scale):
         raise TypeError("scale must be a number; multiply q by a trainable scale instead")
     if isinstance(softcap, Tensor) and softcap.numel() != 1:
         raise ValueError(f"softcap must be one number, got shape {list(softcap.shape)}")
-    if softcap is not None and not _is_trainable(softcap) and not 0 < softcap < math.inf:
+    if dispatch.is_trainable(softcap):  # It stays a tensor, which only PyTorch's path is given.
+        softcap = softcap.reshape(())
+    elif softcap is not None and not 0 < (softcap := float(softcap)) < math.inf:
         raise ValueError(f"softcap must be positive and finite, or None, got {softcap}")
-    if return_weights not in (False, True, "mean"):
-        raise ValueError(f'return_weights must be a bool or "mean", got {return_weights!r}')
-    for name, tensor in ("sinks", sinks), ("alibi_slopes", slopes):
-        if tensor is not None:
-            arguments.check_floating(name, tensor)
-            arguments.check_device(name, tensor, q.device)
-            arguments.check_shape(name, tensor, q.shape[:2] if tensor is slopes and tensor.dim() == 2 else q.shape[1:2])
+    if options.return_weights not in (False, True, "mean"):
+        raise ValueError(f'return_weights must be a bool or "mean", got {options.return_weights!r}')
+    if options.sinks is not None:
+        arguments.check_operand("sinks", options.sinks, (heads,), q.device)
     if slopes is not None:
-        plan.intervals.check_positions(plan.queries, plan.keys, "alibi_slopes")
+        has_batch = getattr(slopes, "ndim", 1) == 2
+        arguments.check_operand("alibi_slopes", slopes, (batch, heads) if has_batch else (heads,), q.device)
+        plan.intervals.check_positions(queries, keys, "alibi_slopes")
+        slopes = slopes if has_batch else slopes[None]
+    scale = float(scale) if scale is not None else 1 / math.sqrt(dim) if dim else 1.0
+    dropout, tf32 = Dropout.of(options.dropout_p), q.dtype == torch.float32 and arguments.tf32_allowed()
+    bias, keep, sinks, intervals, tiles = plan.bias, plan.keep, options.sinks, plan.intervals, plan.tiles
+    return Problem(q, k, v, bias, keep, sinks, slopes, intervals, tiles, dropout, scale, softcap, tf32)

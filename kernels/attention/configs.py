@@ -3,34 +3,31 @@
 from typing import Literal, NamedTuple
 
 import torch
-from torch import Tensor
 
-from fusedformer.kernels.arguments import needs_grad, next_power_of_2
-from fusedformer.kernels.device import Target, target
-from fusedformer.kernels.tracing import surely
-from fusedformer.kernels.tuned import tuned
+from fusedformer.kernels.runtime.arguments import next_power_of_2
+from fusedformer.kernels.runtime.device import Target
+from fusedformer.kernels.runtime.tuned import tuned
 
-from .problem import MAX_HEAD_DIM, PLAN_TILE, Problem
-from .stock import has_unusual_strides
+from .problem import PLAN_TILE, Problem
 
-Kernel = Literal["forward", "decode", "dq", "dkv", "pairs"]
+Kernel = Literal["forward", "decode", "dq", "dkv", "dbias"]
 SHORT = 1024  # up to this many keys, a program's start-up counts as much as its loop
 
 
 class Tile(NamedTuple):
-    m: int  # rows that a program owns: queries, or keys in "dkv"
-    n: int  # columns that it visits at each step
+    m: int  # The rows that stay resident in a program: queries, or keys in "dkv".
+    n: int  # The columns that it streams at each step.
     warps: int
     stages: int
-    tma: bool = False  # read the visited tiles through tensor descriptors
-    one_loop: bool = False  # branch round the mask in one loop, rather than start a second pipeline for the edge tiles
-    registers: int = 0  # a cap that lets one more program share a processor; 0 for none
-    separate: bool = False  # "dkv": one launch for dK and one for dV, with half the accumulators each
-    turn_bias: bool = False  # "dkv": turn the scores to meet the bias, whose load Triton then pipelines
-    hoist: bool = True  # False works addresses out again at each step, which frees some 20 registers
-    lag: bool = False  # "forward": multiply by V one step late, so that the tensor cores work during the softmax
-    one_pass: bool = False  # "dkv": add each tile's share to dQ with atomics, which saves dQ's own sweep
-    occupancy: int = 8  # "decode": programs to make for each processor
+    tma: bool = False  # The streamed tiles are read through tensor descriptors.
+    one_loop: bool = False  # One loop branches round the mask, instead of a second pipelined loop for masked tiles.
+    registers: int = 0  # A cap that lets one more program share an SM; 0 for none.
+    separate: bool = False  # "dkv" takes one launch for dK and one for dV, each with half the accumulators.
+    turn_bias: bool = False  # "dkv" transposes the scores and not the bias, whose load Triton then pipelines.
+    hoist: bool = True  # False recomputes addresses at each step, which frees some 20 registers.
+    lag: bool = False  # "forward" multiplies by V one step late, so that the tensor cores work during the softmax.
+    one_pass: bool = False  # "dkv" also accumulates dQ with atomics, so the backward needs five GEMMs instead of seven.
+    occupancy: int = 8  # "decode" splits the keys until there are this many programs for each SM.
 
 
 def block_dim(dim: int) -> int:
@@ -72,7 +69,7 @@ def choose_tile(kernel: Kernel, problem: Problem, gpu: Target) -> Tile:
     tile = tuned(gpu, key, _default(kernel, row_bytes, problem, gpu))
     plan, planned = problem.tiles.by_query, max(tile.m, tile.n)
     if plan is not None and plan.shape[2] == 1 and problem.q.shape[2] > PLAN_TILE:
-        # Every query sees the same keys. Walks are then long, and a program may own any number of queries.
+        # Every query sees the same keys. Its loop is then long, and a program may own any number of queries.
         tile = tuned(gpu, key + "/padding", tile)
         planned = max(tile.m, tile.n) if kernel == "dkv" else tile.n
     assert plan is None or planned <= PLAN_TILE, f"{tile} spans tiles of the plan"
@@ -86,10 +83,10 @@ def _default(kernel: Kernel, row_bytes: int, problem: Problem, gpu: Target) -> T
         if row_bytes > (512 if roomy else 256):
             return Tile(16, 16, 4, 1)
         rows, columns = 16 if kernel == "decode" else 64, 32 if row_bytes <= 256 or kernel == "forward" else 16
-        return Tile(rows, columns, 4, 1 if kernel == "pairs" else 2, tma=kernel == "pairs", separate=row_bytes > 256)
+        return Tile(rows, columns, 4, 1 if kernel == "dbias" else 2, tma=kernel == "dbias", separate=row_bytes > 256)
     if kernel == "decode":
         return Tile(64, 64 if row_bytes <= 256 else 32, 4, 3 if roomy else 2)
-    if kernel == "pairs":
+    if kernel == "dbias":
         if row_bytes > 256:
             return Tile(64, 32, 4, 1) if roomy else Tile(32, 16, 4, 1)
         return Tile(64, 64 if row_bytes <= 128 else 32, 4, 2 if roomy else 1, tma=True)
@@ -104,31 +101,3 @@ def _default(kernel: Kernel, row_bytes: int, problem: Problem, gpu: Target) -> T
     if kernel == "dkv" and (busy or row_bytes > 128):
         return lean._replace(stages=3)
     return Tile(64, 64, 4, 3 if row_bytes <= 128 and not busy else 2, one_loop=True)
-
-
-class Routing(NamedTuple):
-    torch_from: int = 0  # PyTorch measured faster from this many queries up; 0 for never
-
-
-TORCH_FASTER = "PyTorch's kernel is faster for dense half precision"
-_UNMEASURED = {64: Routing(0), 128: Routing(128)}  # for head dims up to 64, and above
-
-
-def torch_is_faster(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> bool:
-    """For a call with nothing but a positive scale and perhaps SDPA's `is_causal`."""
-    dim = q.shape[3]
-    if not q.is_cuda or q.element_size() != 2 or dim % 8 or dim > MAX_HEAD_DIM or dim != v.shape[3]:
-        return False
-    if q.stride(3) != 1 or k.stride(3) != 1 or v.stride(3) != 1 or (causal and q.shape[2] != k.shape[2]):
-        return False  # PyTorch may have only its quadratic kernel for these
-    if has_unusual_strides(q):
-        return False
-    shortest = _torch_from(q.device, 128 if dim > 64 else 64, needs_grad(q, k, v))
-    return shortest > 0 and not surely(q.shape[2] < shortest)
-
-
-@torch.compiler.assume_constant_result
-def _torch_from(device: torch.device, dim: int, train: bool) -> int:
-    key = f"attention/auto/d{dim}/{'train' if train else 'forward'}"
-    gpu = target(device)
-    return tuned(gpu, key, _UNMEASURED[dim]).torch_from if gpu else 0

@@ -7,15 +7,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fusedformer.kernels.arguments import check_device, check_floating, check_integers, needs_grad
-from fusedformer.kernels.backend import device_obstacle, is_plain
-from fusedformer.kernels.device import HAS_TRITON
-from fusedformer.kernels.tracing import is_exporting, surely
+from fusedformer.kernels.runtime.arguments import check_device, check_floating, check_integers, needs_grad
+from fusedformer.kernels.runtime.backend import device_obstacle, is_strided
+from fusedformer.kernels.runtime.compat import HAS_TRITON, has_storage, version_of
+from fusedformer.kernels.runtime.tracing import is_exporting, surely
 
 from .problem import MAX_LENGTH, NO_TILES, Intervals, Tiles
 
 if HAS_TRITON:
-    from .planner import plan_tiles
+    from .block_mask import plan_tiles
 
 
 @dataclass(frozen=True, eq=False)
@@ -147,7 +147,7 @@ def tiles_of(keep: Tensor | None, bias: Tensor | None, intervals: Intervals) -> 
     # Documents have tiles of their own, which do not line up with a plan's.
     if source is None or not source.numel() or intervals.cu_queries is not None:
         return NO_TILES
-    if not is_plain(source) or device_obstacle(source.device):
+    if not is_strided(source) or device_obstacle(source.device):
         return NO_TILES
     return plan_tiles(source, intervals.is_everything())
 
@@ -182,8 +182,8 @@ def _watchable(tensor: Tensor | None) -> Tensor | None:
 def _state(tensor: Tensor | None) -> tuple[Any, ...] | None:
     if tensor is None:
         return None
-    address = tensor.data_ptr() if torch._C._has_storage(tensor) else None  # none inside a `torch.func` transform
-    return tensor._version, address, tensor.shape, tensor.stride(), tensor.dtype, needs_grad(tensor)
+    address = tensor.data_ptr() if has_storage(tensor) else None  # none inside a `torch.func` transform
+    return version_of(tensor), address, tensor.shape, tensor.stride(), tensor.dtype, needs_grad(tensor)
 
 
 def up_to_date(mask: Any) -> Any:

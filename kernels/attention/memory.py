@@ -32,43 +32,32 @@ def store_rows(pointers: tl.tensor, live: tl.tensor, tile: tl.tensor, DIM: tl.co
 
 
 @triton.jit
-def load_owned(
-    inputs: tl.tuple,
-    batch: tl.tensor,
-    head: tl.tensor,
-    rows: tl.tensor,
-    live: tl.tensor,
-    cfg: tl.constexpr,
-    SECOND: tl.constexpr,
+def load_resident(
+    inputs: tl.tuple, where: tl.tuple, live: tl.tensor, cfg: tl.constexpr, SECOND: tl.constexpr
 ) -> tl.tensor:
-    pointers = row_pointers(inputs.owned[SECOND], batch, head, rows)
+    """The rows at `where`, which is (batch, head, rows [m, 1]), of the first or the SECOND resident tensor."""
+    pointers = row_pointers(inputs.resident[SECOND], *where)
     return load_rows(pointers, live, cfg.v_dim if SECOND else cfg.dim, cfg.v_block if SECOND else cfg.dim_block)
 
 
 @triton.jit
-def load_visited(
-    inputs: tl.tuple,
-    descriptor: tl.tensor,
-    sequence: tl.tuple,
-    head: tl.tensor,
-    column: tl.tensor,
-    cfg: tl.constexpr,
-    EDGE: tl.constexpr,
-    SECOND: tl.constexpr,
+def load_streamed(
+    inputs: tl.tuple, descriptor: tl.tensor, at: tl.tuple, cfg: tl.constexpr, MASKED: tl.constexpr, SECOND: tl.constexpr
 ) -> tuple:
-    """The operand of `cfg.n` rows from a sequence's `column`, zero past its end."""
+    """The operand of `cfg.n` rows from `at`, which is (sequence, head, column). It is zero past the sequence's end."""
+    sequence, head, column = at
     BLOCK: tl.constexpr = cfg.v_block if SECOND else cfg.dim_block
     DIM: tl.constexpr = BLOCK if cfg.split else cfg.v_dim if SECOND else cfg.dim
     STRIDE: tl.constexpr = cfg.second_stride if SECOND else cfg.first_stride
-    # A descriptor fills with zeros only past the tensor's end. Past a sequence's, NaN would spoil the sums.
+    # A descriptor fills with zeros only past the tensor's end. Past a sequence's, NaN would reach the accumulator.
     RAGGED: tl.constexpr = inputs.cu_keys is not None or (inputs.key_lengths is not None and not cfg.by_key)
-    view, lanes = inputs.visited[SECOND], tl.arange(0, cfg.n)
+    view, lanes = inputs.streamed[SECOND], tl.arange(0, cfg.n)
     start = column + (sequence.q_start if cfg.by_key else sequence.k_start)
-    live = present(sequence, column, cfg, EDGE)
+    live = live_columns(sequence, column, cfg, MASKED)
     rows = row_pointers(view, sequence.batch, head, start) + lanes * (STRIDE if STRIDE else (view.row >> 3) * 8)
     parts: tl.tuple = ()
     for PART in tl.static_range(2 if cfg.split else 1):
-        if descriptor is None or (EDGE and RAGGED):
+        if descriptor is None or (MASKED and RAGGED):
             parts += (load_rows(rows[:, None] + PART * BLOCK, live[:, None], DIM, BLOCK),)
         else:
             parts += (tl.reshape(descriptor.load([sequence.batch, head, start, PART * BLOCK]), (cfg.n, BLOCK)),)
@@ -78,39 +67,14 @@ def load_visited(
 
 
 @triton.jit
-def present(sequence: tl.tuple, column: tl.tensor, cfg: tl.constexpr, EDGE: tl.constexpr) -> tl.tensor:
+def live_columns(sequence: tl.tuple, column: tl.tensor, cfg: tl.constexpr, MASKED: tl.constexpr) -> tl.tensor:
     """Bool [n]: which columns of a tile exist."""
     remaining = (sequence.queries if cfg.by_key else sequence.keys) - column
-    return tl.arange(0, cfg.n) < remaining if EDGE else tl.full((cfg.n,), 1, tl.int1)
+    return tl.arange(0, cfg.n) < remaining if MASKED else tl.full((cfg.n,), 1, tl.int1)
 
 
 @triton.jit
-def row_numbers(sizes: tl.tuple, sequence: tl.tuple, head: tl.tensor, queries: tl.tensor) -> tl.tensor:
+def row_numbers(sequence: tl.tuple, head: tl.tensor, queries: tl.tensor) -> tl.tensor:
     """Indices into a contiguous [batch, heads, L]."""
+    sizes = sequence.sizes
     return (sequence.batch.to(tl.int64) * sizes.heads + head) * sizes.queries + sequence.q_start + queries
-
-
-@triton.jit
-def load_softmax(softmax: tl.tuple, numbers: tl.tensor, live: tl.tensor) -> tuple:
-    top = tl.load(softmax.top + numbers, mask=live, other=0.0)
-    return top, top if softmax.log_total is None else tl.load(softmax.log_total + numbers, mask=live, other=0.0)
-
-
-@triton.jit
-def store_row_terms(
-    row_terms: tl.tensor, numbers: tl.tensor, live: tl.tensor, top: tl.tensor, log_total: tl.tensor, delta: tl.tensor
-) -> None:
-    """[batch, heads, L, 4]: each query's top, delta and log_total.
-
-    Triton repeats a load in every thread unless it has an element for each, which four values a query provide.
-    """
-    terms = tl.reshape(tl.join(tl.join(top, log_total), tl.join(delta, delta)), (numbers.shape[0], 4))
-    store_rows(row_terms + numbers[:, None] * 4, live[:, None], terms, 4)
-
-
-@triton.jit
-def load_row_terms(row_terms: tl.tensor, numbers: tl.tensor, live: tl.tensor) -> tuple:
-    terms = load_rows(row_terms + numbers[:, None] * 4, live[:, None], 4, 4)
-    softmax, deltas = tl.split(tl.reshape(terms, (numbers.shape[0], 2, 2)))
-    top, log_total = tl.split(softmax)
-    return top, log_total, tl.split(deltas)[0]

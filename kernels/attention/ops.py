@@ -6,36 +6,37 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedformer.kernels.arguments import contiguous, distinct, needs_grad
-from fusedformer.kernels.double_backward import differentiate
-from fusedformer.kernels.seed import new_dropout
+from fusedformer.kernels.common.dropout import Dropout
+from fusedformer.kernels.runtime.arguments import contiguous, distinct, needs_grad
+from fusedformer.kernels.runtime.double_backward import differentiate
+from fusedformer.kernels.runtime.replay.api import backward_nests_too
 
-from . import fallback
+from . import pytorch
 from .backward import attention_backward
+from .dbias import attention_weights
 from .forward import attention_forward, unpack_results
-from .pairs import attention_weights
+from .params import empty_rows
 from .problem import Gradients, Intervals, Problem, Softmax, Tiles
-from .signature import empty_rows
 
 
 def attend(problem: Problem, qkv: Tensor | None, want_lse: bool, weights: bool | str) -> tuple[Tensor, ...]:
     """The output, then whichever of the log-sum-exp and the weights were asked for.
 
-    `qkv` is the projection that the problem's q, k and v were cut from, if there is one.
+    `qkv` is the projection that the problem's q, k and v are views of, if there is one.
     """
-    q, k, v, bias, sinks = problem[:5]
-    if needs_grad(q, k, v, bias, sinks):
+    q, k, v = problem.q, problem.k, problem.v
+    if needs_grad(q, k, v, problem.bias, problem.sinks):
         inputs = (q, distinct(k), distinct(v)) if qkv is None else (qkv, None, None)
-        results = _Attention.apply(*inputs, bias, sinks, _Rest(problem, want_lse))
+        results = _Attention.apply(*inputs, problem.bias, problem.sinks, _Constant(problem), want_lse)
         return results if want_lse else (results,)
-    out, lse, softmax = _forward(problem, want_lse, bool(weights))
+    out, lse, softmax = unpack_results(attention_forward(problem, want_lse, bool(weights)), want_lse)
     results = (out,) if lse is None else (out, lse)
     if not weights:
         return results
     batch, heads, queries, _ = q.shape
-    pairs = q.new_empty((batch, 1 if weights == "mean" else heads, queries, k.shape[2]))
-    attention_weights(problem, softmax, pairs)
-    return (*results, pairs[:, 0] if weights == "mean" else pairs)
+    matrices = q.new_empty((batch, 1 if weights == "mean" else heads, queries, k.shape[2]))
+    attention_weights(problem, softmax, matrices)
+    return (*results, matrices[:, 0] if weights == "mean" else matrices)
 
 
 def _empty_projection(qkv: Tensor) -> Tensor:
@@ -44,88 +45,77 @@ def _empty_projection(qkv: Tensor) -> Tensor:
     return qkv.new_empty(qkv.shape)
 
 
-def _forward(problem: Problem, want_lse: bool, save: bool) -> tuple[Tensor, Tensor | None, Softmax]:
-    return unpack_results(attention_forward(problem, want_lse, save), want_lse)
+class _Constant:
+    """Hides a problem from torch.compile, which would take the tensors in a tuple for inputs that need gradients."""
+
+    def __init__(self, problem: Problem) -> None:
+        self.problem = problem
 
 
-class _Rest:
-    """The part of a problem that has no gradient."""
-
-    def __init__(self, problem: Problem, want_lse: bool) -> None:
-        self.slopes, self.intervals, self.tiles, *self.numbers = problem[5:]
-        self.want_lse = want_lse
-
-
-def _split(q: Tensor, k: Tensor | None, v: Tensor | None) -> tuple[Tensor, ...]:
+def _split(q: Tensor, k: Tensor | None, v: Tensor | None) -> Any:
     return q.permute(2, 0, 3, 1, 4).unbind() if k is None or v is None else (q, k, v)
 
 
+def _with_inputs(problem: Problem, q: Tensor, k: Any, v: Any, bias: Tensor | None, sinks: Tensor | None) -> Problem:
+    q, k, v = _split(q, k, v)
+    return problem._replace(q=q, k=k, v=v, bias=bias, sinks=sinks)
+
+
+@backward_nests_too
 class _Attention(torch.autograd.Function):
     """Takes q, k and v, or one packed projection and two Nones."""
 
     @staticmethod
-    def forward(
-        ctx: Any, q: Tensor, k: Tensor | None, v: Tensor | None, bias: Tensor | None, sinks: Tensor | None, rest: _Rest
-    ) -> Any:
-        problem = Problem(*_split(q, k, v), bias, sinks, rest.slopes, rest.intervals, rest.tiles, *rest.numbers)  # type: ignore[call-arg,arg-type]
-        out, lse, softmax = _forward(problem, rest.want_lse, True)
+    def forward(ctx: Any, q: Tensor, k: Any, v: Any, bias: Any, sinks: Any, rest: _Constant, want_lse: bool) -> Any:
+        problem = _with_inputs(rest.problem, q, k, v, bias, sinks)
+        out, lse, softmax = unpack_results(attention_forward(problem, want_lse, True), want_lse)
+        intervals, (dropout_p, seed) = problem.intervals, problem.dropout
         # The mask's tensors are saved too, so that autograd notices if one changes before the backward.
-        mask = (*rest.intervals[3:], *rest.tiles)
-        ctx.save_for_backward(q, k, v, bias, sinks, rest.slopes, problem.dropout.seed, out, lse, *softmax, *mask)
-        ctx.bounds, ctx.numbers = rest.intervals[:3], rest.numbers
+        mask = (*problem.tiles, *intervals.vectors())
+        ctx.save_for_backward(q, k, v, bias, sinks, problem.slopes, seed, out, lse, *softmax, *mask)
+        ctx.bounds = intervals.left, intervals.right, intervals.offset
+        ctx.dropout_p, ctx.numbers = dropout_p, (problem.scale, problem.softcap, problem.tf32)
         return out if lse is None else (out, lse)
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor, d_lse: Tensor | None = None) -> Any:
-        q, k, v, bias, sinks, slopes, seed, out, lse, top, log_total, *mask = ctx.saved_tensors
-        intervals, tiles = Intervals(*ctx.bounds, *mask[:4]), Tiles(*mask[4:])
-        problem = Problem(*_split(q, k, v), bias, sinks, slopes, intervals, tiles, *ctx.numbers)  # type: ignore[call-arg,arg-type]
-        problem = problem._replace(dropout=problem.dropout._replace(seed=seed))
-        if d_lse is not None:  # merging log-sum-exps sends NaN to the rows that see nothing
+        q, k, v, bias, sinks, slopes, seed, out, lse, row_max, log_sum, *mask = ctx.saved_tensors
+        (by_query, by_key, hidden_bits, *vectors), (*needed, _, _) = mask, ctx.needs_input_grad
+        intervals, tiles = Intervals._make([*ctx.bounds, *vectors]), Tiles(by_query, by_key, hidden_bits)
+        dropout, softmax = Dropout(ctx.dropout_p, seed), Softmax(row_max, log_sum)
+        problem = Problem._make([*_split(q, k, v), bias, None, sinks, slopes, intervals, tiles, dropout, *ctx.numbers])
+        if d_lse is not None:  # Merging log-sum-exps sends NaN to the rows that see nothing.
             d_lse = d_lse.masked_fill(lse == -torch.inf, 0)
-        needed = ctx.needs_input_grad
         if torch.is_grad_enabled():
-            again = functools.partial(_on_pytorch, problem, Softmax(top, log_total))
-            return *differentiate(again, (q, k, v, bias, sinks), needed[:5], (d_out, d_lse)), None
+            again = functools.partial(_on_pytorch, problem, softmax)
+            return *differentiate(again, (q, k, v, bias, sinks), needed, (d_out, d_lse)), None, None
+        want_q, want_k, want_v, want_bias, want_sinks = needed
         if k is None:
-            d_inputs = [_empty_projection(q) if needed[0] else None, None, None]
-            d_qkv: Any = (None,) * 3 if d_inputs[0] is None else _split(d_inputs[0], None, None)
+            d_inputs = [_empty_projection(q) if want_q else None, None, None]
+            d_qkv = (None,) * 3 if d_inputs[0] is None else _split(d_inputs[0], None, None)
         else:
-            d_qkv = d_inputs = [empty_rows(x, x.shape[3]) if needed[i] else None for i, x in enumerate((q, k, v))]
-        d_bias = bias.new_empty(bias.shape) if needed[3] else None
-        row_terms = top.new_empty((*top.shape, 4))
-        attention_backward(
-            problem, out, Softmax(top, log_total), d_out, d_lse, row_terms, Gradients._make((*d_qkv, d_bias))
-        )
-        d_sinks = None
-        if needed[4]:
-            share = torch.exp(sinks.float()[:, None] - top) * torch.exp2(-log_total)
-            d_sinks = -(share * row_terms[..., 1]).sum((0, 2)).to(sinks.dtype)
-        return *d_inputs, d_bias, d_sinks, None
+            wanted = (q, want_q), (k, want_k), (v, want_v)
+            d_qkv = d_inputs = [empty_rows(x, x.shape[3]) if want else None for x, want in wanted]
+        d_bias, d_sinks = bias.new_empty(bias.shape) if want_bias else None, None
+        row_stats = row_max.new_empty((*row_max.shape, 4))
+        attention_backward(problem, out, softmax, d_out, d_lse, row_stats, Gradients._make((*d_qkv, d_bias)))
+        if want_sinks:
+            sink_weight, delta = torch.exp(sinks.float()[:, None] - row_max) * torch.exp2(-log_sum), row_stats[..., 1]
+            d_sinks = -(sink_weight * delta).sum((0, 2)).to(sinks.dtype)
+        return *d_inputs, d_bias, d_sinks, None, None
 
 
-def _on_pytorch(
-    problem: Problem,
-    softmax: Softmax,
-    q: Tensor,
-    k: Tensor | None,
-    v: Tensor | None,
-    bias: Tensor | None,
-    sinks: Tensor | None,
-) -> tuple[Tensor, Tensor | None]:
+def _on_pytorch(problem: Problem, softmax: Softmax, *inputs: Any) -> tuple[Tensor, Tensor | None]:
     """The output and the log-sum-exp of a forward that ran on the kernels, from differentiable operators."""
 
     def nonzero_weights(problem: Problem) -> Tensor:
-        weights = q.new_empty((*problem.q.shape[:3], problem.k.shape[2]), dtype=torch.float32)
+        weights = problem.q.new_empty((*problem.q.shape[:3], problem.k.shape[2]), dtype=torch.float32)
         with torch.no_grad():
             attention_weights(problem, Softmax(*map(contiguous, softmax)), weights)
         return weights != 0
 
     # A bool mask was kept only as a plan, and dropout's as a seed. The weights show both.
-    dropout, undropped = problem.dropout, problem._replace(dropout=new_dropout(0.0, q.device))
-    keep = None if problem.tiles.hidden_bits is None else nonzero_weights(undropped)
-    survivors = None if dropout.seed is None else nonzero_weights(problem)
-    dropout_p = 1 - 1 / dropout.gain if dropout.gain else 1.0
-    q, k, v = _split(q, k, v)
-    given = undropped._replace(q=q, k=k, v=v, bias=bias, sinks=sinks)
-    return fallback.attend(given, keep, dropout_p, True, survivors is not None, survivors)[:2]
+    keep = None if problem.tiles.hidden_bits is None else nonzero_weights(problem._replace(dropout=Dropout(0.0)))
+    survivors = None if problem.dropout.seed is None else nonzero_weights(problem)
+    result = pytorch.attend(_with_inputs(problem._replace(keep=keep), *inputs), True, survivors is not None, survivors)
+    return result.out, result.lse

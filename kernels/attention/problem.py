@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from fusedformer.kernels.seed import Dropout
+from fusedformer.kernels.common.dropout import Dropout
 
 MAX_LENGTH = 2**27  # positions and window bounds then add up within int32
 MAX_HEAD_DIM = 256
@@ -26,6 +26,9 @@ class Intervals(NamedTuple):
     def is_everything(self) -> bool:
         return self.left is None and self.right is None and self.key_lengths is None and self.cu_queries is None
 
+    def vectors(self) -> tuple[Tensor | None, ...]:
+        return self.offsets, self.key_lengths, self.cu_queries, self.cu_keys
+
     def check_positions(self, queries: int, keys: int, user: str) -> None:
         if self.key_lengths is not None and self.offset is None and self.offsets is None and queries != keys:
             raise ValueError(
@@ -35,7 +38,7 @@ class Intervals(NamedTuple):
 
 
 class Tiles(NamedTuple):
-    """A mask tensor's live tiles; `planner.py` gives the layouts. All None without a plan."""
+    """A mask tensor's live tiles; `block_mask.py` gives the layouts. All None without a plan."""
 
     by_query: Tensor | None
     by_key: Tensor | None
@@ -50,6 +53,7 @@ class Problem(NamedTuple):
     k: Tensor  # [batch, kv heads, S, dim]
     v: Tensor  # [batch, kv heads, S, v dim]
     bias: Tensor | None  # four axes that broadcast to [batch, heads, L, S]
+    keep: Tensor | None  # likewise, and bool. The kernels read `tiles` in its place
     sinks: Tensor | None  # [heads]
     slopes: Tensor | None  # [1 or batch, heads]
     intervals: Intervals
@@ -61,13 +65,14 @@ class Problem(NamedTuple):
 
 
 class Softmax(NamedTuple):
-    """What the forward keeps of each row, float32 [batch, heads, L]: p = 2 ** ((score - top) * c - log_total).
+    """What the forward keeps of each row, float32 [batch, heads, L]: p = 2 ** ((score - row_max) * c - log_sum).
 
-    For plain half-precision scores, `top` holds top + log_total / c and `log_total` is None.
+    For plain half-precision scores, `row_max` holds the log-sum-exp, row_max + log_sum / c, and `log_sum` is None.
+    Otherwise the two stay apart, since a row of huge negative biases would round `log_sum` away.
     """
 
-    top: Tensor | None
-    log_total: Tensor | None
+    row_max: Tensor | None
+    log_sum: Tensor | None
 
 
 class Gradients(NamedTuple):

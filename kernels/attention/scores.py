@@ -1,12 +1,12 @@
-"""The score, its dropout and its gradient, for every kernel. Indices arrive broadcast, so tiles may be transposed."""
+"""The score and its dropout, for every kernel. Indices arrive broadcast, so tiles may be transposed."""
 
 import triton
 import triton.language as tl
 
-from fusedformer.kernels.dropout import keep_tile, open_stream
+from fusedformer.kernels.common.philox import init_rng, keep_tile
 
+from .masking import apply_mask
 from .memory import row_pointers
-from .ranges import hide
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 
@@ -42,74 +42,48 @@ def _load_bias(
 
 @triton.jit
 def score_tile(
-    products: tl.tensor,
-    inputs: tl.tuple,
-    sizes: tl.tuple,
-    sequence: tl.tuple,
-    band: tl.tuple,
-    walk: tl.tuple,
-    step: tl.tensor,
-    head: tl.tensor,
-    rows: tl.tensor,
-    column: tl.tensor,
-    cfg: tl.constexpr,
-    EDGE: tl.constexpr,
+    products: tl.tensor, inputs: tl.tuple, owner: tl.tuple, at: tl.tuple, cfg: tl.constexpr, MASKED: tl.constexpr
 ) -> tuple:
-    """Scores from q . k for `rows` [m, 1], -inf where hidden; and the soft cap's slope."""
+    """The scores of a `ScoreTile` from q . k, -inf where hidden, and the cap's slope. `owner` is (sequence, head)."""
+    sequence, head = owner
+    rows, column = at.rows, at.column
     scores, factor, addend, cap_slope = products, inputs.scale, 0.0, 1.0
     if inputs.softcap is not None:
         scores, factor = _tanh(scores * (inputs.scale / inputs.softcap)), inputs.softcap
         cap_slope = 1 - scores * scores
-    BIASED: tl.constexpr = inputs.bias is not None and (EDGE or not cfg.bias_planned)
+    BIASED: tl.constexpr = inputs.bias is not None and (MASKED or not cfg.bias_planned)
     TURNED: tl.constexpr = BIASED and cfg.turn_bias
     if BIASED:
         addend = _load_bias(inputs, sequence, head, rows, column, cfg)
     if inputs.slopes is not None:
         columns = column + tl.arange(0, cfg.n)[None, :]
         i, j = (columns, rows) if cfg.by_key else (rows, columns)
-        slope = tl.load(inputs.slopes + sequence.batch * sizes.slope_stride + head).to(tl.float32)
+        slope = tl.load(inputs.slopes + sequence.batch * sequence.sizes.slope_stride + head).to(tl.float32)
         distance = tl.abs((i + sequence.offset - j).to(tl.float32))
         addend -= slope * (tl.trans(distance) if TURNED else distance)
-    # A bare product would be fused into the later `score - top`, and a huge score would differ from itself.
+    # The explicit fma rounds the score here. Otherwise the compiler would fuse the product into `score - row_max`, and
+    # a huge score would no longer cancel its own maximum.
     if TURNED:
         scores = tl.trans(tl.fma(tl.trans(scores), factor, addend))
-    elif cfg.natural:
+    elif cfg.scale_first:
         scores = tl.fma(scores, factor, addend)
-    if EDGE:
-        scores = hide(scores, inputs, band, walk, step, rows, column, cfg)
+    if MASKED:
+        scores = apply_mask(scores, inputs, at, cfg)
     return scores, cap_slope
 
 
 @triton.jit
-def dropout_stream(inputs: tl.tuple, sizes: tl.tuple, sequence: tl.tuple, head: tl.tensor) -> tuple:
-    return (0,) if inputs.dropout.seed is None else open_stream(inputs.dropout, sequence.number * sizes.heads + head)
+def head_rng(inputs: tl.tuple, sequence: tl.tuple, head: tl.tensor) -> tuple:
+    heads = sequence.sizes.heads
+    return (0,) if inputs.dropout.seed is None else init_rng(inputs.dropout, sequence.number * heads + head)
 
 
 @triton.jit
 def dropped(
-    x: tl.tensor, inputs: tl.tuple, stream: tl.tuple, row: tl.tensor, column: tl.tensor, cfg: tl.constexpr
+    x: tl.tensor, inputs: tl.tuple, rng: tl.tuple, row: tl.tensor, column: tl.tensor, cfg: tl.constexpr
 ) -> tl.tensor:
     """`x` with the dropped elements zeroed. Callers apply the gain once, after their sums."""
     if inputs.dropout.seed is not None:
         # With a literal zero the compiler selects after narrowing to 16 bits, and has to repack every pair.
-        x = tl.where(keep_tile(stream, row, column, cfg.m, cfg.n, cfg.by_key), x, inputs.dropout.gain * 0.0)
+        x = tl.where(keep_tile(rng, row, column, cfg.m, cfg.n, cfg.by_key), x, inputs.dropout.gain * 0.0)
     return x
-
-
-@triton.jit
-def probabilities(
-    scores: tl.tensor, top: tl.tensor, log_total: tl.tensor, inputs: tl.tuple, cfg: tl.constexpr
-) -> tl.tensor:
-    exponent = (scores - top) * inputs.to_log2  # subtracting first is exact for huge scores and for finfo.min
-    if cfg.natural:
-        exponent -= log_total
-    # A huge score may round far above the forward's top.
-    return tl.exp2(tl.minimum(exponent, 0.0, propagate_nan=tl.PropagateNan.ALL))
-
-
-@triton.jit
-def score_gradient(p: tl.tensor, dp_dropped: tl.tensor, delta: tl.tensor, inputs: tl.tuple) -> tl.tensor:
-    """The gradient of the final score, which is also the bias's. `delta` is sum(out * d_out) - d_lse."""
-    if inputs.dropout.seed is not None:
-        dp_dropped *= inputs.dropout.gain
-    return p * (dp_dropped - delta)

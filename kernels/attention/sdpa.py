@@ -1,19 +1,20 @@
 """`torch.nn.functional.scaled_dot_product_attention`, translated to `attention`."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.attention.bias import CausalBias, CausalVariant
 
-from fusedformer.kernels.arguments import autocast, autocast_dtype, check_floating
-from fusedformer.kernels.backend import current_backend, is_plain, note_path, use_kernels
-from fusedformer.kernels.tape.api import taped
+from fusedformer.kernels.runtime.arguments import autocast, autocast_dtype, check_floating
+from fusedformer.kernels.runtime.backend import is_strided, note_path, use_kernels
+from fusedformer.kernels.runtime.replay.api import replayable
 
+from . import dispatch
 from .api import attention
-from .configs import TORCH_FASTER, torch_is_faster
 from .mask import Mask
-from .stock import torch_sdpa
+from .torch_sdpa import torch_sdpa
 
 _TOP_LEFT = Mask(causal=True, q_offset=0)
 _LOWER_RIGHT = Mask(causal=True)
@@ -32,34 +33,26 @@ def scaled_dot_product_attention(
 ) -> Tensor:
     """PyTorch's signature and meaning. `is_causal` and `attn_mask` together intersect."""
     # Decided before any translation, so that handing a call to PyTorch costs next to nothing.
-    if attn_mask is None and not dropout_p and (scale is None or scale > 0) and _goes_to_torch(query, key, value):
-        note_path("attention", TORCH_FASTER)
-        return torch_sdpa(query, key, value, is_causal=is_causal, scale=scale)
+    if attn_mask is None and not dropout_p and (scale is None or scale > 0) and _are_alike(query, key, value):
+        if reason := dispatch.why_pytorch_is_faster(query, key, value, dense=True):
+            note_path("attention", reason)
+            return torch_sdpa(query, key, value, is_causal=is_causal, scale=scale)
     return _translate(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
 
 
-def _goes_to_torch(query: Tensor, key: Tensor, value: Tensor) -> bool:
-    if current_backend() != "auto" or not (type(query) is type(key) is type(value) is Tensor) or query.is_nested:
-        return False
-    return query.dim() == 4 and query.shape == key.shape == value.shape and torch_is_faster(query, key, value, False)
+def _are_alike(query: Tensor, key: Tensor, value: Tensor) -> bool:
+    are_strided = type(query) is type(key) is type(value) is Tensor and not query.is_nested
+    return are_strided and query.dim() == 4 and query.shape == key.shape == value.shape
 
 
-@taped
-def _translate(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attn_mask: Tensor | None,
-    dropout_p: float,
-    is_causal: bool,
-    scale: float | None,
-    enable_gqa: bool,
-) -> Tensor:
+@replayable
+def _translate(query: Tensor, key: Tensor, value: Tensor, attn_mask: Any, *options: Any) -> Tensor:
+    dropout_p, is_causal, scale, enable_gqa = options
     for name, x in ("query", query), ("key", key), ("value", value):
         check_floating(name, x)
         if x.dim() < 2:
             raise ValueError(f"{name} must be [..., length, dim], got {list(x.shape)}")
-    if not (is_plain(query) and is_plain(key) and is_plain(value)):
+    if not (is_strided(query) and is_strided(key) and is_strided(value)):
         use_kernels("scaled_dot_product_attention", "the kernels do not take nested tensors or tensor subclasses")
         return torch_sdpa(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
     mask, bias = _TOP_LEFT if is_causal else None, None

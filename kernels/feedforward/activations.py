@@ -6,10 +6,9 @@ Tensor cores wait while an epilogue runs, so each dtype gets the fewest instruct
 import triton
 import triton.language as tl
 
-from fusedformer.kernels.device import INTERPRETED
+from fusedformer.kernels.runtime.device import INTERPRETED
 
 DEAD = tl.constexpr(-1e4)  # here every activation and its slope are exactly 0, and float16 holds it
-_LEAST_FACTOR = tl.constexpr(2.0**-64)
 _HAS_ASSEMBLER = tl.constexpr(not INTERPRETED)
 _LOG2_E = tl.constexpr(1.4426950408889634)
 _TANH_LINEAR = tl.constexpr(1.5957691216057308)  # tanh-GELU is x * sigmoid(linear * x + cubic * x**3)
@@ -59,31 +58,25 @@ def activate_with_slope(x: tl.tensor, NAME: tl.constexpr, DTYPE: tl.constexpr) -
         y, slope = tl.maximum(x, 0.0, propagate_nan=tl.PropagateNan.ALL), tl.where(x <= 0.0, 0.0, 1.0)
     elif NAME == "gelu":
         tail = _normal_tail(tl.abs(x), DTYPE)
-        share = tl.where(x > 0.0, 1.0 - tail, tail)
+        cdf = tl.where(x > 0.0, 1.0 - tail, tail)
         density = tl.exp2(x * x * (-0.5 * _LOG2_E) - 1.3257480647361592)
-        y, slope = x * share, share + x * density
+        y, slope = x * cdf, cdf + x * density
     elif NAME == "gelu_tanh":
         inner = x * (_TANH_LINEAR + _TANH_CUBIC * (x * x))
-        share = _sigmoid(inner)
-        rest = _sigmoid(-inner) if tl.float32 == DTYPE else 1.0 - share  # the difference cancels
-        y = x * share
-        slope = share + y * rest * (_TANH_LINEAR + 3 * _TANH_CUBIC * (x * x))
+        cdf = _sigmoid(inner)
+        rest = _sigmoid(-inner) if tl.float32 == DTYPE else 1.0 - cdf  # the difference cancels
+        y = x * cdf
+        slope = cdf + y * rest * (_TANH_LINEAR + 3 * _TANH_CUBIC * (x * x))
     else:
         tl.static_assert(NAME == "silu")
-        share = _sigmoid(x)
-        y = x * share
-        slope = share + y * (1.0 - share)
+        cdf = _sigmoid(x)
+        y = x * cdf
+        slope = cdf + y * (1.0 - cdf)
     return y, slope
-
-
-@triton.jit
-def away_from_zero(factor: tl.tensor) -> tl.tensor:
-    """For a factor that the backward divides out again: exactly 0 would erase the other one."""
-    return tl.where(tl.abs(factor) < _LEAST_FACTOR, _LEAST_FACTOR, factor)
 
 
 @triton.jit
 def silu_with_relative_slope(gate: tl.tensor) -> tuple:
     """SiLU, and its slope divided by it. The gate must be `away_from_zero`."""
-    share = _sigmoid(gate)
-    return gate * share, _reciprocal(gate) + (1.0 - share)
+    cdf = _sigmoid(gate)
+    return gate * cdf, _reciprocal(gate) + (1.0 - cdf)

@@ -11,44 +11,26 @@ What the forward saves, beside the hidden layer if that is kept:
 Dropout sets what goes into the activation to DEAD before it is saved, so the backward draws no random bits.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusedformer.kernels.arguments import ceil_div
-from fusedformer.kernels.device import kernel_target
-from fusedformer.kernels.dropout import keep_tile, open_stream
-from fusedformer.kernels.feedforward.activations import (
-    DEAD,
-    activate,
-    activate_with_slope,
-    away_from_zero,
-    silu_with_relative_slope,
-)
-from fusedformer.kernels.feedforward.dispatch import add_row_shares, sorted_rows
-from fusedformer.kernels.feedforward.gemm import (
-    Activation,
-    Groups,
-    describe,
-    is_aligned,
-    launch_gemm,
-    load_strided,
-    load_vector,
-    multiply,
-    part_of,
-    prefetch,
-    store,
-    strided,
-    sweep,
-)
-from fusedformer.kernels.feedforward.product import cublas
-from fusedformer.kernels.feedforward.tiles import choose
-from fusedformer.kernels.opaque import opaque
-from fusedformer.kernels.seed import Dropout
-from fusedformer.kernels.shares import add_shares
+from fusedformer.kernels.common.dropout import Dropout
+from fusedformer.kernels.common.partials import add_partials
+from fusedformer.kernels.common.philox import dropout_params, init_rng, keep_tile
+from fusedformer.kernels.gemm.grouped import UNGROUPED, Groups, add_row_partials, away_from_zero, sorted_rows
+from fusedformer.kernels.gemm.launcher import Activation, classify, is_aligned, launch_gemm, strided
+from fusedformer.kernels.gemm.mainloop import for_each_tile, load_strided, load_vector, mainloop, part_of, store
+from fusedformer.kernels.gemm.product import cublas, empty_like_if
+from fusedformer.kernels.gemm.tiles import choose
+from fusedformer.kernels.runtime.arguments import ceil_div
+from fusedformer.kernels.runtime.custom_op import custom_op
+from fusedformer.kernels.runtime.device import kernel_target
+
+from .activations import DEAD, activate, activate_with_slope, silu_with_relative_slope
 
 
 class Pair(NamedTuple):
@@ -58,10 +40,28 @@ class Pair(NamedTuple):
     gate: Tensor | None
 
 
+class _Partials(NamedTuple):
+    main: Tensor | None  # float32 [row tiles, hidden], for the bias of `w_in`
+    gate: Tensor | None
+    rows: Tensor | None  # float32 [column subtiles, tokens], for the routing weights
+
+
 NEITHER = Pair(None, None)
 
 
-@opaque("hidden", "saved")
+def hidden_layer(
+    x: Tensor, weights: Any, biases: Pair, kind: Activation, dropout: Dropout, save: bool, groups: Groups = UNGROUPED
+) -> tuple[Tensor, Pair]:
+    """The hidden layer, and with `save` what the backward's kernel reads."""
+    rows = (x if groups.tokens is None else groups.tokens).shape[0]
+    hidden, gated = x.new_empty((rows, weights.main.shape[-2])), weights.gate is not None
+    reads_hidden = kind.keeps_hidden and (gated or kind.name == "relu")
+    saved = Pair(empty_like_if(save and not reads_hidden, hidden), empty_like_if(save and gated, hidden))
+    feed_forward_hidden(x, weights, biases, kind, dropout, groups, hidden, saved)
+    return hidden, Pair(hidden, saved.gate) if reads_hidden else saved
+
+
+@custom_op("hidden", "saved")
 def feed_forward_hidden(
     x: Tensor,
     weights: Pair,
@@ -75,23 +75,22 @@ def feed_forward_hidden(
     """Fill `hidden` [tokens, hidden] and what is `saved` for a backward. With groups, their rows are sorted ones."""
     step, gated = "forward" if saved.main is None and saved.gate is None else "saving", weights.gate is not None
     like_x = x if groups.tokens is None else x.new_empty((0, x.shape[1]))  # a sorted copy is contiguous
-    work = describe(step, len(x), (like_x, *weights, hidden), groups, gated, dropout.seed is not None)
+    work = classify(step, len(x), (like_x, *weights, hidden), groups, gated, dropout.seed is not None)
     tile, tokens = choose(kernel_target(x), work), groups.tokens
     if tokens is not None and not (tile.gather and x.stride(1) == 1 and is_aligned(x)):
         x, tokens = sorted_rows(x, groups), None
     if activation.keeps_hidden and saved.main is not None and tile.parts > 1:
         tile = tile._replace(parts=2 * tile.parts)  # the slope doubles the registers that a part needs
     operands = (x, *weights)
-    if not tile.fused:  # the epilogue works in place: each element is stored by a value that depends on its load
+    if not tile.fused:  # The epilogue can work in place, because each store depends on the load of its element.
         assert weights.main is not None
         main = cublas(x, weights.main, biases.main, hidden if saved.main is None else saved.main)
         gate = None if weights.gate is None else cublas(x, weights.gate, biases.gate, saved.gate)
         operands, biases = (main, None, gate), NEITHER
         if dropout.seed is None and not activation.keeps_hidden:
             saved = NEITHER  # already as the backward wants it
-    launch_gemm(
-        hidden_forward, work, tile, operands, (hidden, *saved), (biases, dropout), activation, groups, tokens=tokens
-    )
+    extras = biases, dropout_params(dropout)
+    launch_gemm(hidden_forward, work, tile, operands, (hidden, *saved), extras, activation, groups, tokens=tokens)
 
 
 @triton.jit(do_not_specialize=["m"])
@@ -104,14 +103,15 @@ def hidden_forward(
     saved_gate: tl.tuple,
     biases: tl.tuple,
     dropout: tl.tuple,
-    context: tl.tuple,
+    loop: tl.tuple,
     m: tl.tensor,
     n: tl.tensor,
     k: tl.tensor,
     cfg: tl.constexpr,
 ) -> None:
-    args = (x, w_in, w_gate), (hidden, saved, saved_gate), biases, dropout
-    sweep(_forward_tile, args, context, (m, n, k), cfg)
+    """A GEMM with the activation and dropout as its epilogue: `x` [m, k], weights [n, k] -> `hidden` [m, n]."""
+    args = x, w_in, w_gate, hidden, saved, saved_gate, biases, dropout
+    for_each_tile(_forward_tile, args, loop, (m, n, k), cfg)
 
 
 @triton.jit
@@ -120,18 +120,18 @@ def _load_biases(biases: tl.tuple, column: tl.tensor, n: tl.tensor, cfg: tl.cons
 
 
 @triton.jit
-def _forward_tile(args: tl.tuple, context: tl.tuple, place: tl.tuple, sizes: tl.tuple, cfg: tl.constexpr) -> None:
-    operands, outputs, biases, dropout = args
-    _, row, column = place
+def _forward_tile(args: tl.tuple, loop: tl.tuple, coord: tl.tuple, sizes: tl.tuple, cfg: tl.constexpr) -> None:
+    x, w_in, w_gate, hidden_out, saved, saved_gate, biases, dropout = args
+    _, row, column = coord
     WIDTH: tl.constexpr = cfg.n // cfg.parts
-    # The biases arrive during the product, unless a flattened loop would keep a copy for every stage or planes need
-    # the registers.
+    # The biases are loaded ahead of the product, which hides their latency. A flattened loop would keep a copy of them
+    # for every stage, and the hi/lo split has no registers to spare.
     EARLY: tl.constexpr = not (cfg.flatten or cfg.split)
     if EARLY:
         bias, gate_bias = _load_biases(biases, column, sizes[1], cfg)
-    mains, gates = multiply(operands, context, place, sizes, cfg)
+    mains, gates = mainloop((x, w_in, w_gate), loop, coord, sizes, cfg)
     if dropout.seed is not None:
-        stream = open_stream(dropout, 0)
+        rng = init_rng(dropout, 0)
     if not EARLY:
         bias, gate_bias = _load_biases(biases, column, sizes[1], cfg)
     if biases.main is not None:
@@ -141,25 +141,25 @@ def _forward_tile(args: tl.tuple, context: tl.tuple, place: tl.tuple, sizes: tl.
     for part in tl.static_range(cfg.parts):
         at = (0, row, column + part * WIDTH)
         main = part_of(mains, part, cfg.parts)
-        pre = main if operands[2] is None else part_of(gates, part, cfg.parts)
+        pre = main if w_gate is None else part_of(gates, part, cfg.parts)
         if dropout.seed is not None:
-            pre = tl.where(keep_tile(stream, row, at[2], cfg.m, WIDTH, False), pre, DEAD)
-        if operands[2] is not None:
+            pre = tl.where(keep_tile(rng, row, at[2], cfg.m, WIDTH, False), pre, DEAD)
+        if w_gate is not None:
             if cfg.keeps_hidden:
                 pre = away_from_zero(pre)
-            store(outputs[1], at, sizes, main, cfg)
-            store(outputs[2], at, sizes, pre, cfg)
+            store(saved, at, sizes, main, cfg)
+            store(saved_gate, at, sizes, pre, cfg)
             hidden = activate(pre, cfg.activation, cfg.dtype) * main
         elif cfg.keeps_hidden:
             hidden, slope = activate_with_slope(pre, cfg.activation, cfg.dtype)
-            store(outputs[1], at, sizes, slope, cfg)
+            store(saved, at, sizes, slope, cfg)
         else:
-            store(outputs[1], at, sizes, pre, cfg)
+            store(saved, at, sizes, pre, cfg)
             hidden = activate(pre, cfg.activation, cfg.dtype)
-        store(outputs[0], at, sizes, hidden if dropout.seed is None else hidden * dropout.gain, cfg)
+        store(hidden_out, at, sizes, hidden if dropout.seed is None else hidden * dropout.gain, cfg)
 
 
-@opaque("hidden", "d_pre", "d_biases", "d_weights")
+@custom_op("hidden", "d_pre", "d_biases", "d_weights")
 def feed_forward_hidden_backward(
     d_out: Tensor,
     w_out: Tensor,
@@ -180,15 +180,15 @@ def feed_forward_hidden_backward(
     assert saved.main is not None
     tokens, width = saved.main.shape
     operands = (d_out, w_out.mT, None)
-    work = describe("backward", tokens, (*operands, saved.main), groups, saved.gate is not None)
+    work = classify("backward", tokens, (*operands, saved.main), groups, saved.gate is not None)
     tile = choose(kernel_target(d_out), work)
     # Each tile writes its own sums, and they are added in a fixed order.
-    bias_shares = row_shares = None
+    bias_partials = row_partials = None
     if d_biases.main is not None or d_biases.gate is not None:
-        bias_shares = d_out.new_empty((2, ceil_div(tokens, tile.m), width), dtype=torch.float32)
+        bias_partials = d_out.new_empty((2, ceil_div(tokens, tile.m), width), dtype=torch.float32)
     if d_weights is not None:
-        row_shares = d_out.new_empty((ceil_div(width, tile.n) * tile.parts, tokens), dtype=torch.float32)
-    sums = [None if bias_shares is None or d is None else bias_shares[i] for i, d in enumerate(d_biases)]
+        row_partials = d_out.new_empty((ceil_div(width, tile.n) * tile.parts, tokens), dtype=torch.float32)
+    sums = [None if bias_partials is None or d is None else bias_partials[i] for i, d in enumerate(d_biases)]
     row_weights = None if activation.keeps_hidden else groups.weights
     launch_gemm(
         hidden_backward,
@@ -196,14 +196,14 @@ def feed_forward_hidden_backward(
         tile,
         operands if tile.fused else (cublas(d_out, w_out.mT), None, None),
         (hidden, *d_pre),
-        ((strided(saved.main), strided(saved.gate)), row_weights, (*sums, row_shares), gain),
+        (Pair._make(map(strided, saved)), row_weights, _Partials._make([*sums, row_partials]), gain),
         activation,
         groups,
     )
-    if bias_shares is not None:
-        add_shares(bias_shares, tuple(d_biases))
-    if row_shares is not None and d_weights is not None:
-        add_row_shares(row_shares, groups, activation.keeps_hidden, d_weights)
+    if bias_partials is not None:
+        add_partials(bias_partials, tuple(d_biases))
+    if row_partials is not None and d_weights is not None:
+        add_row_partials(row_partials, groups, activation.keeps_hidden, d_weights)
 
 
 @triton.jit(do_not_specialize=["m"])
@@ -218,24 +218,40 @@ def hidden_backward(
     row_weights: tl.tensor,
     sums: tl.tuple,
     gain: tl.tensor,
-    context: tl.tuple,
+    loop: tl.tuple,
     m: tl.tensor,
     n: tl.tensor,
     k: tl.tensor,
     cfg: tl.constexpr,
 ) -> None:
-    args = (d_out, w_out, no_gate), (hidden, d_main, d_gate), saved, row_weights, sums, gain
-    sweep(_backward_tile, args, context, (m, n, k), cfg)
+    """A GEMM with the activation's derivative as its epilogue: `d_out` [m, k], `w_out` [n, k] -> gradients [m, n].
+
+    `sums` takes each tile's partial sums: of columns for the two biases, and of rows for the routing weights.
+    """
+    args = (d_out, w_out, no_gate), hidden, d_main, d_gate, saved, row_weights, sums, gain
+    for_each_tile(_backward_tile, args, loop, (m, n, k), cfg)
 
 
 @triton.jit
-def _load_part(saved: tl.tuple, place: tl.tuple, sizes: tl.tuple, PART: tl.constexpr, cfg: tl.constexpr) -> tuple:
+def _load_part(saved: tl.tuple, coord: tl.tuple, sizes: tl.tuple, PART: tl.constexpr, cfg: tl.constexpr) -> tuple:
     WIDTH: tl.constexpr = cfg.n // cfg.parts
-    at = (0, place[1], place[2] + PART * WIDTH)
-    tiles: tl.tuple = (load_strided(saved[0], at, sizes, cfg.m, WIDTH),)
-    if saved[1] is not None:  # past the edges, a gate that is divided by must not put NaN into the biases' sums
-        tiles = tiles + (load_strided(saved[1], at, sizes, cfg.m, WIDTH, 1.0 if cfg.keeps_hidden else 0.0),)
+    at = (0, coord[1], coord[2] + PART * WIDTH)
+    tiles: tl.tuple = (load_strided(saved.main, at, sizes, cfg.m, WIDTH),)
+    if saved.gate is not None:  # past the edges, a gate that is divided by must not put NaN into the biases' sums
+        tiles = tiles + (load_strided(saved.gate, at, sizes, cfg.m, WIDTH, 1.0 if cfg.keeps_hidden else 0.0),)
     return tiles
+
+
+@triton.jit
+def prefetch(source: tl.tuple, coord: tl.tuple, sizes: tl.tuple, cfg: tl.constexpr) -> None:
+    """Start moving a tile of a row-major matrix into L2, if there is a matrix. One request covers 128 bytes."""
+    if source is not None:
+        LINE: tl.constexpr = 1024 // cfg.dtype.primitive_bitwidth
+        lines = tl.arange(0, cfg.m * cfg.n // LINE)
+        rows = tl.minimum(coord[1] + lines // (cfg.n // LINE), sizes[0] - 1)
+        columns = tl.minimum(coord[2] + lines % (cfg.n // LINE) * LINE, sizes[1] - 1)
+        addresses = source.data + rows.to(tl.int64) * source.row_stride + columns
+        tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [addresses], tl.int32, is_pure=False, pack=1)
 
 
 @triton.jit
@@ -245,10 +261,10 @@ def _laid_out_like(tile: tl.tensor, other: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _store_column_sums(sums: tl.tensor, place: tl.tuple, n: tl.tensor, tile: tl.tensor, cfg: tl.constexpr) -> None:
+def _store_column_sums(sums: tl.tensor, coord: tl.tuple, n: tl.tensor, tile: tl.tensor, cfg: tl.constexpr) -> None:
     if sums is not None:
-        columns = place[2] + tl.arange(0, tile.shape[1])
-        first = sums + tl.cast(place[1] // cfg.m, tl.int64) * n
+        columns = coord[2] + tl.arange(0, tile.shape[1])
+        first = sums + tl.cast(coord[1] // cfg.m, tl.int64) * n
         if cfg.sum_by_dot:  # each of the 16 rows holds the sums
             total, rows = tl.dot(tl.full((16, cfg.m), 1.0, cfg.dtype), tile.to(cfg.dtype)), tl.arange(0, 16)[:, None]
             tl.store(first + rows * n + columns[None, :], total, (rows == 0) & (columns < n)[None, :])
@@ -276,38 +292,38 @@ def _slopes(saved: tl.tuple, like: tl.tensor, cfg: tl.constexpr) -> tuple:
 
 
 @triton.jit
-def _backward_tile(args: tl.tuple, context: tl.tuple, place: tl.tuple, sizes: tl.tuple, cfg: tl.constexpr) -> None:
-    operands, outputs, saved, row_weights, sums, gain = args
-    row, column, m, n = place[1], place[2], sizes[0], sizes[1]
+def _backward_tile(args: tl.tuple, loop: tl.tuple, coord: tl.tuple, sizes: tl.tuple, cfg: tl.constexpr) -> None:
+    operands, hidden_out, d_main_out, d_gate_out, saved, row_weights, sums, gain = args
+    row, column, m, n = coord[1], coord[2], sizes[0], sizes[1]
     WIDTH: tl.constexpr = cfg.n // cfg.parts
     loaded: tl.tuple = ()
-    for part in tl.static_range(cfg.ahead):  # these arrive during the product
-        loaded = loaded + (_load_part(saved, place, sizes, part, cfg),)
+    for part in tl.static_range(cfg.ahead):  # These loads overlap the product.
+        loaded = loaded + (_load_part(saved, coord, sizes, part, cfg),)
     weight = load_vector(row_weights, row, m, cfg.m)[:, None]
     if cfg.prefetch:
-        prefetch(saved[0], place, sizes, cfg)
-        prefetch(saved[1], place, sizes, cfg)
-    d_hiddens = multiply(operands, context, place, sizes, cfg)[0]
+        prefetch(saved.main, coord, sizes, cfg)
+        prefetch(saved.gate, coord, sizes, cfg)
+    d_hiddens = mainloop(operands, loop, coord, sizes, cfg)[0]
     for part in tl.static_range(cfg.parts):
         at = (0, row, column + part * WIDTH)
         if part + cfg.ahead < cfg.parts:
-            loaded = loaded + (_load_part(saved, place, sizes, part + cfg.ahead, cfg),)
+            loaded = loaded + (_load_part(saved, coord, sizes, part + cfg.ahead, cfg),)
         d_hidden = part_of(d_hiddens, part, cfg.parts)
         hidden, main_slope, gate_slope = _slopes(loaded[part], d_hidden, cfg)
-        if sums[2] is not None:  # a share for each part: carrying one sum across them spills registers
+        if sums.rows is not None:  # Each subtile stores its own sum, since carrying one across them spills registers.
             rows = row + tl.arange(0, cfg.m)
-            tl.store(sums[2] + tl.cast(at[2] // WIDTH, tl.int64) * m + rows, tl.sum(d_hidden * hidden, 1), rows < m)
+            tl.store(sums.rows + tl.cast(at[2] // WIDTH, tl.int64) * m + rows, tl.sum(d_hidden * hidden, 1), rows < m)
         if row_weights is not None:
             hidden, d_hidden = hidden * weight, d_hidden * weight
         if gain is not None:
             hidden, main_slope = hidden * gain, main_slope * gain
             if not cfg.keeps_hidden:  # a kept hidden layer holds the gain
                 gate_slope *= gain
-        store(outputs[0], at, sizes, hidden, cfg)
+        store(hidden_out, at, sizes, hidden, cfg)
         d_main = d_hidden * main_slope
-        store(outputs[1], at, sizes, d_main, cfg)
-        _store_column_sums(sums[0], at, n, d_main, cfg)
-        if saved[1] is not None:
+        store(d_main_out, at, sizes, d_main, cfg)
+        _store_column_sums(sums.main, at, n, d_main, cfg)
+        if saved.gate is not None:
             d_gate = d_hidden * gate_slope
-            store(outputs[2], at, sizes, d_gate, cfg)
-            _store_column_sums(sums[1], at, n, d_gate, cfg)
+            store(d_gate_out, at, sizes, d_gate, cfg)
+            _store_column_sums(sums.gate, at, n, d_gate, cfg)

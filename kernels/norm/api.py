@@ -5,31 +5,23 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from fusedformer.kernels.arguments import (
-    autocast_dtype,
-    check_device,
-    check_floating,
-    check_probability,
-    check_shape,
-    number,
-)
-from fusedformer.kernels.backend import KERNEL_DTYPES, obstacle, use_kernels
-from fusedformer.kernels.device import HAS_TRITON
-from fusedformer.kernels.norm import pytorch
-from fusedformer.kernels.tape.api import taped
+from fusedformer.kernels.common.dropout import Dropout
+from fusedformer.kernels.runtime.arguments import autocast_dtype, check_operand, check_rows, number
+from fusedformer.kernels.runtime.backend import KERNEL_DTYPES, obstacle, use_kernels
+from fusedformer.kernels.runtime.compat import HAS_TRITON, has_cuda_autocast_rule
+from fusedformer.kernels.runtime.replay.api import replayable
+
+from . import pytorch
 
 if HAS_TRITON:
-    from fusedformer.kernels.norm import ops
+    from . import ops
 
 MAX_WIDTH = 8192  # the backward holds a row and three parameter gradients in registers
 # The norms that CUDA's autocast runs in float32.
-_AUTOCAST_WIDENS = {
-    norm: torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{norm}_norm", "AutocastCUDA")
-    for norm in ("layer", "rms")
-}
+_AUTOCAST_WIDENS = {norm: has_cuda_autocast_rule(f"aten::{norm}_norm") for norm in ("layer", "rms")}
 
 
-@taped
+@replayable
 def add_norm(
     x: Tensor,
     residual: Tensor | None = None,
@@ -38,7 +30,7 @@ def add_norm(
     *,
     x_bias: Tensor | None = None,
     eps: float = 1e-5,
-    dropout_p: float = 0.0,
+    dropout_p: float | Dropout = 0.0,
     norm: Literal["layer", "rms"] = "layer",
     return_sum: bool = False,
     out_dtype: torch.dtype | None = None,
@@ -56,9 +48,11 @@ def add_norm(
         out_dtype: of `y`. By default that of `s`, or float32 where autocast would widen PyTorch's norm.
         also_as: also return `y` in this dtype, which spares autocast's cast before the next matrix product.
     """
-    _check(x, residual, weight, bias, x_bias)
-    eps, dropout_p = number("eps", eps), number("dropout_p", dropout_p)
-    check_probability("dropout_p", dropout_p)
+    check_rows("x", x)
+    for name, tensor in ("residual", residual), ("weight", weight), ("bias", bias), ("x_bias", x_bias):
+        if tensor is not None:
+            check_operand(name, tensor, x.shape if name == "residual" else x.shape[-1:], x.device)
+    eps, dropout = number("eps", eps), Dropout.of(dropout_p)
     if norm not in _AUTOCAST_WIDENS:
         raise ValueError(f'norm must be "layer" or "rms", got {norm!r}')
     if not eps >= 0:
@@ -75,33 +69,20 @@ def add_norm(
         out_dtype = torch.promote_types(sum_dtype, torch.float32) if widened else sum_dtype
     second_dtype = None if also_as == out_dtype else also_as
 
-    inputs = (x, residual, weight, bias, x_bias)
-    reason = obstacle(*inputs) or _beyond_limits(inputs, out_dtype, second_dtype)
-    run = ops.add_norm if use_kernels("add_norm", reason) else pytorch.add_norm
-    y, s, second = run(*inputs, eps, dropout_p, norm == "layer", return_sum, sum_dtype, out_dtype, second_dtype)
+    inputs = pytorch.Inputs(x, residual, weight, bias, x_bias)
+    options = pytorch.Options(eps, norm == "layer", return_sum, sum_dtype, out_dtype, second_dtype)
+    if use_kernels("add_norm", obstacle(*inputs) or _beyond_limits(inputs, out_dtype, second_dtype)):
+        y, s, second = ops.add_norm(inputs, dropout.seeded(x.device), options)
+    else:
+        y, s, second = pytorch.add_norm(inputs, dropout.p, options)
     if also_as is None:
         return (y, s) if return_sum else y
     second = y if second is None else second
     return (y, s, second) if return_sum else (y, second)
 
 
-def _check(
-    x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None, x_bias: Tensor | None
-) -> None:
-    check_floating("x", x)
-    if x.dim() == 0:
-        raise ValueError("x must have shape [..., width], got a scalar")
-    shape, device = x.shape, x.device
-    row = (shape[-1],)
-    for name, tensor in (("residual", residual), ("weight", weight), ("bias", bias), ("x_bias", x_bias)):
-        if tensor is not None:
-            check_floating(name, tensor)
-            check_shape(name, tensor, shape if name == "residual" else row)
-            check_device(name, tensor, device)
-
-
-def _beyond_limits(inputs: tuple[Any, ...], *out_dtypes: torch.dtype | None) -> str:
-    width = inputs[0].shape[-1]
+def _beyond_limits(inputs: pytorch.Inputs, *out_dtypes: torch.dtype | None) -> str:
+    width = inputs.x.shape[-1]
     if not 0 < width <= MAX_WIDTH:
         return f"the kernels take widths 1 to {MAX_WIDTH}"
     for dtype in (*[tensor.dtype for tensor in inputs if tensor is not None], *out_dtypes):

@@ -1,58 +1,64 @@
-"""The gradients of `add_norm`, in two launches and with no atomics, so that every run gives the same bits.
+"""The gradients of `add_norm`, in two launches and with no atomics, so that every run gives the same bits."""
 
-Each program of the first launch walks over its share of the rows, writes their gradients and keeps running sums for
-the parameters. The second launch adds up the programs' sums.
-"""
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusedformer.kernels.arguments import ceil_div
-from fusedformer.kernels.device import kernel_target
-from fusedformer.kernels.dropout import keep_rows, open_stream
-from fusedformer.kernels.launch import launch
-from fusedformer.kernels.norm.configs import backward_tile
-from fusedformer.kernels.norm.rows import (
-    column_indices,
-    load_parameter,
-    load_rows,
-    matrix,
-    row_mean,
-    row_means,
-    settings,
-    store_rows,
-)
-from fusedformer.kernels.opaque import opaque
-from fusedformer.kernels.seed import Dropout
-from fusedformer.kernels.shares import add_shares
+from fusedformer.kernels.common.dropout import Dropout
+from fusedformer.kernels.common.partials import add_partials
+from fusedformer.kernels.common.philox import dropout_params, init_rng, keep_rows
+from fusedformer.kernels.runtime.arguments import ceil_div
+from fusedformer.kernels.runtime.custom_op import custom_op
+from fusedformer.kernels.runtime.device import kernel_target
+from fusedformer.kernels.runtime.launch import launch
+
+from .configs import backward_tile
+from .rows import column_indices, load_parameter, load_rows, matrix, norm_config, row_mean, row_means, store_rows
 
 HELD_COLUMNS = tl.constexpr(4096)  # wider rows fill the registers, so they read each input only where it is used
 
 
+class Upstream(NamedTuple):
+    y: Tensor | None
+    second: Tensor | None  # only beside `y`
+    total: Tensor | None
+
+
+class Gradients(NamedTuple):
+    x: Tensor | None
+    residual: Tensor | None
+    weight: Tensor | None = None
+    bias: Tensor | None = None
+    x_bias: Tensor | None = None
+
+
 @triton.jit(do_not_specialize=["count"])
 def norm_backward(
-    dy: tl.tuple,
-    d_second: tl.tuple,
-    d_sum: tl.tuple,
-    total: tl.tuple,
+    matrices: tl.tuple,
     stats: tl.tensor,
     weight: tl.tensor,
     dx_out: tl.tensor,
     d_residual_out: tl.tensor,
-    shares: tl.tensor,  # float32 [3, programs, width]
+    partials: tl.tensor,  # float32 [3, programs, width]
     d_parameters: tl.tuple,  # of weight, bias and x_bias; this kernel only asks which are wanted
     dropout: tl.tuple,
     count: tl.tensor,
     cfg: tl.constexpr,
 ) -> None:
+    """The norm's backward on [count, width], as a persistent kernel.
+
+    A program loops over tiles of rows, writes their gradients, and sums the parameters' gradients into `partials`.
+    """
+    dy, d_second, d_sum, total = matrices
     program, programs = tl.program_id(0), tl.num_programs(0)
     in_width = column_indices(cfg) < cfg.width
     if weight is not None and cfg.columns <= HELD_COLUMNS:
         gain = load_parameter(weight, cfg)
     if dropout.seed is not None:
-        stream = open_stream(dropout, 0)
+        rng = init_rng(dropout, 0)
     d_weight = tl.zeros([cfg.columns], tl.float32)
     d_bias = tl.zeros([cfg.columns], tl.float32)
     d_x_bias = tl.zeros([cfg.columns], tl.float32)
@@ -88,44 +94,35 @@ def norm_backward(
             ds += load_rows(d_sum, rows, inside, cfg)
         store_rows(d_residual_out, ds, rows, inside, cfg)
         if dropout.seed is not None:
-            ds = tl.where(keep_rows(stream, rows, 0, cfg.columns), ds * dropout.gain, 0.0)
+            ds = tl.where(keep_rows(rng, rows, 0, cfg.columns), ds * dropout.gain, 0.0)
         store_rows(dx_out, ds, rows, inside, cfg)
         d_x_bias += tl.sum(ds, 0)
 
     sums = (d_weight, d_bias, d_x_bias)
     for i in tl.static_range(3):
         if d_parameters[i] is not None:
-            tl.store(shares + (i * programs + program) * cfg.width + column_indices(cfg), sums[i][None, :], in_width)
+            tl.store(partials + (i * programs + program) * cfg.width + column_indices(cfg), sums[i][None, :], in_width)
 
 
-@opaque("dx", "d_residual", "d_weight", "d_bias", "d_x_bias")
+@custom_op("gradients")
 def add_norm_backward(
-    dy: Tensor | None,
-    d_second: Tensor | None,  # only beside dy
-    d_sum: Tensor | None,
+    upstream: Upstream,
     total: Tensor,
     stats: Tensor,
     weight: Tensor | None,
-    dx: Tensor | None,
-    d_residual: Tensor | None,
-    d_weight: Tensor | None,
-    d_bias: Tensor | None,
-    d_x_bias: Tensor | None,
+    gradients: Gradients,
     dropout: Dropout,
     centered: bool,
 ) -> None:
-    width, device, gpu = total.shape[-1], total.device, kernel_target(total)
-    count = total.numel() // width
-    widest = max(t.itemsize for t in (dy, d_second, total) if t is not None)
-    tile = backward_tile(gpu, width, widest)
-    cfg = settings(width, tile, centered, dropout, dy, d_second, total, weight)
-    programs = min(ceil_div(count, tile.rows), gpu.processors * tile.resident)
-
-    d_parameters = (d_weight, d_bias, d_x_bias)
-    trains = d_weight is not None or d_bias is not None or d_x_bias is not None
-    shares = torch.empty((3, programs, width), dtype=torch.float32, device=device) if trains else None
-    inputs = (*[matrix(t, width) for t in (dy, d_second, d_sum, total)], stats, weight)
-    outputs = (dx, d_residual, shares, d_parameters)
-    launch(norm_backward, programs, device, *inputs, *outputs, dropout, count, cfg, warps=tile.warps)
-    if shares is not None:
-        add_shares(shares, d_parameters)
+    width, gpu, (dx, d_residual, *wanted) = total.shape[-1], kernel_target(total), gradients
+    count, d_parameters, reads = total.numel() // width, tuple(wanted), (upstream.y, upstream.second, total)
+    tile = backward_tile(gpu, width, max(tensor.itemsize for tensor in reads if tensor is not None))
+    cfg = norm_config(width, tile, centered, dropout, *reads, weight)
+    programs, partials = min(ceil_div(count, tile.rows), gpu.sm_count * tile.persistent), None
+    if any(gradient is not None for gradient in d_parameters):
+        partials = total.new_empty((3, programs, width), dtype=torch.float32)
+    inputs = (tuple(matrix(tensor, width) for tensor in (*upstream, total)), stats, weight)
+    others = (dx, d_residual, partials, d_parameters, dropout_params(dropout), count, cfg)
+    launch(norm_backward, programs, total.device, *inputs, *others, warps=tile.warps)
+    if partials is not None:
+        add_partials(partials, d_parameters)

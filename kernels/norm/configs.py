@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-from fusedformer.kernels.arguments import next_power_of_2
-from fusedformer.kernels.device import Target
-from fusedformer.kernels.tuned import tuned
+from fusedformer.kernels.runtime.arguments import next_power_of_2
+from fusedformer.kernels.runtime.device import Target
+from fusedformer.kernels.runtime.tuned import tuned
 
 
 class Tile(NamedTuple):
@@ -13,7 +13,7 @@ class Tile(NamedTuple):
     rows: int
     warps: int
     stages: int = 1  # backward: tiles in flight in a program's loop
-    resident: int = 1  # backward: programs on each processor
+    persistent: int = 1  # backward: programs on each SM
 
 
 def padded(width: int) -> int:
@@ -35,8 +35,8 @@ def backward_tile(gpu: Target, width: int, itemsize: int) -> Tile:
     columns = padded(width)
     warps = 4 if columns <= 1024 else 8
     rows = max(2048 // columns, 1)
-    resident = {2048: 2, 4096: 2, 8192: 1}.get(columns, 4)
+    persistent = {2048: 2, 4096: 2, 8192: 1}.get(columns, 4)
     # A stage holds a tile of the sum and of up to three gradients. A third of the shared memory stays free.
     stage_bytes = 4 * rows * columns * itemsize
-    stages = min(gpu.shared_bytes * 2 // 3 // (resident * stage_bytes) + 1, 3)
-    return tuned(gpu, key("backward", width, itemsize), Tile(rows, warps, stages, resident))
+    stages = min(gpu.shared_bytes * 2 // 3 // (persistent * stage_bytes) + 1, 3)
+    return tuned(gpu, key("backward", width, itemsize), Tile(rows, warps, stages, persistent))

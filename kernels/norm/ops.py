@@ -5,126 +5,94 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedformer.kernels.arguments import contiguous, distinct, needs_grad
-from fusedformer.kernels.double_backward import add_gradients, differentiate
-from fusedformer.kernels.export import exported_as
-from fusedformer.kernels.norm.backward import add_norm_backward
-from fusedformer.kernels.norm.forward import add_norm_forward
-from fusedformer.kernels.norm.pytorch import normalize_in_steps
-from fusedformer.kernels.seed import Dropout, new_dropout
+from fusedformer.kernels.common.dropout import Dropout
+from fusedformer.kernels.runtime.arguments import contiguous, distinct, needs_grad
+from fusedformer.kernels.runtime.custom_op import exported_as
+from fusedformer.kernels.runtime.double_backward import add_gradients, differentiate
+from fusedformer.kernels.runtime.replay.api import backward_nests_too
+
+from .backward import Gradients, Upstream, add_norm_backward
+from .forward import Outputs, add_norm_forward
+from .pytorch import Inputs, Options, normalize_in_steps
 
 
 def _rows_like(x: Tensor, dtype: torch.dtype | None) -> Any:
     return None if dtype is None else torch.empty_like(x, dtype=dtype, memory_format=torch.contiguous_format)
 
 
-def add_norm(
-    x: Tensor,
-    residual: Tensor | None,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    x_bias: Tensor | None,
-    eps: float,
-    dropout_p: float,
-    centered: bool,
-    return_sum: bool,
-    sum_dtype: torch.dtype,
-    out_dtype: torch.dtype,
-    second_dtype: torch.dtype | None,
-) -> tuple[Tensor, Tensor, Tensor | None]:
+def _x_is_sum(inputs: Inputs, dropout: Dropout) -> bool:
+    return inputs.residual is None and inputs.x_bias is None and dropout.seed is None
+
+
+def add_norm(inputs: Inputs, dropout: Dropout, options: Options) -> tuple[Tensor, Tensor, Tensor | None]:
     """`y`, the sum (meaningful only with `return_sum`), and `y` in the second dtype."""
-    x_is_sum = residual is None and x_bias is None and not dropout_p
-    options = (eps, dropout_p, centered, return_sum, out_dtype, second_dtype, None if x_is_sum else sum_dtype)
-    y, *others = _new_results(x, residual, weight, bias, x_bias, *options)
-    return y, others[-1] if return_sum and not x_is_sum else x, None if second_dtype is None else others[0]
+    y, *others = _new_results(inputs, dropout, options)
+    total = others[-1] if options.return_sum and not _x_is_sum(inputs, dropout) else inputs.x
+    return y, total, None if options.second_dtype is None else others[0]
 
 
 @exported_as("add_norm")
-def _new_results(
-    x: Tensor,
-    residual: Tensor | None,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    x_bias: Tensor | None,
-    eps: float,
-    dropout_p: float,
-    centered: bool,
-    return_sum: bool,
-    out_dtype: torch.dtype,
-    second_dtype: torch.dtype | None,
-    sum_dtype: torch.dtype | None,  # None where `x` is the sum
-) -> list[Tensor]:
+def _new_results(inputs: Inputs, dropout: Dropout, options: Options) -> list[Tensor]:
     """`y`, then those of its second dtype and the sum that are wanted."""
-    inputs = (x, residual, contiguous(weight), contiguous(bias), contiguous(x_bias))
+    x, residual, *parameters = inputs
+    tensors = [residual, *[contiguous(parameter) for parameter in parameters]]
     if needs_grad(*inputs):
-        others = [t if t is None else distinct(t) for t in inputs[1:]]
-        y, second, total = _AddNorm.apply(x, *others, eps, dropout_p, centered, out_dtype, second_dtype, sum_dtype)
+        y, second, total = _AddNorm.apply(options, *dropout, x, *[distinct(tensor) for tensor in tensors])
     else:
-        y, second, total = (_rows_like(x, d) for d in (out_dtype, second_dtype, sum_dtype if return_sum else None))
-        add_norm_forward(*inputs, y, second, total, None, new_dropout(dropout_p, x.device), eps, centered)
-    return [t for t in (y, second, total if return_sum else None) if t is not None]
+        y, second, total, _ = _forward(Inputs(x, *tensors), dropout, options, save=False)
+    return [tensor for tensor in (y, second, total if options.return_sum else None) if tensor is not None]
 
 
+def _forward(inputs: Inputs, dropout: Dropout, options: Options, save: bool) -> Outputs:
+    x, stores_sum = inputs.x, (save or options.return_sum) and not _x_is_sum(inputs, dropout)
+    outputs = Outputs(
+        y=_rows_like(x, options.out_dtype),
+        second=_rows_like(x, options.second_dtype),
+        total=_rows_like(x, options.sum_dtype if stores_sum else None),
+        stats=x.new_empty((*x.shape[:-1], 2), dtype=torch.float32) if save else None,
+    )
+    add_norm_forward(inputs, outputs, dropout, options.eps, options.centered)
+    return outputs
+
+
+@backward_nests_too
 class _AddNorm(torch.autograd.Function):
     """Saves the sum, two numbers a row and the dropout seed."""
 
     @staticmethod
-    def forward(
-        ctx: Any,
-        x: Tensor,
-        residual: Tensor | None,
-        weight: Tensor | None,
-        bias: Tensor | None,
-        x_bias: Tensor | None,
-        eps: float,
-        dropout_p: float,
-        centered: bool,
-        out_dtype: torch.dtype,
-        second_dtype: torch.dtype | None,
-        sum_dtype: torch.dtype | None,
-    ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-        y, second, total = _rows_like(x, out_dtype), _rows_like(x, second_dtype), _rows_like(x, sum_dtype)
-        stats = torch.empty((*x.shape[:-1], 2), dtype=torch.float32, device=x.device)
-        dropout = new_dropout(dropout_p, x.device)
-        add_norm_forward(x, residual, weight, bias, x_bias, y, second, total, stats, dropout, eps, centered)
-        ctx.save_for_backward(x if total is None else total, stats, weight, dropout.seed)
+    def forward(ctx: Any, options: Options, p: float, seed: Tensor | None, *tensors: Any) -> tuple[Any, ...]:
+        inputs = Inputs(*tensors)
+        y, second, total, stats = _forward(inputs, Dropout(p, seed), options, save=True)
+        ctx.save_for_backward(inputs.x if total is None else total, stats, inputs.weight, seed)
         ctx.set_materialize_grads(False)
-        ctx.dtypes = [t if t is None else t.dtype for t in (x, residual, weight, bias, x_bias)]
-        ctx.threshold, ctx.gain, ctx.eps, ctx.centered = dropout.threshold, dropout.gain, eps, centered
+        ctx.dtypes = [tensor if tensor is None else tensor.dtype for tensor in inputs]
+        ctx.p, ctx.eps, ctx.centered = p, options.eps, options.centered
         return y, second, total
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor | None, d_second: Tensor | None, d_sum: Tensor | None) -> tuple[Any, ...]:
-        total, stats, weight, seed = ctx.saved_tensors
-        if dy is None:
-            dy, d_second = d_second, None
-        # The dtype of each gradient, or None where it is unwanted or no upstream gradient reaches it.
-        to_sum, to_y = dy is not None or d_sum is not None, dy is not None
-        dtypes = [
-            ctx.dtypes[i] if reached and ctx.needs_input_grad[i] else None
-            for i, reached in enumerate((to_sum, to_sum, to_y, to_y, to_sum))
-        ]
-        dropout = Dropout(seed, ctx.threshold, ctx.gain)
+        (total, stats, weight, seed), (_, _, _, *wanted) = ctx.saved_tensors, ctx.needs_input_grad
+        upstream = Upstream(d_second, None, d_sum) if dy is None else Upstream(dy, d_second, d_sum)
+        # Each gradient's dtype, or None where it is unwanted or no upstream gradient reaches it.
+        to_y, dropout = upstream.y is not None, Dropout(ctx.p, seed)
+        to_sum = to_y or d_sum is not None
+        reached = zip(ctx.dtypes, wanted, (to_sum, to_sum, to_y, to_y, to_sum), strict=True)
+        dtypes = [dtype if want and is_reached else None for dtype, want, is_reached in reached]
         if torch.is_grad_enabled():
-            found = _differentiable_backward(total, weight, dropout, ctx.eps, ctx.centered, dy, d_second, d_sum)
-            return *(None if d is None else x.to(d) for x, d in zip(found, dtypes, strict=True)), *(None,) * 6
+            found = _differentiable_backward(upstream, total, weight, dropout, ctx.eps, ctx.centered)
+            return None, None, None, *(None if d is None else x.to(d) for x, d in zip(found, dtypes, strict=True))
         x_dtype, residual_dtype, *parameter_dtypes = dtypes
-        shared = seed is None and x_dtype == residual_dtype  # one tensor is the gradient of both
+        shared = seed is None and x_dtype == residual_dtype  # One tensor is then the gradient of both.
         dx, d_residual = _rows_like(total, x_dtype), _rows_like(total, None if shared else residual_dtype)
-        width, device = total.shape[-1], total.device
-        d_weight, d_bias, d_x_bias = (
-            d if d is None else torch.empty(width, dtype=d, device=device) for d in parameter_dtypes
-        )
-        grads = (dx, d_residual, d_weight, d_bias, d_x_bias)
-        if any(grad is not None for grad in grads):
-            # A hook on saved tensors may have changed their layout.
-            saved = (total, stats.contiguous(), contiguous(weight))
-            add_norm_backward(dy, d_second, d_sum, *saved, *grads, dropout, ctx.centered)
-        return dx, dx if shared else d_residual, *grads[2:], None, None, None, None, None, None
+        d_parameters = [d if d is None else total.new_empty(total.shape[-1], dtype=d) for d in parameter_dtypes]
+        if any(dtype is not None for dtype in dtypes):
+            saved = total, stats.contiguous(), contiguous(weight)  # A hook may have changed their layout.
+            add_norm_backward(upstream, *saved, Gradients(dx, d_residual, *d_parameters), dropout, ctx.centered)
+        return None, None, None, dx, dx if shared else d_residual, *d_parameters
 
 
 def _differentiable_backward(
-    total: Tensor, weight: Tensor | None, dropout: Dropout, eps: float, centered: bool, *upstream: Tensor | None
+    upstream: Upstream, total: Tensor, weight: Tensor | None, dropout: Dropout, eps: float, centered: bool
 ) -> tuple[Any, ...]:
     """The float32 gradients of x, the residual, the weight, the bias and x's bias.
 
@@ -137,9 +105,8 @@ def _differentiable_backward(
         lambda s, w: [normalize_in_steps(s, w, eps, centered)], (total, weight), needed, [dy]
     )
     dx = d_total = add_gradients(d_total, d_sum)
-    if dx is not None and dropout.seed is not None:  # the kernel drops from a tensor of ones to show its mask
-        ones, unused, factors = torch.ones_like(dx), _rows_like(dx, torch.float32), _rows_like(dx, torch.float32)
-        add_norm_forward(ones, None, None, None, None, unused, None, factors, None, dropout, eps, centered)
-        dx = dx * factors
+    if dx is not None and dropout.seed is not None:  # The kernel drops from a tensor of ones, to show its mask.
+        options = Options(eps, centered, True, torch.float32, torch.float32, None)
+        dx = dx * _forward(Inputs(torch.ones_like(dx)), dropout, options, save=False).total  # type: ignore[operator]
     d_bias, d_x_bias = (x if x is None else x.reshape(-1, x.shape[-1]).sum(0) for x in (dy, dx))
     return dx, d_total, d_weight, d_bias, d_x_bias

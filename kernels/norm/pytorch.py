@@ -1,31 +1,39 @@
 """The same call on PyTorch's operators, for where the kernels do not run and for second derivatives."""
 
+from typing import NamedTuple
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 
-def add_norm(
-    x: Tensor,
-    residual: Tensor | None,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    x_bias: Tensor | None,
-    eps: float,
-    dropout_p: float,
-    centered: bool,
-    return_sum: bool,
-    sum_dtype: torch.dtype,
-    out_dtype: torch.dtype,
-    second_dtype: torch.dtype | None,
-) -> tuple[Tensor, Tensor, Tensor | None]:
+class Inputs(NamedTuple):
+    x: Tensor
+    residual: Tensor | None = None
+    weight: Tensor | None = None
+    bias: Tensor | None = None
+    x_bias: Tensor | None = None
+
+
+class Options(NamedTuple):
+    eps: float
+    centered: bool  # LayerNorm, and not RMSNorm
+    return_sum: bool
+    sum_dtype: torch.dtype
+    out_dtype: torch.dtype
+    second_dtype: torch.dtype | None
+
+
+def add_norm(inputs: Inputs, dropout_p: float, options: Options) -> tuple[Tensor, Tensor, Tensor | None]:
+    """`y`, the sum, and `y` in the second dtype."""
+    (x, residual, weight, bias, x_bias), dtype = inputs, options.sum_dtype
     s = x if x_bias is None else (x + x_bias).to(x.dtype)
     s = F.dropout(s, dropout_p) if dropout_p else s
     s = s if residual is None else residual + s
-    # PyTorch's norms want one dtype throughout.
-    same = out_dtype == sum_dtype and all(p is None or p.dtype == sum_dtype for p in (weight, bias))
-    y = _normalize(s, weight, bias, eps, centered, sum_dtype if same else torch.promote_types(sum_dtype, torch.float32))
-    return y.to(out_dtype), s, None if second_dtype is None else y.to(second_dtype)
+    if options.out_dtype != dtype or any(p is not None and p.dtype != dtype for p in (weight, bias)):
+        dtype = torch.promote_types(dtype, torch.float32)  # PyTorch's norms want one dtype throughout.
+    y = _normalize(s, weight, bias, options.eps, options.centered, dtype)
+    return y.to(options.out_dtype), s, None if options.second_dtype is None else y.to(options.second_dtype)
 
 
 def _normalize(

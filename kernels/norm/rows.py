@@ -7,12 +7,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusedformer.kernels.launch import constants
-from fusedformer.kernels.norm.configs import Tile, padded
-from fusedformer.kernels.seed import Dropout
+from fusedformer.kernels.common.dropout import Dropout
+from fusedformer.kernels.runtime.launch import constants
+
+from .configs import Tile, padded
 
 
-class Settings(NamedTuple):
+class NormConfig(NamedTuple):
     width: int
     columns: int  # the width, padded
     rows: int
@@ -21,11 +22,11 @@ class Settings(NamedTuple):
     centered: bool  # LayerNorm, not RMSNorm
 
 
-def settings(width: int, tile: Tile, centered: bool, dropout: Dropout, *tensors: Tensor | None) -> tl.constexpr:
+def norm_config(width: int, tile: Tile, centered: bool, dropout: Dropout, *tensors: Tensor | None) -> tl.constexpr:
     # Float32 vectors and random bits come in fours. The rest must follow, or values would have to change threads.
     in_fours = dropout.seed is not None or any(t is not None and t.dtype == torch.float32 for t in tensors)
     vector = 4 if in_fours else 8
-    return constants(Settings(width, padded(width), tile.rows, tile.stages, vector, centered))
+    return constants(NormConfig(width, padded(width), tile.rows, tile.stages, vector, centered))
 
 
 def matrix(tensor: Tensor | None, width: int) -> tuple[Tensor | None, int | None, int]:

@@ -3,25 +3,18 @@
 import torch
 from torch import Tensor
 
-from fusedformer.kernels.arguments import (
-    check_device,
-    check_dtype,
-    check_floating,
-    check_integers,
-    check_shape,
-    needs_grad,
-)
-from fusedformer.kernels.backend import can_sync, obstacle, use_kernels
-from fusedformer.kernels.device import HAS_TRITON
-from fusedformer.kernels.tape.api import taped
+from fusedformer.kernels.runtime import arguments
+from fusedformer.kernels.runtime.backend import can_sync, obstacle, use_kernels
+from fusedformer.kernels.runtime.compat import HAS_TRITON
+from fusedformer.kernels.runtime.replay.api import replayable
 
 if HAS_TRITON:
-    from fusedformer.kernels.rotary import ops
+    from . import kernel, ops
 
 MAX_HEAD_DIM = 1024
 
 
-@taped
+@replayable
 def rotary(q: Tensor, k: Tensor, positions: Tensor, *, inv_freq: Tensor) -> tuple[Tensor, Tensor]:
     """Rotate queries and keys by their positions, as Llama does: element `i` pairs with element `i + len(inv_freq)`.
 
@@ -30,7 +23,7 @@ def rotary(q: Tensor, k: Tensor, positions: Tensor, *, inv_freq: Tensor) -> tupl
         positions: int32 or int64, [length], [1, length] or [batch, length].
         inv_freq: [pairs], the radians that each pair turns per position. Elements from `2 * pairs` on pass through.
     """
-    check_floating("inv_freq", inv_freq)
+    arguments.check_floating("inv_freq", inv_freq)
     _check(q, k, positions, inv_freq)
     if use_kernels("rotary", obstacle(q, k, positions, inv_freq) or _beyond_limits(q, q, inv_freq)):
         q_out, k_out = ops.rotary(q, k, positions, inv_freq)
@@ -40,7 +33,7 @@ def rotary(q: Tensor, k: Tensor, positions: Tensor, *, inv_freq: Tensor) -> tupl
     return _rotate_in_pytorch(q, k, positions, inv_freq)
 
 
-@taped
+@replayable
 def rotary_into_cache(
     q: Tensor,
     k: Tensor,
@@ -65,11 +58,14 @@ def rotary_into_cache(
     """
     _check(q, k, positions, inv_freq)
     _check_cache(k, v, k_cache, v_cache, sequences)
-    if needs_grad(q, k, v):
+    if arguments.needs_grad(q, k, v):
         raise RuntimeError("rotary_into_cache has no gradient: call it under torch.no_grad(), or use rotary")
     reason = obstacle(q, k, v, positions, k_cache, v_cache, inv_freq, sequences) or _beyond_limits(q, v, inv_freq)
     if use_kernels("rotary_into_cache", reason):
-        return ops.rotary_into_cache(q, k, v, positions, inv_freq, k_cache, v_cache, sequences)
+        q_out, k_out = (None, None) if inv_freq is None else (torch.empty_like(q), torch.empty_like(k))
+        rotated = None if inv_freq is None else q
+        kernel.rotate(rotated, k, v, positions, inv_freq, sequences, q_out, k_out, k_cache, v_cache, False)
+        return (q, k) if q_out is None or k_out is None else (q_out, k_out)
     if inv_freq is not None:
         q, k = _rotate_in_pytorch(q, k, positions, inv_freq)
     if sequences is None:
@@ -84,29 +80,30 @@ def rotary_into_cache(
 
 
 def _check_heads(name: str, tensor: Tensor, like: Tensor) -> None:
-    check_floating(name, tensor)
+    arguments.check_floating(name, tensor)
     if tensor.dim() != 4:
         raise ValueError(f"{name} must have shape [batch, heads, length, dim], got {list(tensor.shape)}")
-    check_dtype(name, tensor, like.dtype)
-    check_device(name, tensor, like.device)
+    arguments.check_dtype(name, tensor, like.dtype)
+    arguments.check_device(name, tensor, like.device)
 
 
 def _check_per_token(name: str, tensor: Tensor, q: Tensor) -> None:
-    check_integers(name, tensor)
+    arguments.check_integers(name, tensor)
     batch, _, length, _ = q.shape
-    check_shape(name, tensor, (length,) if tensor.dim() < 2 else (1 if tensor.shape[0] == 1 else batch, length))
-    check_device(name, tensor, q.device)
+    shape = (length,) if tensor.dim() < 2 else (1 if tensor.shape[0] == 1 else batch, length)
+    arguments.check_shape(name, tensor, shape)
+    arguments.check_device(name, tensor, q.device)
 
 
 def _check(q: Tensor, k: Tensor, positions: Tensor, inv_freq: Tensor | None) -> None:
     _check_heads("q", q, q)
     _check_heads("k", k, q)
     batch, _, length, dim = q.shape
-    check_shape("k", k, (batch, k.shape[1], length, dim))
+    arguments.check_shape("k", k, (batch, k.shape[1], length, dim))
     _check_per_token("positions", positions, q)
     if inv_freq is not None:
-        check_floating("inv_freq", inv_freq)
-        check_device("inv_freq", inv_freq, q.device)
+        arguments.check_floating("inv_freq", inv_freq)
+        arguments.check_device("inv_freq", inv_freq, q.device)
         if inv_freq.dim() != 1 or not 0 < inv_freq.shape[0] <= dim // 2:
             raise ValueError(f"inv_freq must have shape [pairs] with 1 to {dim // 2} pairs, got {list(inv_freq.shape)}")
 
@@ -116,9 +113,9 @@ def _check_cache(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, sequenc
         _check_heads(name, tensor, k)
     batch, heads, length, dim = k.shape
     rows, capacity = batch if sequences is None else k_cache.shape[0], k_cache.shape[2]
-    check_shape("v", v, (batch, heads, length, v.shape[3]))
-    check_shape("k_cache", k_cache, (rows, heads, capacity, dim))
-    check_shape("v_cache", v_cache, (rows, heads, capacity, v.shape[3]))
+    arguments.check_shape("v", v, (batch, heads, length, v.shape[3]))
+    arguments.check_shape("k_cache", k_cache, (rows, heads, capacity, dim))
+    arguments.check_shape("v_cache", v_cache, (rows, heads, capacity, v.shape[3]))
     if sequences is not None:
         _check_per_token("sequences", sequences, k)
 
@@ -126,7 +123,7 @@ def _check_cache(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, sequenc
 def _beyond_limits(q: Tensor, v: Tensor, inv_freq: Tensor | None) -> str:
     if not (0 < q.shape[3] <= MAX_HEAD_DIM and 0 < v.shape[3] <= MAX_HEAD_DIM):
         return f"the kernel takes head dims 1 to {MAX_HEAD_DIM}"
-    return "the kernel has no gradient for inv_freq" if needs_grad(inv_freq) else ""
+    return "the kernel has no gradient for inv_freq" if arguments.needs_grad(inv_freq) else ""
 
 
 def _rotate_in_pytorch(q: Tensor, k: Tensor, positions: Tensor, inv_freq: Tensor) -> tuple[Tensor, Tensor]:

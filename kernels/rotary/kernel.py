@@ -7,15 +7,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusedformer.kernels.arguments import ceil_div, contiguous, next_power_of_2
-from fusedformer.kernels.launch import constants, launch
-from fusedformer.kernels.opaque import opaque
+from fusedformer.kernels.runtime.arguments import ceil_div, contiguous, next_power_of_2
+from fusedformer.kernels.runtime.custom_op import custom_op
+from fusedformer.kernels.runtime.launch import constants, launch
 
 PI = tl.constexpr(math.pi)
 PROGRAM_ELEMENTS = 4096  # of the tensor with the most heads: 32 a thread, enough to hide the sines
 
 
-class Settings(NamedTuple):
+class RotaryConfig(NamedTuple):
     groups: int  # programs for each token
     q_heads: int
     k_heads: int
@@ -103,6 +103,7 @@ def rotary_kernel(
     capacity: tl.tensor,
     cfg: tl.constexpr,
 ) -> None:
+    """RoPE on q and k [batch, heads, length, dim], and the append of k and v to caches [rows, heads, capacity, dim]."""
     token, group = tl.program_id(0) // cfg.groups, (tl.program_id(0) % cfg.groups).to(tl.int64)
     batch, index = (token // length).to(tl.int64), (token % length).to(tl.int64)
     position = tl.load(positions + batch * position_stride + index).to(tl.int64)
@@ -144,7 +145,7 @@ def _per_token(tensor: Tensor | None) -> tuple[Tensor | None, int]:
     return tensor.contiguous(), tensor.shape[1] if tensor.dim() == 2 and tensor.shape[0] > 1 else 0
 
 
-@opaque("q_out", "k_out", "k_cache", "v_cache")
+@custom_op("q_out", "k_out", "k_cache", "v_cache")
 def rotate(
     q: Tensor | None,
     k: Tensor | None,
@@ -165,11 +166,21 @@ def rotate(
     v_dim = 0 if v is None else v.shape[3]
     pairs = 0 if inv_freq is None else inv_freq.shape[0]
     groups = ceil_div(max(q_heads, k_heads, 1), PROGRAM_ELEMENTS // next_power_of_2(max(dim, v_dim)))
-    head_tiles = [next_power_of_2(ceil_div(heads, groups)) for heads in (q_heads, k_heads)]
-    column_tiles = [next_power_of_2(columns) for columns in (pairs, dim - 2 * pairs, v_dim)]
-    cfg = constants(Settings._make((groups, q_heads, k_heads, *head_tiles, dim, v_dim, pairs, *column_tiles, inverse)))
-
+    config = RotaryConfig(
+        groups=groups,
+        q_heads=q_heads,
+        k_heads=k_heads,
+        q_tile=next_power_of_2(ceil_div(q_heads, groups)),
+        k_tile=next_power_of_2(ceil_div(k_heads, groups)),
+        dim=dim,
+        v_dim=v_dim,
+        pairs=pairs,
+        pair_tile=next_power_of_2(pairs),
+        rest_tile=next_power_of_2(dim - 2 * pairs),
+        v_tile=next_power_of_2(v_dim),
+        inverse=inverse,
+    )
     tensors = [_strided(x) for x in (q, k, v, q_out, k_out, k_cache, v_cache)]
     indices = (contiguous(inv_freq), *_per_token(positions), *_per_token(sequences))
     bounds = (length, 0, 0) if k_cache is None else (length, k_cache.shape[0], k_cache.shape[2])
-    launch(rotary_kernel, batch * length * groups, either.device, *tensors, *indices, *bounds, cfg)
+    launch(rotary_kernel, batch * length * groups, either.device, *tensors, *indices, *bounds, constants(config))

@@ -5,9 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedformer.kernels.arguments import distinct, needs_grad
-from fusedformer.kernels.export import exported_as
-from fusedformer.kernels.rotary.kernel import rotate
+from fusedformer.kernels.runtime.arguments import distinct, needs_grad
+from fusedformer.kernels.runtime.custom_op import exported_as
+from fusedformer.kernels.runtime.replay.api import backward_nests_too
+
+from .kernel import rotate
 
 
 def _rotated(q: Tensor | None, k: Tensor | None, positions: Tensor, inv_freq: Tensor, inverse: bool) -> tuple[Any, Any]:
@@ -24,28 +26,11 @@ def rotary(q: Tensor, k: Tensor, positions: Tensor, inv_freq: Tensor) -> tuple[T
 
 def _turn(q: Tensor | None, k: Tensor | None, positions: Tensor, inv_freq: Tensor, inverse: bool) -> tuple[Any, Any]:
     if needs_grad(q, k):
-        return _Rotary.apply(q, k if k is None else distinct(k), positions, inv_freq, inverse)
+        return _Rotary.apply(q, distinct(k), positions, inv_freq, inverse)
     return _rotated(q, k, positions, inv_freq, inverse)
 
 
-def rotary_into_cache(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    positions: Tensor,
-    inv_freq: Tensor | None,
-    k_cache: Tensor,
-    v_cache: Tensor,
-    sequences: Tensor | None,
-) -> tuple[Tensor, Tensor]:
-    if inv_freq is None:
-        rotate(None, k, v, positions, None, sequences, None, None, k_cache, v_cache, False)
-        return q, k
-    q_out, k_out = torch.empty_like(q), torch.empty_like(k)
-    rotate(q, k, v, positions, inv_freq, sequences, q_out, k_out, k_cache, v_cache, False)
-    return q_out, k_out
-
-
+@backward_nests_too
 class _Rotary(torch.autograd.Function):
     """A rotation's gradient is the opposite rotation, so no activation is saved."""
 

@@ -224,7 +224,7 @@ def test_kernel_names_keep_what_they_compute():
         "void at::native::vectorized_elementwise_kernel<4, at::native::CUDAFunctor_add<float>, Array<char*, 3> >(int)"
     )
     assert short_name(name) == "vectorized_elementwise_kernel<CUDAFunctor_add>"
-    assert short_name("attend_rows") == "attend_rows"
+    assert short_name("attention_fwd") == "attention_fwd"
 
 
 def test_publish_fills_the_pages_from_gpu_runs_only(tmp_path, invented, invented_scaling):
@@ -270,3 +270,10 @@ def test_text_in_a_results_file_stays_text(tmp_path, invented):
     assert readme.read_bytes().count(b"\n") == readme.read_bytes().count(b"\r\n")
     assert manual.read_text().count("<!-- /results -->") == 1 and "<i>" not in manual.read_text()
     assert r"| \[red\]a\[/b\] :smile: \$\\nope{\$ \<b\>\*\|\</b\> " in manual.read_text()
+
+
+def test_host_times_an_encoder_without_a_gpu():
+    result = CliRunner().invoke(app, ["host", "--rounds", "1"])
+    rows = {line.split()[0]: line.split()[1:] for line in result.output.splitlines() if line.strip()}
+    assert result.exit_code == 0 and "no kernel ran" in result.output
+    assert all(len(rows[mode]) == 4 and min(map(float, rows[mode])) > 0 for mode in ("inference", "training"))

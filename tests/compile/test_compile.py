@@ -11,7 +11,7 @@ import torch
 
 from compile.catalog import FAMILIES, Case, family
 from fusedformer.benchmarks.tuning.compiler import Compiler
-from fusedformer.kernels.device import Target
+from fusedformer.kernels.runtime.device import Target
 
 ARCHS = (90, 80, 86, 100, 120)
 SWEEP = os.environ.get("FUSEDFORMER_SWEEP") == "1"

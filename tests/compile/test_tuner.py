@@ -21,9 +21,9 @@ from fusedformer.benchmarks.tuning.job import Job, product
 from fusedformer.benchmarks.tuning.table import TableFile
 from fusedformer.benchmarks.tuning.tuner import Tuner, contests
 from fusedformer.benchmarks.workers import Failure, Worker
-from fusedformer.kernels.device import Target
 from fusedformer.kernels.norm.configs import Tile
-from fusedformer.kernels.tuned import tuned
+from fusedformer.kernels.runtime.device import Target
+from fusedformer.kernels.runtime.tuned import tuned
 from support.judge import DEVICE
 
 DEFAULT_M = 9

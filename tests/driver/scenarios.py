@@ -11,8 +11,8 @@ from triton import knobs
 import fusedformer as ff
 from driver.cases import CASES, call, zeros
 from driver.stand_in import cuda, launches_on_new_inputs, take_log
-from fusedformer.kernels import device, launch
-from fusedformer.kernels.tape.api import forget
+from fusedformer.kernels.runtime import device, launch
+from fusedformer.kernels.runtime.replay.api import clear_replays
 
 
 @ff.backend("triton")
@@ -32,10 +32,10 @@ def direct_and_replayed(name):
     """The two logs, and how many launches of the second were not replayed."""
     with ff.record_paths():  # This pauses replays.
         direct = launches_on_new_inputs(CASES[name])
-    forget()
+    clear_replays()
     for _ in range(3):
         launches_on_new_inputs(CASES[name])
-    with mock.patch.object(launch, "_run", wraps=launch._run) as run:
+    with mock.patch.object(launch, "run", wraps=launch.run) as run:
         return direct, launches_on_new_inputs(CASES[name]), run.call_count
 
 

@@ -13,8 +13,8 @@ from unittest import mock
 
 import torch
 
-from fusedformer.kernels import device
-from fusedformer.kernels.tape import api
+from fusedformer.kernels.runtime import compat, device
+from fusedformer.kernels.runtime.replay import api
 
 STREAM = 0x5EA
 
@@ -40,12 +40,12 @@ def start(library, arch, **environment):
 
 def _pose_as_gpu(arch):
     """A CPU tensor's device has the index None, so that is made the current device."""
-    torch._C._cuda_getDevice = lambda: None
-    torch._C._cuda_getCurrentRawStream = lambda index: STREAM
+    compat.current_device, compat.current_stream = lambda: None, lambda index: STREAM
+    torch._C._cuda_getCurrentRawStream = compat.current_stream  # Triton asks this one.
     torch.cuda.current_device = lambda: 0
     torch.cuda.get_device_capability = lambda index=None: divmod(arch, 10)
     device._pretended = device.Target.of(arch)  # `pretend` would pause replays.
-    api.ON_CPU, api.RECORD_AFTER = True, 1
+    api.DEVICE, api.RECORD_AFTER = "cpu", 1
     cuda()
 
 

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from fusedformer.kernels.launch import record_launches
+from fusedformer.kernels.runtime.launch import record_launches
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "sentence_embeddings.py"
 

@@ -64,5 +64,5 @@ def test_a_policy_chooses_what_is_saved(saves):
         found = gradients(model, x, functools.partial(checkpoint, use_reentrant=False, context_fn=contexts))
     torch.testing.assert_close(found, gradients(model, x, directly), rtol=0, atol=0)
     assert bool(saved) == (saves != "nothing")
-    forwards = [launch.name for launch in launches].count("attend_rows")
+    forwards = [launch.name for launch in launches].count("attention_fwd")
     assert forwards == (1 if saves in ("attention", "everything") else 2)

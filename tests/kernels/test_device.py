@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from fusedformer.kernels import backend, device
+from fusedformer.kernels.runtime import backend, device
 
 
 @pytest.mark.parametrize(

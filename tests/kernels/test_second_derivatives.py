@@ -16,7 +16,7 @@ from support import attention, feedforward
 from support.attention import ints, qkv, survivors_of
 from support.feedforward import dense_inputs, every_tile, expert_inputs, packed
 from support.judge import DEVICE, assert_accurate, check, on_kernels, randn
-from support.tapes import replaying
+from support.replays import replaying
 
 
 @pytest.fixture
@@ -58,7 +58,7 @@ ATTENTION = {
 def test_attention(case):
     inputs = qkv(2, 4, 9, dim=12, kv_heads=2, dtype=torch.float32) | ATTENTION[case]()
     kept = survivors_of(inputs["q"], inputs["k"], None, 0.3, seed=7) if "dropout" in case else None
-    check_twice(ff.attention, functools.partial(attention.textbook, survivors=kept), ["attend_rows"], **inputs)
+    check_twice(ff.attention, functools.partial(attention.textbook, survivors=kept), ["attention_fwd"], **inputs)
 
 
 def test_packed_documents_in_one_projection():
@@ -74,7 +74,7 @@ def test_inputs_that_are_computed_from_each_other():
         return attend(x, x, x.cos(), bias=x[..., :5])
 
     ours, textbook = (functools.partial(chained, attend) for attend in (ff.attention, attention.textbook))
-    check_twice(ours, textbook, ["attend_rows"], x=randn(1, 2, 5, 16, grad=True))
+    check_twice(ours, textbook, ["attention_fwd"], x=randn(1, 2, 5, 16, grad=True))
 
 
 @pytest.mark.parametrize("mask", [None, ff.Mask(causal=True), ff.Mask(window=(2, 0), q_offset=-2)])
@@ -200,7 +200,7 @@ def test_a_fused_decoder_layer(how):
             return penalty_gradients(model, x, memory, call=functools.partial(checkpoint, use_reentrant=False))
         return penalty_gradients(model, x, memory, call=torch.autocast(DEVICE, torch.float16)(nn.Module.__call__))
 
-    with on_kernels("attend_rows", "hidden_forward", "norm_forward"):
+    with on_kernels("attention_fwd", "hidden_forward", "norm_forward"):
         found = results(ff.fuse(copy.deepcopy(stock)), x, memory)
     with sdpa_kernel(SDPBackend.MATH):
         plain, exact = results(stock, x, memory), results(copy.deepcopy(stock).double(), x.double(), memory.double())

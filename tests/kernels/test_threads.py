@@ -8,11 +8,11 @@ import pytest
 import torch
 
 import fusedformer as ff
-from fusedformer.kernels.backend import current_backend
-from fusedformer.kernels.launch import record_launches
-from fusedformer.kernels.tape.api import taped
+from fusedformer.kernels.runtime.backend import current_backend
+from fusedformer.kernels.runtime.launch import record_launches
+from fusedformer.kernels.runtime.replay.api import replayable
 from support.judge import DEVICE, randn
-from support.tapes import replaying
+from support.replays import replaying
 
 
 @pytest.fixture
@@ -71,7 +71,7 @@ def test_recording_does_not_rewind_another_threads_random_numbers(replays):
     def draw():
         draws.append(other.run(lambda: torch.rand(1, device=DEVICE).item()))
 
-    @taped
+    @replayable
     def block(x):
         draw()
         return ff.add_norm(x, x, dropout_p=0.5)

@@ -90,7 +90,7 @@ def survivors_of(q, k, mask, dropout_p, seed):
         return ff.attention(q, k, k, documents, dropout_p=dropout_p, return_weights=True)[1] != 0
 
 
-def check_attention(kernels=("attend_rows",), **inputs):
+def check_attention(kernels=("attention_fwd",), **inputs):
     """`judge.check` for `ff.attention`, giving the textbook the same dropout mask."""
     survivors = None
     if inputs.get("dropout_p"):

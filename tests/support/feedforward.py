@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from fusedformer.kernels.feedforward import tiles
+from fusedformer.kernels.gemm import tiles
 from support.judge import DEVICE, randn
 
 ACTIVATIONS = {

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 import torch
 
 import fusedformer as ff
-from fusedformer.kernels.launch import record_launches
+from fusedformer.kernels.runtime.launch import record_launches
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 DTYPES = [torch.float16, torch.bfloat16, torch.float32]

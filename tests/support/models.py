@@ -41,7 +41,7 @@ def on_kernels_unsplit():
     previous = matmul.fp32_precision
     matmul.fp32_precision = "tf32" if DEVICE == "cpu" else previous
     try:
-        with on_kernels("attend_rows", "hidden_forward"):
+        with on_kernels("attention_fwd", "hidden_forward"):
             yield
     finally:
         matmul.fp32_precision = previous

@@ -1,7 +1,7 @@
 """Runs attention under chosen tiles, whatever the table says."""
 
 from fusedformer.benchmarks.tuning.attention import PLAIN
-from fusedformer.kernels.tuned import trial
+from fusedformer.kernels.runtime.tuned import trial
 
 
 class _ByKernel(dict):

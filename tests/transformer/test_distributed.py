@@ -61,7 +61,7 @@ def compare_with_textbook(rank, heads, kv_heads, mask, visible, batch=1, **share
 def attention_with_a_window_padding_and_one_kv_head_on_the_kernels(rank):
     i, j, lengths = torch.arange(12)[:, None], torch.arange(12), torch.tensor([10])
     mask = ff.Mask(causal=True, window=(4, None), key_lengths=lengths)
-    with on_kernels("attend_rows"):
+    with on_kernels("attention_fwd"):
         compare_with_textbook(rank, 4, 1, mask, (j <= i) & (j >= i - 4) & (j < 10))
 
 
@@ -83,7 +83,7 @@ def cross_attention_with_a_mask_bias_and_sinks_for_each_head(rank):
 @on_each_rank
 def ranks_seeded_alike_drop_different_weights(rank):
     q, v = torch.zeros(1, 2, 8, 16, dtype=torch.float16), torch.eye(16).half().chunk(RANKS)[rank].expand(1, 2, 8, 16)
-    with on_kernels("attend_rows"):
+    with on_kernels("attention_fwd"):
         kept = ff.distributed.attention(q, q, v, dropout_p=0.5) > 0
     assert 0.3 < (kept[0, 0] != kept[0, 1]).float().mean() < 0.7
     draws = [torch.zeros(1) for _ in range(RANKS)]
@@ -125,15 +125,15 @@ def shard(*kinds):
 
 @on_each_rank
 def ddp(rank):
-    with on_kernels("attend_rows", "hidden_backward"):
+    with on_kernels("attention_fwd", "hidden_backward"):
         compare_with_one_process(rank, "bert", DistributedDataParallel)
 
 
 @on_each_rank
 def fsdp_by_layer(rank):
-    with on_kernels("attend_rows", "hidden_backward") as launches:
+    with on_kernels("attention_fwd", "hidden_backward") as launches:
         compare_with_one_process(rank, "bert", shard("BertLayer"), lambda x: x.full_tensor())
-    assert next(x for x in launches if x.name == "attend_rows").args[0].cu_queries is not None
+    assert next(x for x in launches if x.name == "attention_fwd").args[0].cu_queries is not None
 
 
 @on_each_rank

@@ -14,7 +14,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import fusedformer as ff
 from fusedformer import graphs
-from fusedformer.kernels.attention import api as attention
+from fusedformer.kernels.attention import dispatch
+from fusedformer.packing import bucket
 from support.judge import DEVICE, on_kernels, randn
 from support.modules import (
     WIDTH,
@@ -248,12 +249,12 @@ def test_what_is_not_small_inference_runs_eagerly(captures, monkeypatch):
 
 
 def test_attention_that_is_only_faster_in_pytorch_is_captured(captures, monkeypatch):
-    monkeypatch.setattr(attention, "torch_is_faster", lambda *args: True)
+    monkeypatch.setattr(dispatch, "why_pytorch_is_faster", lambda *args, **options: dispatch.DENSE_IS_FASTER)
     model = graphed().half()
     with ff.record_paths() as paths:
         for _ in range(2):
             assert_right(model, randn(1, 64, WIDTH, dtype=torch.float16), tolerance=2e-2)
-    assert len(captures) == 1 and any(path.reason == attention.TORCH_FASTER for path in paths)
+    assert len(captures) == 1 and any(path.reason == dispatch.DENSE_IS_FASTER for path in paths)
 
 
 def test_the_number_of_graphs_is_bounded(captures, monkeypatch):
@@ -265,17 +266,14 @@ def test_the_number_of_graphs_is_bounded(captures, monkeypatch):
 
 
 def test_token_counts_round_up_to_few_sizes():
-    counts = {tokens: graphs.round_up(tokens, 1)[0] for tokens in range(8193)}
-    assert all(tokens <= size <= max(128, 1.5 * tokens) for tokens, size in counts.items())
-    assert len(set(counts.values())) <= 16
-    counts = {tokens: ff.nn.replay.replayed_counts(tokens, 1)[0] for tokens in range(ff.nn.replay.MAX_TOKENS + 1)}
-    assert all(tokens <= size <= tokens + 512 for tokens, size in counts.items())
+    counts = {tokens: bucket(tokens, 1, for_graph=True)[0] for tokens in range(ff.nn.replay.MAX_TOKENS + 1)}
+    assert all(tokens <= size <= min(max(128, 1.5 * tokens), tokens + 512) for tokens, size in counts.items())
     assert len(set(counts.values())) <= graphs.MAX_GRAPHS
 
 
 @pytest.mark.gpu
 def test_a_replay_launches_nothing_from_python():
-    from fusedformer.kernels.launch import record_launches
+    from fusedformer.kernels.runtime.launch import record_launches
 
     model, src = graphed(), randn(1, 64, WIDTH)
     model(src)

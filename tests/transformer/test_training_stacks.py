@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_map_only
 from transformers import CompileConfig
 
 import fusedformer as ff
-from fusedformer.kernels import export, opaque
+from fusedformer.kernels import custom_op
 from fusedformer.kernels.attention import api as attention_api
 from support.huggingface import assert_same, build, fused_copy, inputs_for, real_logits, step, text
 from support.judge import DEVICE, on_kernels, randn
@@ -39,7 +39,7 @@ def test_autocast_with_gradient_scaling_is_as_accurate_as_eager(family, dtype):
     eager, inputs = build(family, **{"dense_act_fn": "gelu_new"} if family == "t5" else {}), inputs_for(family)
     fused = fused_copy(eager, drop_padding=family == "bert")
     exact = step(copy.deepcopy(eager), inputs)
-    with on_kernels("attend_rows", "hidden_backward"):
+    with on_kernels("attention_fwd", "hidden_backward"):
         result = autocast_step(fused, inputs, dtype, torch.amp.GradScaler(DEVICE, init_scale=256.0))
     expected = autocast_step(eager, inputs, dtype, torch.amp.GradScaler(DEVICE, init_scale=256.0))
     assert {name: x.dtype for name, x in result.items()} == {name: x.dtype for name, x in expected.items()}
@@ -97,7 +97,7 @@ def test_compiles_into_one_graph_for_every_length(family):
     fused = fused_copy(eager, drop_padding=family == "bert")
     fused.compile(fullgraph=True, dynamic=True, backend="aot_eager")
     first, second = inputs_for(family, "left", 11), inputs_for(family, "right", 12)
-    with on_kernels("attend_rows", "hidden_backward"):
+    with on_kernels("attention_fwd", "hidden_backward"):
         assert_same(step(fused, first), step(eager, first))
         with torch.compiler.set_stance("fail_on_recompile"):
             assert_same(real_logits(fused, second), real_logits(eager, second))
@@ -111,7 +111,7 @@ def test_generate_compiles_its_step_once_with_a_static_cache(family):
     settings = CompileConfig(fullgraph=True, mode=None, backend=lambda graph, _: graphs.append(graph) or graph)
     settings._compile_all_devices = True
     eager, inputs = build(family), text(side="left")
-    with on_kernels("attend_rows"):
+    with on_kernels("attention_fwd"):
         tokens = fused_copy(eager).generate(
             **inputs, max_new_tokens=4, cache_implementation="static", compile_config=settings
         )
@@ -127,7 +127,7 @@ def test_inductor_with_autocast_and_checkpointing():
     fused.gradient_checkpointing_enable()
     fused.bert.encoder.compile(fullgraph=True, dynamic=True)
     exact = step(copy.deepcopy(eager), inputs)
-    with on_kernels("attend_rows"):
+    with on_kernels("attention_fwd"):
         result = autocast_step(fused, inputs, torch.float16, scaler)
     assert distance(result, exact) <= 3 * distance(autocast_step(eager, inputs, torch.float16, scaler), exact)
 
@@ -174,9 +174,9 @@ def calls():
         return sum(result.sum() for result in results)
 
     with pytest.MonkeyPatch.context() as patch, ff.backend("triton"), FirstCalls() as mode:
-        patch.setattr(opaque, "is_traced", lambda: True)  # Launchers then go through their operators.
+        patch.setattr(custom_op, "is_traced", lambda: True)  # Launchers then go through their operators.
         use_everything().backward()
-        for module in export, attention_api:  # And whole calls through theirs.
+        for module in custom_op, attention_api:  # And whole calls through theirs.
             patch.setattr(module, "is_exporting", lambda: True)
         with torch.no_grad():
             use_everything()

@@ -8,10 +8,6 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-NAME = "fusedformer"  # in the attention, mask and experts registries
-# The same attention on a model that was "eager". It differs from "sdpa" in a few corners, which `stock.py` lists.
-EAGER_NAME = "fusedformer_eager"
-NAMES = (NAME, EAGER_NAME)
 OLDEST = (5, 17)
 _MODELING = "transformers.modeling_utils"  # every model imports it, and it defines the attention registry
 
@@ -21,10 +17,17 @@ def _is_recent() -> bool:
 
 
 def fusing_in_use() -> ModuleType | None:
-    """The module that fuses this process's Hugging Face models, or None while it can hold none."""
-    if _MODELING not in sys.modules:
-        return None
-    return importlib.import_module(f"fusedformer.huggingface.{'fusing' if _is_recent() else 'outdated'}")
+    """The module that fuses this process's Hugging Face models, or None while there can be none that it could fuse."""
+    is_usable = _MODELING in sys.modules and _is_recent()
+    return importlib.import_module("fusedformer.huggingface.fusing") if is_usable else None
+
+
+def why_too_old(module: Any) -> str:
+    """For a Hugging Face model that cannot be fused because of the installed version. Otherwise ""."""
+    if _MODELING not in sys.modules or _is_recent() or not isinstance(module, sys.modules[_MODELING].PreTrainedModel):
+        return ""
+    installed, oldest = sys.modules["transformers"].__version__, ".".join(map(str, OLDEST))
+    return f"transformers {installed} is too old: fusedformer needs {oldest} or newer"
 
 
 def _register() -> None:

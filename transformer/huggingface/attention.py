@@ -6,28 +6,18 @@ import torch
 from torch import Tensor, nn
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-from fusedformer.huggingface import NAME
 from fusedformer.huggingface.layouts import family_of
 from fusedformer.huggingface.masks import PlannedMask, wants_weights
+from fusedformer.huggingface.names import NAME
 from fusedformer.huggingface.stock import is_leaving_pytorch, stock_attention, stock_name, why_attention_is_stock
-from fusedformer.kernels.arguments import autocast_dtype, needs_grad
+from fusedformer.kernels.attention import dispatch
 from fusedformer.kernels.attention.api import attention
 from fusedformer.kernels.attention.mask import Mask, MaskPlan
-from fusedformer.kernels.backend import current_backend, note_path
+from fusedformer.kernels.runtime.arguments import needs_grad
+from fusedformer.kernels.runtime.backend import note_path
 
-# Below these a GPU waits for Python, and PyTorch's operators start sooner than Triton kernels. Estimated.
-_FEW_TOKENS = 256
-_LITTLE_WORK = 2**31  # tokens * width**2 in half precision; float32 takes eight times as long
-_FEW_KEYS = 16384
+CAUSAL = Mask(causal=True, q_offset=0)  # As with "sdpa", a causal module is so where it is given no mask.
 _REFUSED = ("indices", "block_indices", "cache", "block_table")  # sparse and paged attention
-
-
-def launches_dominate(x: Tensor, tokens: int, width: int) -> bool:
-    if torch.compiler.is_compiling() or not x.is_cuda or current_backend() != "auto":
-        return False
-    if tokens < _FEW_TOKENS:
-        return True
-    return tokens * width**2 * (8 if x.dtype == torch.float32 and autocast_dtype(x) is None else 1) < _LITTLE_WORK
 
 
 def is_causal_by_default(module: Any, is_causal: bool | None) -> bool:
@@ -42,12 +32,12 @@ def hides_finitely(mask: Any, config: Any) -> bool:
     return isinstance(mask, Tensor) and mask.dtype == torch.bool and family_of(config) == "t5"
 
 
-def read_mask(mask: Any, causal: bool, bias: Tensor | None) -> tuple[Mask | MaskPlan | None, Tensor | None]:
-    """The mask and bias for `attention`. `causal` counts only where there is no mask, as with "sdpa"."""
+def read_mask(mask: Any, bias: Tensor | None) -> tuple[Mask | MaskPlan | None, Tensor | None]:
+    """The mask and bias for `attention`."""
     if type(mask) is PlannedMask:
         return mask.plan, bias
-    if mask is None:
-        return (Mask(causal=True, q_offset=0) if causal else None), bias
+    if mask is None or mask is CAUSAL:
+        return mask, bias
     if not isinstance(mask, Tensor) or not (mask.dtype == torch.bool or mask.is_floating_point()):
         raise TypeError(f"a 4-D attention_mask must be bool or additive, got {getattr(mask, 'dtype', type(mask))}")
     if mask.dtype == torch.bool:
@@ -88,7 +78,7 @@ def attend(
     if key.shape[0] != query.shape[0]:  # One source may serve a batch of targets, or the other way round.
         batch = max(query.shape[0], key.shape[0])
         query, key, value = (x.expand(batch, -1, -1, -1) for x in (query, key, value))
-    batch, heads, queries, dim = query.shape
+    batch, heads, queries, _ = query.shape
     causal, weights = is_causal_by_default(module, is_causal), wants_weights(attention_mask, keywords)
     if type(attention_mask) is PlannedMask and not attention_mask.fits(batch, queries, key.shape[2], causal):
         attention_mask = attention_mask.as_stock(query.device)
@@ -97,15 +87,15 @@ def attend(
         attention_mask, position_bias = torch.where(attention_mask, visible, torch.finfo(visible.dtype).min), None
     causal = causal and attention_mask is None and bool(queries > 1)
 
-    small = launches_dominate(query, batch * queries, heads * dim) and batch * key.shape[2] < _FEW_KEYS
-    if small and not weights and softcap is None and s_aux is None and position_bias is None:
+    reason = dispatch.why_pytorch_is_faster(query, key, value, dense=False, replayed=False)
+    if reason and not weights and softcap is None and s_aux is None and position_bias is None:
         if (form := _sdpa_form(attention_mask, causal, heads != key.shape[1])) is not None:
-            note_path("attention", "PyTorch's kernel starts sooner on so few tokens")
+            note_path("attention", reason)
             keep, causal = form
             return sdpa_attention_forward(module, query, key, value, keep, dropout, scaling, is_causal=causal)
 
     options: Any = {"scale": scaling, "dropout_p": dropout, "softcap": softcap, "return_weights": weights}
-    mask, bias = read_mask(attention_mask, causal, position_bias)
+    mask, bias = read_mask(CAUSAL if causal else attention_mask, position_bias)
     result = attention(query, key, value, mask, bias=bias, sinks=s_aux, **options)
     results = list(result) if weights else [result]
     if type(attention_mask) is PlannedMask and attention_mask.empty_rows is not None:

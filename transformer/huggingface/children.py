@@ -10,10 +10,11 @@ from transformers import activations
 from transformers.pytorch_utils import Conv1D
 
 from fusedformer.huggingface.layouts import Mlp
-from fusedformer.kernels.arguments import autocast_dtype
-from fusedformer.patches import patched_function, why_patched
-from fusedformer.plain import hooks_of, why_not_plain
-from fusedformer.sublayers import DROPOUTS, LINEARS, Dense, FeedForward, activation_name, dropout_rate
+from fusedformer.kernels.runtime.arguments import autocast_dtype
+from fusedformer.kernels.runtime.compat import children_of
+from fusedformer.layer.patches import patched_function, why_patched
+from fusedformer.layer.plain import hooks_of, why_not_plain
+from fusedformer.layer.weights import DROPOUTS, LINEARS, Dense, FeedForward, activation_name, dropout_rate
 
 _ACTIVATIONS = {
     activations.GELUActivation: "gelu",
@@ -95,7 +96,7 @@ class Reader:
         parent = self.holder(parent_path)
         if parent is None:
             return None
-        return parent._modules[name] if name in parent._modules else getattr(parent, name, None)
+        return children_of(parent)[name] if name in children_of(parent) else getattr(parent, name, None)
 
     def dense(self, path: str) -> Any:
         module = self.child(path)

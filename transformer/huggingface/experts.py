@@ -3,34 +3,32 @@
 import inspect
 from typing import Any
 
-import torch
 from torch import Tensor
 from transformers.integrations import moe
 
+from fusedformer.huggingface import compat
 from fusedformer.huggingface.children import name_activation
-from fusedformer.huggingface.stock import BEFORE, EXPERTS, is_leaving_pytorch
-from fusedformer.kernels.backend import is_plain, use_kernels
-from fusedformer.kernels.feedforward.api import experts
-from fusedformer.patches import patched_function
+from fusedformer.huggingface.stock import BEFORE, is_leaving_pytorch
+from fusedformer.kernels.moe.api import experts
+from fusedformer.kernels.runtime.backend import is_strided, use_kernels
+from fusedformer.kernels.runtime.compat import in_func_transform
 
 
 def why_experts_are_stock(module: Any) -> str:
     """Why these experts are not Mixtral's kind, or ""."""
     usual = module.has_gate and module.is_concatenated and not module.has_bias and not module.is_transposed
-    gate = vars(module).get("_apply_gate", type(module)._apply_gate)
-    own_gate = gate is not moe._default_apply_gate or patched_function(moe, "_default_apply_gate")
-    if not usual or own_gate or vars(module).get("has_post_expert_norm"):
+    if not usual or compat.has_own_gate(module) or vars(module).get("has_post_expert_norm"):
         return "its experts have biases, or a layout or gate of their own"
-    if vars(module).get("_is_expert_parallel"):
+    if compat.is_expert_parallel(module):
         return "its experts are spread over several processes"
-    if not (is_plain(module.gate_up_proj) and is_plain(module.down_proj) and module.down_proj.element_size() > 1):
+    if not (is_strided(module.gate_up_proj) and is_strided(module.down_proj) and module.down_proj.element_size() > 1):
         return "its experts' weights are sharded or quantised"
     return "" if name_activation(module.act_fn) else "act_fn is not a plain ReLU, GELU or SiLU"
 
 
 def _stock_experts(module: Any) -> Any:
     """The implementation that ours replaced. The class's own is hidden once a patch has taken the forward's place."""
-    before = vars(module).get(BEFORE, {}).get(EXPERTS, "eager")
+    before = vars(module).get(BEFORE, {}).get(compat.EXPERTS, "eager")
     if before in moe.ALL_EXPERTS_FUNCTIONS:
         return moe.ALL_EXPERTS_FUNCTIONS[before]
     own = inspect.unwrap(type(module).forward)
@@ -39,7 +37,7 @@ def _stock_experts(module: Any) -> Any:
 
 def mix_experts(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
     # Ours chooses each expert's tokens by their values, which ONNX export and `torch.vmap` cannot follow.
-    is_followed = is_leaving_pytorch() or torch._C._are_functorch_transforms_active()
+    is_followed = is_leaving_pytorch() or in_func_transform()
     if reason := "ONNX export or torch.func is active" if is_followed else why_experts_are_stock(module):
         use_kernels("experts", reason)
         return _stock_experts(module)(module, hidden_states, top_k_index, top_k_weights)

@@ -10,19 +10,14 @@ from typing import Any
 from torch import nn
 from transformers.modeling_utils import PreTrainedModel
 
-from fusedformer.huggingface import EAGER_NAME, NAME, NAMES, heads
+from fusedformer.huggingface import heads
 from fusedformer.huggingface.children import OWN_CODE, stock_class
+from fusedformer.huggingface.compat import ATTENTION, EXPERTS, OFFLOADED_FORWARD, attention_of
 from fusedformer.huggingface.experts import why_experts_are_stock
 from fusedformer.huggingface.modules import Fused, FusedEncoder, FusedLayer, fused_class
+from fusedformer.huggingface.names import EAGER_NAME, NAME, NAMES
 from fusedformer.huggingface.registry import why_left_alone
-from fusedformer.huggingface.stock import (
-    ATTENTION,
-    BEFORE,
-    EXPERTS,
-    MAKE_MASKS,
-    why_attention_is_stock,
-    why_mask_is_stock,
-)
+from fusedformer.huggingface.stock import BEFORE, MAKE_MASKS, why_attention_is_stock, why_mask_is_stock
 
 # The implementations that ours can stand in for. Any other was registered by the user, and may compute anything.
 _KNOWN_ATTENTION = (None, "eager", "sdpa", "flex_attention", *NAMES)
@@ -47,7 +42,7 @@ def _is_experts(module: nn.Module) -> bool:
 def _why_left_alone(model: Any) -> str:
     if reason := why_left_alone(model):
         return reason
-    attention = model.config._attn_implementation
+    attention = attention_of(model.config)
     if attention not in _KNOWN_ATTENTION and not re.match(r"flash_attention_\d|kernels-community/.*flash", attention):
         return f'its attention is set to "{attention}", which fuse does not know'
     for name, module in model.named_modules():
@@ -60,7 +55,7 @@ def _may_read_the_mask(module: nn.Module) -> bool:
     """Whether the user's own code takes or makes the mask. A patch on a known class is noticed at each call instead."""
     kind = stock_class(module)
     own = [] if kind.__module__.startswith(OWN_CODE) else [vars(kind).get("forward")]
-    forward = vars(module).get("_old_forward", vars(module).get("forward"))  # Offloading keeps the real one aside.
+    forward = vars(module).get(OFFLOADED_FORWARD, vars(module).get("forward"))  # Offloading keeps the real one aside.
     if forward is not None and not (getattr(inspect.unwrap(forward), "__module__", "") or "").startswith(OWN_CODE):
         own.append(forward)
     if isinstance(module, PreTrainedModel):  # Its argument is the caller's mask, which is still a tensor.
@@ -78,7 +73,7 @@ def _switch(module: Any, setting: str, name: str) -> None:
 
 def _change_class(module: nn.Module, kind: type[nn.Module]) -> None:
     """Offloading keeps the forward as a bound method, and leaves it on the module when it is removed."""
-    for name in "forward", "_old_forward":
+    for name in "forward", OFFLOADED_FORWARD:
         if getattr(vars(module).get(name), "__func__", None) is type(module).forward:
             vars(module)[name] = MethodType(kind.forward, module)
     module.__class__ = kind
@@ -141,7 +136,7 @@ def unfuse(root: nn.Module) -> None:
         if attention in NAMES:  # chosen at load time, or by fusing another model that shares the config
             before = "eager" if attention == EAGER_NAME else model.get_correct_attn_implementation(None)
             setattr(module.config, ATTENTION, before)
-        if _is_experts(module) and module.config._experts_implementation == NAME:
+        if _is_experts(module) and getattr(module.config, EXPERTS) == NAME:
             setattr(module.config, EXPERTS, model.get_correct_experts_implementation(None))
         if "stock" in vars(type(module)) and isinstance(module, Fused):
             _change_class(module, module.stock)
@@ -149,8 +144,8 @@ def unfuse(root: nn.Module) -> None:
 
 def _attention_state(model: Any) -> tuple[bool, str]:
     config = model.config
-    if config._attn_implementation not in NAMES:
-        return False, _why_left_alone(model) or f'its attention is set to "{config._attn_implementation}"'
+    if attention_of(config) not in NAMES:
+        return False, _why_left_alone(model) or f'its attention is set to "{attention_of(config)}"'
     if reason := why_attention_is_stock(config):
         return True, f"{reason}, and is called"
     reason = why_mask_is_stock(config)
@@ -167,7 +162,7 @@ def explain(root: nn.Module) -> Iterator[tuple[str, str, bool, str]]:
             configs.add(id(module.config))
             yield name, f"attention of {kind}", *_attention_state(module)
         elif _is_experts(module):
-            setting = module.config._experts_implementation
+            setting = getattr(module.config, EXPERTS)
             reason = why_experts_are_stock(module) or ("" if setting == NAME else f'its experts are set to "{setting}"')
             yield name, kind, not reason, reason
         elif isinstance(module, Fused) and module not in covered:

@@ -14,13 +14,16 @@ from torch import Tensor, nn
 from transformers.masking_utils import bidirectional_mask_function
 from transformers.modeling_utils import PreTrainedModel
 
-from fusedformer.huggingface import NAMES
 from fusedformer.huggingface.children import SHARDING, is_recorder, stock_class
+from fusedformer.huggingface.compat import ACCELERATE_MARKS, attention_of
 from fusedformer.huggingface.layouts import family_of, modeling_module
 from fusedformer.huggingface.masks import PlannedMask, plan_mask
-from fusedformer.kernels.backend import can_sync
-from fusedformer.patches import patched_method, why_patched
-from fusedformer.plain import has_global_hooks, hooks_of
+from fusedformer.huggingface.names import NAMES
+from fusedformer.kernels.runtime import compat
+from fusedformer.kernels.runtime.backend import can_sync
+from fusedformer.kernels.runtime.compat import children_of
+from fusedformer.layer.patches import patched_method, why_patched
+from fusedformer.layer.plain import has_global_hooks, hooks_of
 
 # What is read besides the real tokens. "base" is a model without a head: position 0, with zeros promised elsewhere.
 Reads = Literal["base", "first", "marked", "all"]
@@ -39,7 +42,6 @@ _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterDict, nn.Sequential)
 _ACTIVATIONS = (nn.ReLU, nn.GELU, nn.SiLU, nn.Tanh, nn.Mish, nn.LeakyReLU, nn.Sigmoid)
 _PER_TOKEN = (*_CONTAINERS, *_ACTIVATIONS, nn.LayerNorm, nn.RMSNorm, nn.Dropout, nn.Identity, nn.CrossEntropyLoss)
 _PER_TOKEN_LIBRARIES = ("transformers.activations", "peft.")
-_WRAPPED_BY_ACCELERATE = ("_hf_hook", "_original_forward")  # Such a forward only moves or casts tensors.
 
 
 def watch(encoder: Any, owners: tuple[Any, ...]) -> None:
@@ -57,14 +59,14 @@ def watch(encoder: Any, owners: tuple[Any, ...]) -> None:
 
 def forget(model: nn.Module) -> None:
     """Remove the hooks that `watch` gave this module."""
-    for key, hook in list(model._forward_pre_hooks.items()):
+    for key, hook in list(compat.hook_tables(model)[0].items()):
         if hook in (_before_base, _before_head):
-            del model._forward_pre_hooks[key], model._forward_pre_hooks_with_kwargs[key]
+            compat.remove_pre_hook(model, key)
 
 
 def refresh(model: nn.Module) -> None:
     """Bring the findings up to date without a call."""
-    for hook in model._forward_pre_hooks.values():
+    for hook in hooks_of(model):
         if hook in (_before_base, _before_head):
             hook(model, (), {})
 
@@ -86,7 +88,7 @@ def why_tokens_may_mix(root: nn.Module, home: str) -> str:
             return f"a {type(module).__name__} expects [batch, length, width]"
         if reason := _why_hooked(module) or _why_patched(module, unpatched):
             return reason
-        modules += own["_modules"].values()
+        modules += children_of(module).values()
     return ""
 
 
@@ -111,7 +113,7 @@ def _why_hooked(module: Any) -> str:
 
 def _why_patched(module: Any, unpatched: dict[type, Any] | None = None) -> str:
     reason = why_patched(module, unpatched)
-    if reason and any(name in module.__dict__ for name in _WRAPPED_BY_ACCELERATE):
+    if reason and any(name in module.__dict__ for name in ACCELERATE_MARKS):
         reason = patched_method(type(module)) and reason
     return reason and f"a {type(module).__name__} {reason}"
 
@@ -121,7 +123,7 @@ def _is_unknown(model: Any) -> str:
 
 
 def _add_hook(model: nn.Module, hook: Callable[..., Any]) -> None:
-    if hook not in model._forward_pre_hooks.values():
+    if hook not in hooks_of(model):
         model.register_forward_pre_hook(hook, with_kwargs=True)
 
 
@@ -133,12 +135,12 @@ def _encoder_of(base: Any) -> Any:
     """The encoder of a model that is exactly a family's base model, or None."""
     if not hasattr(base, "config") or not _is_stock(base, base.config):
         return None
-    return base._modules.get("encoder", base._modules.get("transformer"))
+    return children_of(base).get("encoder", children_of(base).get("transformer"))
 
 
 def _why_not_first_only(module: Any, config: Any) -> str:
     """For a pooler, which is handed every position."""
-    module = module._modules.get("original_module", module)  # PEFT wraps a head that it trains.
+    module = children_of(module).get("original_module", module)  # PEFT wraps a head that it trains.
     if not _is_stock(module, config):
         return _is_unknown(module)
     return _why_hooked(module) or _why_patched(module)
@@ -150,7 +152,7 @@ def _note(encoder: Any, name: str, finding: str) -> None:
 
 
 def _before_base(base: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> None:
-    reason, pooler = _why_patched(base), base._modules.get("pooler")
+    reason, pooler = _why_patched(base), children_of(base).get("pooler")
     if not reason and pooler is not None:
         reason = _why_not_first_only(pooler, base.config)
     _note(_encoder_of(base), "why_base_reads", reason)
@@ -185,7 +187,7 @@ def _examine(head: Any, base: Any) -> tuple[Reads, str]:
         if getattr(config, "is_decoder", False):
             return "all", _is_unknown(head)
         reason = reason or _why_hooked(head)  # Besides the logits, a hook would see the arguments that we rewrite.
-        for child in head._modules.values():
+        for child in children_of(head).values():
             if child is not base and child is not None:
                 reason = reason or why_tokens_may_mix(child, modeling_module(family_of(config)))
     elif task == "SequenceClassification" and family_of(config).endswith("roberta"):  # Its classifier is its pooler.
@@ -206,7 +208,7 @@ def _mark_positions(head: Any, inputs: dict[str, Any]) -> Any:
     """
     config = head.config
     real, tokens, labels = inputs.get("attention_mask"), inputs.get("input_ids"), inputs.get("labels")
-    if config._attn_implementation not in NAMES or not isinstance(real, Tensor) or real.dim() != 2:
+    if attention_of(config) not in NAMES or not isinstance(real, Tensor) or real.dim() != 2:
         return None
     if labels is None and head.training:  # The loss is computed elsewhere, from labels that we do not see.
         return None

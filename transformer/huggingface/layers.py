@@ -5,65 +5,21 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fusedformer.huggingface import NAME, NAMES
-from fusedformer.huggingface.attention import hides_finitely, is_causal_by_default, read_mask
+from fusedformer.huggingface.attention import CAUSAL, hides_finitely, is_causal_by_default, read_mask
 from fusedformer.huggingface.children import Reader
+from fusedformer.huggingface.compat import attention_of
 from fusedformer.huggingface.layouts import Attend, Layer, Mlp, RmsNorm
 from fusedformer.huggingface.masks import PlannedMask
+from fusedformer.huggingface.names import NAME, NAMES
 from fusedformer.huggingface.stock import why_attention_is_stock
-from fusedformer.kernels.arguments import autocast, autocast_dtype
-from fusedformer.kernels.attention.api import attention, self_attention
-from fusedformer.kernels.feedforward.api import linear
-from fusedformer.kernels.tape.api import taped
-from fusedformer.plain import why_not_plain
-from fusedformer.sublayers import (
-    Dense,
-    Norm,
-    Stream,
-    Sublayer,
-    Update,
-    apply_sublayers,
-    one_draw_for,
-    weight_of,
-    why_norm_is_called,
-)
-
-
-class Source(NamedTuple):
-    """What one attention attends to. A layer has a list of them: its self-attention's, then its cross-attention's."""
-
-    memory: Tensor | None
-    mask: Any
-    bias: Tensor | None = None
-
-
-class Heads(NamedTuple):
-    """An attention module's weights and settings."""
-
-    cross: bool
-    q: Dense
-    k: Dense
-    v: Dense
-    out: Dense
-    heads: int
-    scale: float
-    causal: bool  # where there is no mask
-    dropout_p: float
-
-    def update(self, x: Tensor, sources: list[Source]) -> Update:
-        memory, mask, bias = sources[int(self.cross)]
-        options: Any = {"bias": bias, "scale": self.scale, "dropout_p": self.dropout_p}
-        if memory is None:
-            qkv = linear(x, *_stacked(self.q, self.k, self.v)).unflatten(2, (3, self.heads, -1))
-            out = self_attention(qkv, mask, **options)
-        else:
-            memory = autocast(memory, autocast_dtype(memory))  # once for keys and values
-            q, k, v = (
-                linear(tokens, *dense).unflatten(2, (self.heads, -1)).transpose(1, 2)
-                for tokens, dense in ((x, self.q), (memory, self.k), (memory, self.v))
-            )
-            out = attention(q, k, v, mask, **options).transpose(1, 2)
-        return linear(out.flatten(2), self.out.weight), self.out.bias
+from fusedformer.kernels.gemm.api import linear
+from fusedformer.kernels.runtime.arguments import autocast, autocast_dtype
+from fusedformer.layer import loop
+from fusedformer.layer.attention import Attention, Source
+from fusedformer.layer.loop import Sublayer
+from fusedformer.layer.plain import why_not_plain
+from fusedformer.layer.residual import Residual
+from fusedformer.layer.weights import Dense, Norm, Update, weight_of, why_norm_is_called
 
 
 class Call(NamedTuple):
@@ -75,17 +31,17 @@ class Call(NamedTuple):
     out: Dense | None  # None where the call includes it
     keywords: dict[str, Any]
 
-    def update(self, x: Tensor, sources: list[Source]) -> Update:
+    def update(self, x: Tensor, sources: list[Source], seeds: list[Tensor]) -> Update:
         """A bias that the module makes is left in its source."""
-        memory, mask, bias = source = sources[int(self.cross)]
-        keywords = {**self.keywords, self.layout.mask: mask}
+        source = sources[int(self.cross)]
+        memory, bias, keywords = source.memory, source.bias, {**self.keywords, self.layout.mask: source.mask}
         if self.cross:
             keywords[self.layout.memory] = memory if memory is None else autocast(memory, autocast_dtype(memory))
         relative = vars(self.module).get("has_relative_attention_bias")  # None outside T5
         if relative is None:
             x = self.module(x, **keywords)[0]
         elif relative or bias is not None:
-            x, bias = self.module(x, position_bias=bias, **keywords)[:2]
+            x, bias, *_ = self.module(x, position_bias=bias, **keywords)
             sources[int(self.cross)] = source._replace(bias=bias)
         else:  # given None, it would make [1, heads, L, S] zeros for the kernel to read
             x = self.module(x, position_bias=x.new_zeros(0), **keywords)[0]
@@ -109,7 +65,7 @@ def read_layer(
         if isinstance(branch, Mlp):
             weights = reader.mlp(branch)
         elif crosses or not branch.memory:
-            weights = _read_attention(reader, branch, x, sources[1 if branch.memory else 0], keywords)
+            weights = _read_attention(reader, branch, x, sources, keywords)
         else:
             continue
         sublayers.append(Sublayer(weights, reader.rate(dropout), _read_norm(reader, norm)))
@@ -119,11 +75,11 @@ def read_layer(
 
 
 def _read_attention(
-    reader: Reader, layout: Attend, x: Tensor | None, source: Source, keywords: dict[str, Any]
-) -> Heads | Call | None:
+    reader: Reader, layout: Attend, x: Tensor | None, sources: list[Source], keywords: dict[str, Any]
+) -> Attention | Call | None:
     module, cross = reader.holder(layout.module), bool(layout.memory)
     config = getattr(module, "config", None)
-    if config is None or config._attn_implementation not in NAMES:
+    if config is None or attention_of(config) not in NAMES:
         reader.refuse(layout.module, f'does not use attn_implementation="{NAME}"')
         return None
     if layout.flag and bool(reader.child(layout.flag)) != cross:
@@ -135,13 +91,15 @@ def _read_attention(
         return None
     heads = None
     if x is not None and not has_cache(keywords) and not why_attention_is_stock(config):
-        heads = _read_heads(reader.inside(), layout, x, source, keywords)
+        heads = _read_heads(reader.inside(), layout, x, sources, keywords)
     return Call(cross, layout, module, out, keywords) if heads is None else heads
 
 
-def _read_heads(reader: Reader, layout: Attend, x: Tensor, source: Source, keywords: dict[str, Any]) -> Heads | None:
+def _read_heads(reader: Reader, layout: Attend, x: Tensor, sources: list[Source], keywords: Any) -> Attention | None:
     """None for anything unusual, which the module and the attention callback then handle."""
-    module, (memory, mask, _) = reader.holder(layout.module), source
+    module, cross = reader.holder(layout.module), bool(layout.memory)
+    source = sources[int(cross)]
+    memory, mask = source.memory, source.mask
     q, k, v, out = [reader.dense(path) for path in (*layout.qkv, layout.out)]
     dropout_p, scale = reader.attention_rate(layout.inner), module.scaling
     if reader.obstacle or not isinstance(scale, (int, float)) or hides_finitely(mask, module.config):
@@ -153,7 +111,10 @@ def _read_heads(reader: Reader, layout: Attend, x: Tensor, source: Source, keywo
     if type(mask) is PlannedMask:
         if mask.empty_rows is not None or not mask.fits(x.shape[0], x.shape[1], keys.shape[1], causal):
             return None
-    return Heads(bool(layout.memory), q, k, v, out, width // getattr(module, layout.head_dim), scale, causal, dropout_p)
+    if mask is None and causal:
+        sources[int(cross)] = source._replace(mask=CAUSAL)
+    heads = width // getattr(module, layout.head_dim)
+    return Attention((q, k, v), out, heads, heads, dropout_p, cross, scale=scale)
 
 
 def _read_norm(reader: Reader, path: str) -> Any:
@@ -171,39 +132,17 @@ def _read_norm(reader: Reader, path: str) -> Any:
 
 
 def run_layer(
-    sublayers: list[Sublayer], layout: Layer, x: Tensor, own: Source, cross: Source
+    layout: Layer, sublayers: list[Sublayer], x: Tensor, sources: list[Source]
 ) -> tuple[Tensor, Tensor | None]:
     """The layer's result, and the bias that its self-attention used."""
-    sources, calls = [own, cross], False
-    for branch, _, _ in sublayers:
-        if isinstance(branch, Heads):
-            memory, mask, bias = sources[int(branch.cross)]
-            sources[int(branch.cross)] = Source(memory, *read_mask(mask, branch.causal, bias))
-        calls = calls or isinstance(branch, Call)
-    # Without calls there are tensors and plain values only, so a tape can replay the whole layer.
-    sources = sources[: len(sublayers) - 1]
-    x = (_run if calls else _replayed)(x, layout.norm_first, sublayers, sources)
+    given, sources = sources[0].bias, sources[: len(sublayers) - 1]
+    for index, source in enumerate(sources):
+        if type(sublayers[index].branch) is Attention:
+            mask, bias = read_mask(source.mask, source.bias)
+            sources[index] = Source(mask, source.memory, bias)
+    loop.run_layer(residual := Residual(x), layout.norm_first, sublayers, sources, alone=True)
+    x = residual.result()
     if layout.clamps and x.dtype == torch.float16:
         limit = torch.finfo(x.dtype).max - 1000
         x = x.clamp(-limit, limit)
-    return x, sources[0].bias if isinstance(sublayers[0].branch, Call) else own.bias
-
-
-def _run(x: Tensor, norm_first: bool, sublayers: list[Sublayer], sources: list[Source]) -> Tensor:
-    stream = Stream(x)
-    apply_sublayers(stream, norm_first, sublayers, sources, ends_bare=norm_first)
-    return stream.result()
-
-
-@taped
-def _replayed(x: Tensor, norm_first: bool, sublayers: list[Sublayer], sources: list[Source]) -> Tensor:
-    with one_draw_for(sublayers):
-        return _run(x, norm_first, sublayers, sources)
-
-
-def _stacked(*parts: Dense) -> Dense:
-    """Copying the three weights together costs less than two more products, and their two sums in the backward."""
-    weight = torch.cat([part.weight for part in parts])
-    if all(part.bias is None for part in parts):
-        return Dense(weight)
-    return Dense(weight, torch.cat([w.new_zeros(w.shape[0]) if b is None else b for w, b in parts]))
+    return x, sources[0].bias if type(sublayers[0].branch) is Call else given

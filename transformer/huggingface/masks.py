@@ -6,21 +6,15 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 from transformers.masking_utils import prepare_padding_mask, sdpa_mask
-from transformers.utils.output_capturing import _active_collector
 
-from fusedformer.huggingface import NAME
+from fusedformer.huggingface import stock
+from fusedformer.huggingface.compat import recorded_outputs
 from fusedformer.huggingface.layouts import FAMILIES, family_of
-from fusedformer.huggingface.stock import (
-    averages_empty_rows,
-    is_leaving_pytorch,
-    stock_mask,
-    stock_name,
-    why_mask_is_stock,
-)
+from fusedformer.huggingface.names import NAME
 from fusedformer.kernels.attention.mask import Mask, MaskPlan
-from fusedformer.kernels.backend import can_sync
+from fusedformer.kernels.runtime.backend import can_sync
+from fusedformer.kernels.runtime.compat import tree_map_only
 from fusedformer.packing import is_on_the_right, to_host
 
 
@@ -51,7 +45,7 @@ class PlannedMask:
 
     def as_stock(self, device: torch.device) -> Tensor | None:
         """The mask that the unfused model would have made."""
-        mask = stock_mask(**self.request)
+        mask = stock.stock_mask(**self.request)
         return mask if mask is None else mask.to(device)
 
     def to(self, device: Any, **options: Any) -> "PlannedMask":
@@ -62,11 +56,6 @@ class PlannedMask:
 
     def contiguous(self) -> "PlannedMask":
         return self
-
-
-def recorded_outputs() -> dict[str, Any]:
-    """What the running model's hooks collect. Some models tell their layers in no other way."""
-    return (_active_collector.global_var if torch.compiler.is_compiling() else _active_collector.get()) or {}
 
 
 def wants_weights(mask: Any, keywords: dict[str, Any]) -> bool:
@@ -82,15 +71,15 @@ def plan_mask(*, config: Any, attention_mask: Any = None, read: Tensor | None = 
     if type(attention_mask) is PlannedMask:
         attention_mask.records_weights = "attentions" in recorded_outputs()
         return attention_mask
-    if is_leaving_pytorch() or why_mask_is_stock(config):
-        return stock_mask(config, attention_mask=attention_mask, **request)
+    if stock.is_leaving_pytorch() or stock.why_mask_is_stock(config):
+        return stock.stock_mask(config, attention_mask=attention_mask, **request)
     if request.get("allow_is_causal_skip") or request.get("allow_is_bidirectional_skip"):
         if isinstance(request.get("q_offset"), Tensor):  # A static cache advances its own in place.
             request["q_offset"] = request["q_offset"].clone()
         planned = _describe(attention_mask, read, **request)
-        if stock_name(config) == "sdpa":
+        if stock.stock_name(config) == "sdpa":
             planned.causal = bool(request.get("allow_is_causal_skip"))
-        if planned.real is not None and averages_empty_rows(config):
+        if planned.real is not None and stock.averages_empty_rows(config):
             planned.empty_rows = _find_empty_rows(planned)
     else:  # packed position_ids, a caller's own function, or the single row of a static cache's step
         keep = sdpa_mask(attention_mask=attention_mask, **request)
@@ -153,7 +142,8 @@ def _find_empty_rows(mask: PlannedMask) -> Tensor | None:
     """The queries whose keys are all padding. None if the host's copy of the padding shows that there are none."""
     real: Any = mask.real
     padding, (_, _, queries, keys) = mask.padding, mask.shape
-    left, right, offset, offsets = mask.plan.intervals[:4]
+    intervals = mask.plan.intervals
+    left, right, offset, offsets = intervals.left, intervals.right, intervals.offset, intervals.offsets
     if offsets is not None:  # The queries' positions are on the device.
         padding = None
     first = offsets[:1] if offsets is not None else keys - queries if offset is None else offset

@@ -13,26 +13,28 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fusedformer.huggingface import layouts
-from fusedformer.huggingface.attention import launches_dominate
 from fusedformer.huggingface.children import Reader, suits
+from fusedformer.huggingface.compat import recorded_outputs
 from fusedformer.huggingface.heads import Reads, why_tokens_may_mix
-from fusedformer.huggingface.layers import Heads, Source, has_cache, read_layer, run_layer
-from fusedformer.huggingface.masks import PlannedMask, recorded_outputs, wants_weights
+from fusedformer.huggingface.layers import has_cache, read_layer, run_layer
+from fusedformer.huggingface.masks import PlannedMask, wants_weights
 from fusedformer.huggingface.stock import is_leaving_pytorch
-from fusedformer.kernels.attention.mask import Mask
-from fusedformer.kernels.backend import is_plain
 from fusedformer.kernels.norm.api import add_norm
-from fusedformer.packing import Packing, rounding_for
-from fusedformer.patches import why_patched
-from fusedformer.plain import has_global_hooks
-from fusedformer.sublayers import Sublayer, transform, weight_of
+from fusedformer.kernels.runtime.backend import is_launch_bound, is_strided
+from fusedformer.kernels.runtime.compat import children_of
+from fusedformer.layer.attention import Attention, Source
+from fusedformer.layer.loop import Sublayer
+from fusedformer.layer.patches import why_patched
+from fusedformer.layer.plain import has_global_hooks
+from fusedformer.layer.weights import weight_of
+from fusedformer.packing import Packing
 
 
 def few_tokens(x: Tensor) -> bool:
     """Whether [batch, length, ...] is a step of generation, or otherwise too small to repay a Triton launch."""
     if x.dim() < 3:
         return False
-    return x.shape[1] == 1 or launches_dominate(x, x.shape[0] * x.shape[1], x.shape[-1])
+    return x.shape[1] == 1 or is_launch_bound(x, x.shape[0] * x.shape[1], x.shape[-1])
 
 
 class Fused(nn.Module):
@@ -69,7 +71,7 @@ class FusedMlp(Fused):
         weights, dropout_p, obstacle = self._read()
         if obstacle or not suits(x, weights.up.weight):
             return None
-        out = transform(x, weights)
+        out = weights.transform(x, [])
         return F.dropout(out, dropout_p) if dropout_p else out
 
 
@@ -84,7 +86,7 @@ class FusedRmsNorm(Fused):
         x, weight, eps = args[0], weight_of(self, "weight"), getattr(self, self.layout.eps)
         if not isinstance(weight, Tensor) or weight.shape != x.shape[-1:] or isinstance(eps, Tensor):
             return None
-        if x.dtype != weight.dtype or not is_plain(weight) or not is_plain(x):  # families round differently then
+        if x.dtype != weight.dtype or not is_strided(weight) or not is_strided(x):  # families round differently then
             return None
         if self.layout.offset:
             weight = weight.float() + self.layout.offset
@@ -103,59 +105,52 @@ class FusedRelativeBias(Fused):
 class FusedLayer(Fused):
     def why_stock(self) -> str:
         memory = torch.empty(0) if vars(self).get("add_cross_attention", True) else None
-        return self._read(None, Source(None, None), Source(memory, None), {})[1]
+        return self._read(None, [Source(None), Source(None, memory)], {})[1]
 
     def _layout(self) -> layouts.Layer:
         return self.layout
 
-    def _read(
-        self, x: Tensor | None, own: Source, cross: Source, keywords: dict[str, Any]
-    ) -> tuple[list[Sublayer], str]:
-        return read_layer(self, self._layout(), x, [own, cross], keywords)
+    def _read(self, x: Tensor | None, sources: list[Source], keywords: dict[str, Any]) -> tuple[list[Sublayer], str]:
+        return read_layer(self, self._layout(), x, sources, keywords)
 
-    def _sublayers(self, x: Tensor, own: Source, cross: Source, keywords: dict[str, Any]) -> list[Sublayer] | None:
-        if x.dim() != 3 or wants_weights(own.mask, keywords) or has_global_hooks():
+    def _sublayers(self, x: Tensor, sources: list[Source], keywords: dict[str, Any]) -> list[Sublayer] | None:
+        if x.dim() != 3 or wants_weights(sources[0].mask, keywords) or has_global_hooks():
             return None
-        sublayers, obstacle = self._read(x, own, cross, keywords)
-        if obstacle:
-            return None
-        last: Any = sublayers[-1].branch
-        return sublayers if suits(x, last.up.weight) else None
+        sublayers, obstacle = self._read(x, sources, keywords)
+        return None if obstacle or not suits(x, sublayers[-1].branch.up.weight) else sublayers
 
     def _fused(self, hidden_states: Tensor, attention_mask: Any = None, *args: Any, **rest: Any) -> Any:
         memory = args[0] if args else rest.pop("encoder_hidden_states", None)
-        own, cross = Source(None, attention_mask), Source(memory, rest.pop("encoder_attention_mask", None))
+        sources = [Source(attention_mask), Source(rest.pop("encoder_attention_mask", None), memory)]
         usual = len(args) <= 1 and not few_tokens(hidden_states)
-        if not usual or (sublayers := self._sublayers(hidden_states, own, cross, rest)) is None:
+        if not usual or (sublayers := self._sublayers(hidden_states, sources, rest)) is None:
             return None
-        return run_layer(sublayers, self.layout, hidden_states, own, cross)[0]
+        return run_layer(self.layout, sublayers, hidden_states, sources)[0]
 
 
 class FusedRelativeLayer(FusedLayer):
     def _layout(self) -> layouts.Layer:
-        *_, last = self._modules["layer"]._modules.values()  # type: ignore[union-attr]
-        gated = "wi_0" in getattr(getattr(last, "DenseReluDense", None), "_modules", ())
+        *_, last = children_of(self)["layer"]
+        gated = hasattr(getattr(last, "DenseReluDense", None), "wi_0")
         return layouts.T5_BLOCKS[bool(self.is_decoder), gated]
 
-    def _read(
-        self, x: Tensor | None, own: Source, cross: Source, keywords: dict[str, Any]
-    ) -> tuple[list[Sublayer], str]:
-        if len(self._modules["layer"]._modules) != 2 + bool(self.is_decoder):  # type: ignore[union-attr]
+    def _read(self, x: Tensor | None, sources: list[Source], keywords: dict[str, Any]) -> tuple[list[Sublayer], str]:
+        if len(children_of(self)["layer"]) != 2 + bool(self.is_decoder):
             return [], "its sublayers are not the usual ones"
-        return super()._read(x, own, cross, keywords)
+        return super()._read(x, sources, keywords)
 
     def _fused(self, *args: Any, **keywords: Any) -> Any:
         # The stock forward clamps float16 after every sublayer. It launches more than ours even on few tokens.
         if len(args) != 6 or args[0].dtype == torch.float16 or args[0].shape[-2] == 1:
             return None
         x, mask, bias, memory, memory_mask, memory_bias = args
-        own, cross = Source(None, mask, bias), Source(memory, memory_mask, memory_bias)
-        if (sublayers := self._sublayers(x, own, cross, keywords)) is None:
+        sources = [Source(mask, None, bias), Source(memory_mask, memory, memory_bias)]
+        if (sublayers := self._sublayers(x, sources, keywords)) is None:
             return None
-        attention = self._modules["layer"][0].SelfAttention  # type: ignore[index]
-        if bias is None and attention.has_relative_attention_bias and isinstance(sublayers[0].branch, Heads):
-            own = own._replace(bias=attention.compute_bias(x.shape[1], x.shape[1], device=x.device))
-        return *run_layer(sublayers, self._layout(), x, own, cross), memory_bias
+        attention = children_of(self)["layer"][0].SelfAttention
+        if bias is None and attention.has_relative_attention_bias and isinstance(sublayers[0].branch, Attention):
+            sources[0] = sources[0]._replace(bias=attention.compute_bias(x.shape[1], x.shape[1], device=x.device))
+        return *run_layer(self._layout(), sublayers, x, sources), memory_bias
 
 
 class FusedEncoder(Fused):
@@ -175,7 +170,7 @@ class FusedEncoder(Fused):
         return self.why_read or self.why_head_reads or self.why_base_reads
 
     def _why_padded(self) -> str:
-        for layer in self._modules["layer"]._modules.values():  # type: ignore[union-attr]
+        for layer in children_of(children_of(self)["layer"]).values():
             if not isinstance(layer, FusedLayer):
                 return f"a layer is a {type(layer).__name__} of its own"
         if has_global_hooks():
@@ -213,12 +208,10 @@ class FusedEncoder(Fused):
         return None if needs_all or skipped.all() or not skipped.any() else skipped
 
     def _packed(self, x: Tensor, mask: PlannedMask, skipped: np.ndarray, keywords: dict[str, Any]) -> Any:
-        packing = Packing.of(skipped, x.device, round_up=rounding_for(x))
-        count, keep = packing.index.shape[0], None
-        if mask.real is not None and (skipped != mask.padding).any():  # A padded token is a query, but never a key.
-            keep = packing.pack(mask.real)
-        packed = Mask(causal=mask.plan.intervals.right == 0, cu_seqlens=packing.cu_seqlens, keep=keep)
-        result = self.stock.forward(self, packing.pack(x)[None], PlannedMask(packed.plan(count, count), 1), **keywords)
+        queries = mask.padding & ~skipped  # type: ignore[operator]
+        packing = Packing.of(skipped | queries, x.device, queries=queries if queries.any() else None)
+        packed = PlannedMask(packing.plan(causal=mask.plan.intervals.right == 0), 1)
+        result = self.stock.forward(self, packing.pack(x)[None], packed, **keywords)
         tokens = result.last_hidden_state[0]  # on another device, if the layers are spread over several
         result.last_hidden_state = packing.unpack(tokens.to(x.device))
         return result

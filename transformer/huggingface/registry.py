@@ -8,11 +8,12 @@ from transformers.integrations.moe import ExpertsInterface
 from transformers.masking_utils import AttentionMaskInterface
 from transformers.modeling_utils import AttentionInterface, PreTrainedModel
 
-from fusedformer.huggingface import NAME, NAMES
 from fusedformer.huggingface.attention import attend
+from fusedformer.huggingface.compat import attention_of, clear_attention
 from fusedformer.huggingface.experts import mix_experts
 from fusedformer.huggingface.layouts import FAMILIES, family_of
 from fusedformer.huggingface.masks import plan_mask
+from fusedformer.huggingface.names import NAME, NAMES
 
 _check_name = PreTrainedModel.get_correct_attn_implementation
 
@@ -32,8 +33,8 @@ def _check_family(self: Any, requested_attention: str | None, is_init_check: boo
     if requested_attention in NAMES and (reason := why_left_alone(self)):
         warnings.warn(f'{type(self).__name__} is left alone by attn_implementation="{NAME}": {reason}', stacklevel=2)
         if is_init_check:
-            self.config._attn_implementation = None  # its sub-configs too
-        requested_attention = self.config._attn_implementation
+            clear_attention(self.config)
+        requested_attention = attention_of(self.config)
     return _check_name(self, requested_attention, is_init_check)
 
 

@@ -21,13 +21,13 @@ from torch import Tensor
 from transformers.integrations import sdpa_attention
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 
-from fusedformer.huggingface import EAGER_NAME
+from fusedformer.huggingface.compat import attention_of
 from fusedformer.huggingface.layouts import family_of, modeling_module
-from fusedformer.kernels.tracing import is_exporting_to_onnx
-from fusedformer.patches import patched_function, patched_method
+from fusedformer.huggingface.names import EAGER_NAME
+from fusedformer.kernels.runtime.tracing import is_exporting_to_onnx
+from fusedformer.layer.patches import patched_function, patched_method
 
-ATTENTION, EXPERTS = "_attn_implementation_internal", "_experts_implementation_internal"  # attributes of a config
-BEFORE = "_implementations_before_fuse"  # an attribute of a module: their values before `fuse`
+BEFORE = "_implementations_before_fuse"  # An attribute of a module, which holds its config's before `fuse`.
 _NEED_EAGER = ("gemma2", "gpt_oss")  # "sdpa" has no soft cap and no sinks
 _HOLDS_THE_MASK = re.compile(r".*(Attention|Layer|Block|Encoder|Decoder|Stack|Transformer|(?<!Trained)(?<!Head)Model)")
 MAKE_MASKS = (
@@ -44,12 +44,12 @@ def is_leaving_pytorch() -> bool:
 
 
 def stock_name(config: Any) -> str:
-    return "eager" if config._attn_implementation == EAGER_NAME or family_of(config) in _NEED_EAGER else "sdpa"
+    return "eager" if attention_of(config) == EAGER_NAME or family_of(config) in _NEED_EAGER else "sdpa"
 
 
 def averages_empty_rows(config: Any) -> bool:
     """Whether a query that sees no key gets the mean of the values. A sink takes all the weight of such a row."""
-    return family_of(config) == "t5" or (config._attn_implementation == EAGER_NAME and family_of(config) != "gpt_oss")
+    return family_of(config) == "t5" or (attention_of(config) == EAGER_NAME and family_of(config) != "gpt_oss")
 
 
 def stock_mask(config: Any, **request: Any) -> Tensor | None:

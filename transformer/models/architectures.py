@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fusedformer.kernels.arguments import check_device
+from fusedformer.kernels.runtime.arguments import check_device
+from fusedformer.layer.weights import project
 
-from .blocks import Stack, project
+from .blocks import Stack
 from .cache import SpareWorkspace
 from .config import Config, as_count
 from .generate import Generation
@@ -121,16 +122,16 @@ class CausalLM(LanguageModel):
     @staticmethod
     def from_pretrained(name_or_folder: str | os.PathLike[str], **options: Any) -> "CausalLM":
         """Load a GPT-2 or Llama checkpoint, in eval mode. `options`, such as `dtype`, go to `transformers`."""
-        from fusedformer.huggingface import checkpoints
+        from .checkpoints import load  # It imports `transformers`, which is optional.
 
-        return checkpoints.load(name_or_folder, **options)
+        return load(CausalLM, name_or_folder, **options)
 
     @staticmethod
     def from_transformers(model: nn.Module) -> "CausalLM":
         """Copy a `GPT2LMHeadModel` or `LlamaForCausalLM`, keeping its device, dtype and mode."""
-        from fusedformer.huggingface import checkpoints
+        from .checkpoints import convert
 
-        return checkpoints.convert(model, copy=True)
+        return convert(CausalLM, model, copy=True)
 
 
 class Seq2SeqLM(LanguageModel):

@@ -11,133 +11,53 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fusedformer import sublayers
-from fusedformer.kernels.arguments import autocast, autocast_dtype
-from fusedformer.kernels.attention.api import attention, self_attention
-from fusedformer.kernels.attention.mask import Mask, MaskPlan
-from fusedformer.kernels.feedforward.api import experts, linear
+from fusedformer.kernels.attention.mask import Mask
 from fusedformer.kernels.feedforward.pytorch import ACTIVATIONS
-from fusedformer.kernels.rotary.api import rotary, rotary_into_cache
-from fusedformer.plain import has_global_hooks, is_plain, why_not_plain
-from fusedformer.sublayers import (
-    LINEARS,
-    Dense,
-    Norm,
-    Stream,
-    Sublayer,
-    Update,
-    replay_sublayers,
-    why_norm_is_called,
-)
+from fusedformer.kernels.moe.api import experts
+from fusedformer.kernels.runtime.arguments import autocast, autocast_dtype
+from fusedformer.kernels.runtime.compat import children_of
+from fusedformer.layer import attention, weights
+from fusedformer.layer.attention import Source
+from fusedformer.layer.loop import Sublayer, run_layer
+from fusedformer.layer.plain import has_global_hooks, is_plain, why_not_plain
+from fusedformer.layer.residual import Residual
+from fusedformer.layer.weights import LINEARS, Dense, Norm, Projection, Update, project, why_norm_is_called
 
 from .cache import Cache
 from .config import Config
 from .layout import Layout
 from .positions import Positions
 
-Projection = Dense | nn.Module
 
-
-class Scope(NamedTuple):
-    """What one attention needs beside its weights and inputs."""
-
-    mask: MaskPlan
-    keys: Layout  # of the tokens that give keys and values
-    dropout_p: float
-    inv_freq: Tensor | None = None
-    slopes: Tensor | None = None
-    keep_weights: Callable[[Tensor], None] | None = None
-
-
-class Context:
+class CallState:
     """What all layers share during one call. Not a tuple: FSDP would cast the float32 tensors inside one."""
 
-    def __init__(
-        self, stack: "Stack", layout: Layout, source: Layout | None, cache: Cache | None, weights: list[Tensor] | None
-    ) -> None:
-        config, device, lengths = stack.config, layout.positions.device, layout.cached_lengths
+    def __init__(self, stack: "Stack", layout: Layout, source: Layout | None, cache: Any, kept: Any) -> None:
+        config, device, steps = stack.config, layout.positions.device, layout.cached_lengths is not None
         self.cache = cache
-        self.dropout = self.embedding_dropout = attention_dropout = 0.0
+        self.dropout = self.embedding_dropout = self.attention_dropout = 0.0
         if stack.training and not layout.generating:
-            self.dropout, attention_dropout = config.dropout, config.attention_dropout
+            self.dropout, self.attention_dropout = config.dropout, config.attention_dropout
             self.embedding_dropout = config.dropout if config.embedding_dropout is None else config.embedding_dropout
-        inv_freq = stack.positions.rates(device) if config.positions == "rotary" else None
-        slopes = stack.positions.rates(device) if config.positions == "alibi" else None
-
         queries = layout.positions.shape[-1]
         window = None if config.window is None else (config.window - 1, config.window - 1)
-        if cache is not None and lengths is not None:
-            plan = Mask(stack.causal, window, layout.positions[:, 0], lengths).plan(1, cache.own.shape[4])
+        if steps:
+            plan = Mask(stack.causal, window, layout.positions[:, 0], layout.cached_lengths).plan(1, cache.own.shape[4])
         else:
             plan = Mask(stack.causal, window, cu_seqlens=layout.cu_seqlens).plan(queries, queries)
-        self.own = Scope(plan, layout, attention_dropout, inv_freq, slopes)
+        inv_freq = stack.positions.rates(device) if config.positions == "rotary" else None
+        slopes = stack.positions.rates(device) if config.positions == "alibi" else None
+        self.own, self.cross = layout.as_source(plan)._replace(inv_freq=inv_freq, alibi_slopes=slopes), None
         if source is not None:
-            keys = source.positions.shape[-1] if cache is None or lengths is None else cache.memory.shape[4]
             mask = Mask(key_lengths=source.cached_lengths, cu_seqlens=layout.cu_seqlens, cu_seqlens_k=source.cu_seqlens)
-            keep = None if weights is None else lambda layer_weights: weights.append(layer_weights)
-            self.cross = Scope(mask.plan(queries, keys), source, attention_dropout, keep_weights=keep)
-
-
-def project(layer: Projection, x: Tensor) -> Tensor:
-    if isinstance(layer, Dense):
-        return linear(x, *layer)
-    return linear(x, *Dense.of(layer)) if is_plain(layer, LINEARS) and not has_global_hooks() else layer(x)
-
-
-class _Heads(NamedTuple):
-    """One attention: self-attention if `kv` is None, and then `q` projects to all three."""
-
-    q: Projection
-    kv: Projection | None
-    out: Any
-    heads: int
-    kv_heads: int
-    dim: int
-    scope: Scope
-    cache: Tensor | None  # [keys and values, batch, kv heads, capacity, dim]
-
-    def update(self, x: Tensor, memory: Tensor | None) -> Update:
-        return linear(self.attend(x, memory), self.out.weight), self.out.bias
-
-    def attend(self, x: Tensor, memory: Tensor | None) -> Tensor:
-        projected = project(self.q, x)
-        return (self.to_itself(projected) if self.kv is None else self.to_memory(projected, memory)).flatten(2)
-
-    def split(self, projected: Tensor, *heads: int) -> tuple[Tensor, ...]:
-        """Views [batch, heads, length, dim] of one projection."""
-        return projected.unflatten(2, (sum(heads), self.dim)).transpose(1, 2).split_with_sizes(heads, 1)
-
-    def to_itself(self, qkv: Tensor) -> Tensor:
-        mask, layout, dropout_p, inv_freq, slopes, _ = self.scope
-        options: dict[str, Any] = {"dropout_p": dropout_p, "alibi_slopes": slopes}
-        if self.cache is None and inv_freq is None and self.heads == self.kv_heads:
-            return self_attention(qkv.unflatten(2, (3, self.heads, self.dim)), mask, **options)
-        q, k, v = self.split(qkv, self.heads, self.kv_heads, self.kv_heads)
-        if self.cache is not None:
-            keys, values = self.cache.unbind()
-            q, k = rotary_into_cache(
-                q, k, v, layout.positions, keys, values, inv_freq=inv_freq, sequences=layout.sequences
+            plan = mask.plan(queries, cache.memory.shape[4] if steps else source.positions.shape[-1])
+            self.cross = source.as_source(plan)._replace(
+                keep_weights=None if kept is None else lambda x: kept.append(x)
             )
-            if layout.cached_lengths is not None:
-                k, v = keys, values
-        elif inv_freq is not None:
-            q, k = rotary(q, k, layout.positions, inv_freq=inv_freq)
-        return attention(q, k, v, mask, **options).transpose(1, 2)
 
-    def to_memory(self, projected: Tensor, memory: Tensor | None) -> Tensor:
-        (q,), (mask, source, dropout_p, _, _, keep_weights) = self.split(projected, self.heads), self.scope
-        cached: Any = None if self.cache is None else self.cache.unbind()
-        if memory is None or self.kv is None:  # a step: the prefill left them in the cache
-            k, v = cached
-        else:
-            k, v = self.split(project(self.kv, memory), self.kv_heads, self.kv_heads)
-            if cached is not None:
-                rotary_into_cache(k, k, v, source.positions, *cached, inv_freq=None, sequences=source.sequences)
-        out = attention(q, k, v, mask, dropout_p=dropout_p, return_weights=keep_weights is not None)
-        if keep_weights is not None:
-            out, weights = out
-            keep_weights(weights)
-        return out.transpose(1, 2)
+    def sources(self, memory: Tensor | None) -> list[Source]:
+        """The memory travels beside this object, so that checkpointing and FSDP see it."""
+        return [self.own] if self.cross is None else [self.own, self.cross._replace(memory=memory)]
 
 
 class _Mixture(NamedTuple):
@@ -148,12 +68,12 @@ class _Mixture(NamedTuple):
     activation: str
     choices: int
 
-    def update(self, x: Tensor, memory: Tensor | None) -> Update:
+    def update(self, x: Tensor, *unused: Any) -> Update:
         scores = project(self.router, x)
-        shares, chosen = scores.softmax(-1, dtype=torch.promote_types(scores.dtype, torch.float32)).topk(self.choices)
-        if self.choices > 1:  # a lone share scaled to 1 would leave the router without a gradient
-            shares = shares / shares.sum(-1, keepdim=True)
-        return experts(x, chosen, shares, self.up, self.out, w_gate=self.gate, activation=self.activation), None
+        routing, chosen = scores.softmax(-1, dtype=torch.promote_types(scores.dtype, torch.float32)).topk(self.choices)
+        if self.choices > 1:  # a lone weight scaled to 1 would leave the router without a gradient
+            routing = routing / routing.sum(-1, keepdim=True)
+        return experts(x, chosen, routing, self.up, self.out, w_gate=self.gate, activation=self.activation), None
 
 
 def _as_it_is(module: nn.Module) -> Projection:
@@ -181,11 +101,16 @@ class Attention(nn.Module):
         self.layer, self.heads, self.kv_heads, self.dim = layer, config.num_heads, config.kv_heads, config.dim
         self.out = _linear(self.heads * self.dim, config.d_model, config.bias)
 
-    def forward(self, x: Tensor, memory: Tensor | None, context: Context) -> Tensor:
-        return project(self.out, self.read(context, _as_it_is).attend(x, memory))
+    def forward(self, x: Tensor, memory: Tensor | None, state: CallState) -> Tensor:
+        branch = self.read(state, _as_it_is)
+        return project(self.out, branch.attend(x, state.sources(memory)[int(branch.cross)], []))
 
-    def read(self, context: Context, of: Callable[[nn.Module], Projection] = Dense.of) -> _Heads:
-        raise NotImplementedError
+    def read(self, state: CallState, of: Callable[[nn.Module], Projection] = Dense.of) -> attention.Attention:
+        cross, cache = isinstance(self, CrossAttention), state.cache
+        projections = (of(self.q), of(self.kv)) if cross else (of(self.qkv),)  # type: ignore[arg-type]
+        cache = None if cache is None else (cache.memory if cross else cache.own)[self.layer]
+        sizes = self.heads, self.kv_heads
+        return attention.Attention(projections, of(self.out), *sizes, state.attention_dropout, cross, cache=cache)
 
 
 class SelfAttention(Attention):
@@ -193,20 +118,12 @@ class SelfAttention(Attention):
         super().__init__(config, layer)
         self.qkv = _linear(config.d_model, (self.heads + 2 * self.kv_heads) * self.dim, config.bias)
 
-    def read(self, context: Context, of: Callable[[nn.Module], Projection] = Dense.of) -> _Heads:
-        cache = None if context.cache is None else context.cache.own[self.layer]
-        return _Heads(of(self.qkv), None, of(self.out), self.heads, self.kv_heads, self.dim, context.own, cache)
-
 
 class CrossAttention(Attention):
     def __init__(self, config: Config, layer: int) -> None:
         super().__init__(config, layer)
         self.q = _linear(config.d_model, self.heads * self.dim, config.bias)
         self.kv = _linear(config.d_model, 2 * self.kv_heads * self.dim, config.bias)
-
-    def read(self, context: Context, of: Callable[[nn.Module], Projection] = Dense.of) -> _Heads:
-        cache = None if context.cache is None else context.cache.memory[self.layer]
-        return _Heads(of(self.q), of(self.kv), of(self.out), self.heads, self.kv_heads, self.dim, context.cross, cache)
 
 
 class FeedForward(nn.Module):
@@ -217,13 +134,13 @@ class FeedForward(nn.Module):
         self.gate = _linear(config.d_model, config.d_ff, config.bias) if config.gated else None
         self.out = _linear(config.d_ff, config.d_model, config.bias)
 
-    def forward(self, x: Tensor, memory: Tensor | None, context: Context) -> Tensor:
+    def forward(self, x: Tensor, memory: Tensor | None, state: CallState) -> Tensor:
         activate = ACTIVATIONS[self.activation]
         return self.out(activate(self.up(x)) if self.gate is None else activate(self.gate(x)) * self.up(x))
 
-    def read(self, context: Context) -> sublayers.FeedForward:
+    def read(self, state: CallState) -> weights.FeedForward:
         gate = None if self.gate is None else Dense.of(self.gate)
-        return sublayers.FeedForward(Dense.of(self.up), Dense.of(self.out), self.activation, gate=gate)
+        return weights.FeedForward(Dense.of(self.up), Dense.of(self.out), self.activation, gate=gate)
 
 
 class Experts(nn.Module):
@@ -241,10 +158,10 @@ class Experts(nn.Module):
         self.gate = stacked(config.d_ff, config.d_model) if config.gated else None
         self.out = stacked(config.d_model, config.d_ff)
 
-    def forward(self, x: Tensor, memory: Tensor | None, context: Context) -> Tensor:
-        return self.read(context, _as_it_is).update(x, memory)[0]
+    def forward(self, x: Tensor, memory: Tensor | None, state: CallState) -> Tensor:
+        return self.read(state, _as_it_is).update(x)[0]
 
-    def read(self, context: Context, of: Callable[[nn.Module], Projection] = Dense.of) -> _Mixture:
+    def read(self, state: CallState, of: Callable[[nn.Module], Projection] = Dense.of) -> _Mixture:
         return _Mixture(of(self.router), self.up, self.gate, self.out, self.activation, self.choices)
 
 
@@ -262,19 +179,19 @@ class Block(nn.Module):
         cross = [(self.cross_attention_norm, self.cross_attention)] if self.cross else []
         return [(self.attention_norm, self.attention), *cross, (self.feed_forward_norm, self.feed_forward)]
 
-    def forward(self, x: Tensor, memory: Tensor | None, context: Context) -> Tensor:
+    def forward(self, x: Tensor, memory: Tensor | None, state: CallState) -> Tensor:
         if has_plain_children(self):
-            return self.fused(Stream(x), memory, context).result()
+            return self.fused(Residual(x), memory, state).result()
         for norm, branch in self.branches():
-            update = branch(norm(x) if self.norm_first else x, memory, context)
-            x = x + F.dropout(update, context.dropout)
+            update = branch(norm(x) if self.norm_first else x, memory, state)
+            x = x + F.dropout(update, state.dropout)
             x = x if self.norm_first else norm(x)
         return x
 
-    def fused(self, stream: Stream, memory: Tensor | None, context: Context) -> Stream:
-        parts = [Sublayer(branch.read(context), context.dropout, Norm.of(norm)) for norm, branch in self.branches()]
-        replay_sublayers(stream, self.norm_first, parts, memory)
-        return stream
+    def fused(self, residual: Residual, memory: Tensor | None, state: CallState) -> Residual:
+        parts = [Sublayer(branch.read(state), state.dropout, Norm.of(norm)) for norm, branch in self.branches()]
+        run_layer(residual, self.norm_first, parts, state.sources(memory))
+        return residual
 
 
 class Stack(nn.Module):
@@ -297,22 +214,22 @@ class Stack(nn.Module):
         cross_weights: list[Tensor] | None = None,
     ) -> Tensor:
         """`source` is the layout of `memory`. `cross_weights` collects each layer's cross-attention."""
-        context = Context(self, layout, source, cache, cross_weights)
+        state = CallState(self, layout, source, cache, cross_weights)
         x = self.positions(x, layout.positions)
-        stream = Stream(F.dropout(x, context.embedding_dropout) if context.embedding_dropout else x)
+        residual = Residual(F.dropout(x, state.embedding_dropout) if state.embedding_dropout else x)
         if memory is not None:
             memory = autocast(memory, autocast_dtype(memory))  # once for all layers
         block: Any
         for block in self.blocks:
             if is_plain(block, (Block,)) and has_plain_children(block):
-                block.fused(stream, memory, context)
+                block.fused(residual, memory, state)
             else:
-                stream = Stream(block(stream.result(), memory, context))
+                residual = Residual(block(residual.result(), memory, state))
         if self.norm is None:
-            return stream.result()
+            return residual.result()
         if not why_norm_is_called(self.norm) and not has_global_hooks():
-            return stream.result(Norm.of(self.norm))
-        return self.norm(stream.result())
+            return residual.result(Norm.of(self.norm))
+        return self.norm(residual.result())
 
 
 _BRANCHES = (SelfAttention, CrossAttention, FeedForward, Experts)
@@ -334,11 +251,11 @@ def has_plain_children(module: nn.Module) -> bool:
 
 def _are_readable(module: Any, unpatched: dict[type, Any]) -> bool:
     kinds = _CHILDREN.get(type(module)) or (_BRANCHES if isinstance(module, Block) else _OF_A_MODEL)
-    for name, child in module._modules.items():
+    for name, child in children_of(module).items():
         if child is None:
             continue
         if why_norm_is_called(child, unpatched) if name.endswith("norm") else why_not_plain(child, kinds, unpatched):
             return False
-        if child._modules and not _are_readable(child, unpatched):
+        if children_of(child) and not _are_readable(child, unpatched):
             return False
     return True

@@ -6,20 +6,12 @@ from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
 
-from fusedformer.kernels.arguments import check_probability
 from fusedformer.kernels.feedforward.pytorch import ACTIVATIONS
+from fusedformer.kernels.runtime.arguments import check_probability
 
 _OPTIONAL_COUNTS = ("num_kv_heads", "head_dim", "window", "num_experts", "num_encoder_layers")
-_COUNTS = (
-    "vocab_size",
-    "d_model",
-    "num_heads",
-    "num_layers",
-    "d_ff",
-    "experts_per_token",
-    "max_length",
-    *_OPTIONAL_COUNTS,
-)
+_SIZES = ("vocab_size", "d_model", "num_heads", "num_layers", "d_ff")
+_COUNTS = (*_SIZES, "experts_per_token", "max_length", *_OPTIONAL_COUNTS)
 _REALS = ("norm_eps", "rope_base", "dropout", "embedding_dropout", "attention_dropout")
 _FLAGS = ("norm_first", "gated", "bias", "tie_embeddings")
 _OPTIONAL = (*_OPTIONAL_COUNTS, "embedding_dropout", "norm_eps")  # Without an eps, RMS norms take PyTorch's.

@@ -9,24 +9,23 @@ import functools
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing, nullcontext
 from itertools import islice
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from fusedformer.graphs import Graphs, can_replay, round_up
-from fusedformer.kernels.arguments import autocast_dtype
-from fusedformer.patches import why_patched
+from fusedformer.graphs import Graphs, can_replay
+from fusedformer.kernels.runtime.arguments import autocast_dtype
+from fusedformer.layer.patches import why_patched
+from fusedformer.layer.weights import project
+from fusedformer.packing import bucket
 
-from .blocks import has_plain_children, project
+from .blocks import has_plain_children
 from .cache import Cache, Workspace
 from .config import as_count, as_stop_tokens
 from .layout import Layout
 from .prompts import Prompts, unpacked
 from .sampling import NO_TOKEN, Sampling
-
-if TYPE_CHECKING:
-    from .architectures import LanguageModel
 
 MAX_PREFILL_TOKENS = 8192  # to replay as a graph; beyond this the GPU's work outlasts the launches
 STEPS_BETWEEN_LOOKS = 8  # a look for stop tokens makes the GPU wait for Python
@@ -37,7 +36,7 @@ class Generation:
 
     def __init__(
         self,
-        model: "LanguageModel",
+        model: Any,
         prompts: Prompts,
         sources: Prompts | None,
         max_new_tokens: int,
@@ -91,7 +90,10 @@ class Generation:
         sides = [self.prompts] if sources is None else [self.prompts, sources]
         capacities = (self.prompts.longest + self.count, 0 if sources is None else sources.longest)
         if replay:  # so that few shapes occur
-            capacities = (round_up(capacities[0], batch)[0], capacities[1] and round_up(capacities[1], batch)[0])
+            capacities = (
+                bucket(capacities[0], batch, True)[0],
+                capacities[1] and bucket(capacities[1], batch, True)[0],
+            )
         draws, variant = self.sampling.draws(self.count, batch, device), (batch, capacities, self.sampling.variant)
 
         with model.workspace.borrow() if replay else nullcontext(Workspace()) as workspace:
@@ -109,9 +111,11 @@ class Generation:
                 return function(*tensors) if state is None else state
 
             small = replay and sum(side.count for side in sides) <= MAX_PREFILL_TOKENS
-            counts = [round_up(side.count, batch) if small else (side.count, batch) for side in sides]
-            packed = [side.packed(device, *each) for side, each in zip(sides, counts, strict=True)]
-            state = advance(workspace.prefills if small else None, functools.partial(prefill, counts[0][1]), 0, *packed)
+            packed, documents = (
+                [side.packed(device, small) for side in sides],
+                bucket(0, batch, True)[1] if small else batch,
+            )
+            state = advance(workspace.prefills if small else None, functools.partial(prefill, documents), 0, *packed)
             yield state
             for step in range(1, self.count):
                 state = advance(workspace.steps if replay else None, decode, step, state)

@@ -8,12 +8,13 @@ step      [batch, 1]        each sequence's newest token; the earlier ones are i
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from fusedformer.kernels.arguments import check_device, check_integers, check_shape
-from fusedformer.kernels.backend import can_sync
-from fusedformer.packing import Packing, rounding_for, to_host
+from fusedformer.kernels.attention.mask import MaskPlan
+from fusedformer.kernels.runtime.arguments import check_device, check_integers, check_shape
+from fusedformer.kernels.runtime.backend import can_sync
+from fusedformer.layer.attention import Source
+from fusedformer.packing import Packing, to_host
 
 
 class Layout(NamedTuple):
@@ -26,31 +27,27 @@ class Layout(NamedTuple):
     def generating(self) -> bool:
         return self.sequences is not None or self.cached_lengths is not None
 
+    def as_source(self, mask: MaskPlan) -> Source:
+        """For an attention whose keys come from these tokens."""
+        steps = self.cached_lengths is not None
+        return Source(mask, positions=self.positions, cache_rows=self.sequences, reads_cache=steps)
+
 
 class Batch:
     """Drops the padding of `x`, [batch, length, ...], and puts zeros in its place in the results."""
 
     def __init__(self, x: Tensor, padding: Tensor | None) -> None:
         self._packing: Packing | None = None
-        self._kept_padding: Tensor | None = None
         if padding is None:
             self.x, self.layout = x, Layout(torch.arange(x.shape[1], device=x.device))
             return
-        positions = ((~padding).cumsum(1) - 1).clamp(min=0)  # launched ahead of the sync
-        if can_sync(padding):
-            packing = Packing.of(to_host(padding)[0], x.device, round_up=rounding_for(x))
-        else:  # compiled or captured, shapes cannot follow values: padding only moves past the last sequence
-            order, ends = padding.flatten().argsort(stable=True), (~padding).sum(1).cumsum(0)
-            packing = Packing(order, F.pad(ends, (1, 0)), padding.numel(), (x.shape[0], x.shape[1]))
-            x, self._kept_padding = x.masked_fill(padding if x.dim() == 2 else padding[..., None], 0), padding
+        positions = ((~padding).cumsum(1) - 1).clamp(min=0)  # This is launched ahead of the sync.
+        packing = Packing.of(to_host(padding)[0], x.device) if can_sync(padding) else Packing.without_sync(padding)
         self.x, self.layout = packing.pack(x)[None], Layout(packing.pack(positions), packing.cu_seqlens)
         self._packing = packing
 
     def restore(self, result: Tensor) -> Tensor:
-        if self._packing is None:
-            return result
-        result = self._packing.unpack(result[0])
-        return result if self._kept_padding is None else result.masked_fill(self._kept_padding[..., None], 0)
+        return result if self._packing is None else self._packing.unpack(result[0])
 
 
 def check_tokens(name: str, tokens: Tensor) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fusedformer.packing import to_host
+from fusedformer.packing import index_tokens, to_host
 
 from .layout import Layout, check_padding, check_tokens
 
@@ -31,22 +31,21 @@ class Prompts:
         else:
             self._tokens, self._padding = _padded(name, tokens)
         is_real = ~self._padding
-        self.lengths, self._real = is_real.sum(1), self._tokens[is_real]
-        lengths, real = self.lengths.tolist(), self._real
+        self.lengths, real = is_real.sum(1), self._tokens[is_real]
+        lengths = self.lengths.tolist()
         if 0 in lengths:
             raise ValueError(f"every sequence of {name} needs a token; number {lengths.index(0)} has none")
         if real.size and not (real.min() >= 0 and real.max() < vocab_size):
             raise ValueError(f"{name} must be from 0 to {vocab_size - 1}, got {real.min()} to {real.max()}")
         self.batch, self.longest, self.count = len(lengths), max(lengths, default=0), real.size
 
-    def packed(self, device: torch.device, rows: int, documents: int) -> Tensor:
-        """One upload for `unpacked`, with room for that many tokens and sequences."""
-        batch, count = self.batch, self.count
-        flat = np.zeros(_table_start(documents) + 3 * rows, np.int64)
-        cu_seqlens, (ids, positions, sequences) = _parts(flat, documents)
-        cu_seqlens[1 : batch + 1], cu_seqlens[batch + 1 :] = self.lengths.cumsum(), count
-        ids[:count], positions[:count] = self._real, np.arange(count) - cu_seqlens[:batch].repeat(self.lengths)
-        sequences[:count], sequences[count:] = np.arange(batch).repeat(self.lengths), -1  # spare ones stay uncached
+    def packed(self, device: torch.device, for_graph: bool) -> Tensor:
+        """One upload for `unpacked`: `cu_seqlens`, then each token's id, position and row of the cache."""
+        cu_seqlens, index = index_tokens(self._padding, False, for_graph)
+        positions, rows = (~self._padding).cumsum(1) - 1, index // self._padding.shape[1]
+        rows[self.count :] = -1  # Spare tokens are not cached.
+        gap = np.zeros(len(cu_seqlens) % 2, np.int64)  # It aligns what follows to 16 bytes.
+        flat = np.concatenate([cu_seqlens, gap, self._tokens.ravel()[index], positions.ravel()[index], rows])
         return torch.from_numpy(flat).to(device, non_blocking=True)
 
     def followed_by(self, steps: list[list[int]], stop_tokens: frozenset[int]) -> Any:
@@ -62,17 +61,8 @@ class Prompts:
 
 
 def unpacked(flat: Tensor, documents: int) -> tuple[Tensor, Layout]:
-    cu_seqlens, table = _parts(flat, documents)
-    return table[:1], Layout(table[1], cu_seqlens, table[2])
-
-
-def _parts(flat: Any, documents: int) -> tuple[Any, Any]:
-    """`cu_seqlens`, and a table [3, tokens] of ids, positions and cache rows."""
-    return flat[: documents + 1], flat[_table_start(documents) :].reshape(3, -1)
-
-
-def _table_start(documents: int) -> int:
-    return documents // 2 * 2 + 2  # aligned to 16 bytes
+    ids, positions, rows = flat[documents // 2 * 2 + 2 :].view(3, -1)
+    return ids[None], Layout(positions, flat[: documents + 1], rows)
 
 
 def _padded(name: str, sequences: Any) -> tuple[np.ndarray, np.ndarray]:

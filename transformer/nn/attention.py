@@ -7,13 +7,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fusedformer.kernels.attention.api import attention, self_attention
-from fusedformer.kernels.attention.mask import Mask
-from fusedformer.kernels.feedforward.api import linear
-from fusedformer.nn.branches import Context, SelfAttention, merge_heads, split_heads
+from fusedformer.kernels.gemm.api import linear
+from fusedformer.kernels.runtime.compat import children_of, has_one_input_weight
+from fusedformer.layer.attention import Attention, Source, merge_heads, split_heads
+from fusedformer.layer.weights import Dense, Stacked, weight_of
 from fusedformer.nn.dropin import DropIn, runs_stock
 from fusedformer.nn.masks import Masks, check_tokens, extent
-from fusedformer.packing import map_nested
-from fusedformer.sublayers import Dense, weight_of
+from fusedformer.packing import map_nested, plan_documents
 
 _NAMES = ("attn_mask", "key_padding_mask", "is_causal")
 
@@ -33,26 +33,18 @@ class MultiheadAttention(nn.MultiheadAttention, DropIn):
         is_causal: bool = False,
     ) -> tuple[Tensor, Tensor | None]:
         nested = any(getattr(x, "is_nested", False) for x in (query, key, value))
-        is_self, extra_keys = query is key and key is value and self._qkv_same_embed_dim, count_extra_keys(self)
+        is_self, extra_keys = query is key and key is value and has_one_input_weight(self), count_extra_keys(self)
+        masks = Masks(_NAMES, attn_mask, key_padding_mask, is_causal)
         masked = attn_mask is not None or key_padding_mask is not None or is_causal
         if runs_stock(self, nn.MultiheadAttention, query) or (
             nested and (masked or need_weights or extra_keys or not is_self)
         ):
-            return nn.MultiheadAttention.forward(
-                self,
-                query,
-                key,
-                value,
-                key_padding_mask=key_padding_mask,
-                need_weights=need_weights,
-                attn_mask=attn_mask,
-                average_attn_weights=average_attn_weights,
-                is_causal=is_causal,
-            )
+            options: Any = {"need_weights": need_weights, "average_attn_weights": average_attn_weights}
+            return nn.MultiheadAttention.forward(self, query, key, value, **masks.keywords(), **options)
         if nested:
             return map_nested(self._attend_packed, query), None
 
-        batch_first, (heads, dim) = self.batch_first, head_shape(self)
+        batch_first, heads = self.batch_first, int(self.num_heads)
         w_q, w_k, w_v = input_weights(self)
         check_tokens("query", query, w_q, batch_first)
         if not is_self:
@@ -60,7 +52,6 @@ class MultiheadAttention(nn.MultiheadAttention, DropIn):
             check_tokens("value", value, w_v, batch_first, query)
             if key.shape[:-1] != value.shape[:-1]:
                 raise ValueError(f"value must be as long as key {list(key.shape)}, got {list(value.shape)}")
-        masks = Masks(_NAMES, attn_mask, key_padding_mask, is_causal)
         masks.check(query, key, heads, batch_first)
         if need_weights:  # PyTorch ignores the hint then
             masks = masks._replace(is_causal=False)
@@ -72,15 +63,14 @@ class MultiheadAttention(nn.MultiheadAttention, DropIn):
 
         weights = read_attention(self)
         wanted: Any = need_weights and ("mean" if average_attn_weights else True)
-        options: Any = {"dropout_p": weights.dropout_p, "return_weights": wanted}
+        options = {"dropout_p": weights.dropout_p, "return_weights": wanted}
         if is_self and not extra_keys:
-            qkv = split_heads(linear(query, *weights.qkv), batch_first, 3, heads, dim)
+            qkv = split_heads(linear(query, *weights.projections[0]), batch_first, 3, heads)
             results = self_attention(qkv, plan, **options)
-            out, probabilities = results if wanted else (results, None)
         else:
-            results = attention(*self._project(weights.qkv, query, key, value), plan, **options)
-            out, probabilities = results if wanted else (results, None)
-            out = out.transpose(1, 2)
+            results = attention(*self._project(*weights.projections, query, key, value), plan, **options)
+        out, probabilities = results if wanted else (results, None)
+        out = out if is_self and not extra_keys else out.transpose(1, 2)
         if probabilities is not None:
             probabilities = probabilities if query.dim() == 3 else probabilities[0]
             if query.is_cuda and torch.is_autocast_enabled("cuda") and probabilities.dtype != torch.float64:
@@ -89,16 +79,15 @@ class MultiheadAttention(nn.MultiheadAttention, DropIn):
 
     def _project(self, qkv: Dense, *inputs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Q, K and V as [batch, heads, length, dim], with the learned and the zero key appended."""
-        weights = qkv.weight.chunk(3) if self._qkv_same_embed_dim else input_weights(self)
+        weights = qkv.weight.chunk(3) if has_one_input_weight(self) else input_weights(self)
         biases = (None,) * 3 if qkv.bias is None else qkv.bias.chunk(3)
-        shape = head_shape(self)
         q, k, v = (
-            split_heads(linear(x, weight, bias), self.batch_first, *shape)
+            split_heads(linear(x, weight, bias), self.batch_first, int(self.num_heads))
             for x, weight, bias in zip(inputs, weights, biases, strict=True)
         )
         if self.bias_k is not None and self.bias_v is not None:
             k, v = (
-                torch.cat([x, extra.to(x.dtype).view(shape).expand(x.shape[0], 1, *shape)], 1)
+                torch.cat([x, extra.to(x.dtype).view(x.shape[2:]).expand(x.shape[0], 1, -1, -1)], 1)
                 for x, extra in ((k, self.bias_k), (v, self.bias_v))
             )
         if self.add_zero_attn:
@@ -106,14 +95,8 @@ class MultiheadAttention(nn.MultiheadAttention, DropIn):
         return q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
 
     def _attend_packed(self, tokens: Tensor, cu_seqlens: Tensor) -> Tensor:
-        weights, count = read_attention(self), tokens.shape[0]
-        return linear(weights.attend(tokens, Context(Mask(cu_seqlens=cu_seqlens).plan(count, count))), *weights.out)
-
-
-def head_shape(module: Any) -> tuple[int, int]:
-    """The number of heads and their width. PyTorch's forward does not read `head_dim`, which may be out of date."""
-    heads = int(module.num_heads)
-    return heads, int(module.embed_dim) // heads
+        weights, source = read_attention(self), Source(plan_documents(tokens.shape[0], cu_seqlens))
+        return linear(weights.attend(tokens, source, []), *weights.out)
 
 
 def count_extra_keys(module: Any) -> int:
@@ -122,13 +105,14 @@ def count_extra_keys(module: Any) -> int:
 
 def input_weights(module: Any) -> tuple[Tensor, ...]:
     """The tensors that hold the query's, the key's and the value's projection: one and the same, or three."""
-    if module._qkv_same_embed_dim:
+    if has_one_input_weight(module):
         return (weight_of(module, "in_proj_weight"),) * 3
     return module.q_proj_weight, module.k_proj_weight, module.v_proj_weight
 
 
-def read_attention(module: Any) -> SelfAttention:
+def read_attention(module: Any, cross: bool = False) -> Attention:
     """Like PyTorch, this reads `out_proj`'s weights and never calls it."""
-    qkv = Dense(weight_of(module, "in_proj_weight"), weight_of(module, "in_proj_bias"))
-    dropout_p = float(module.dropout) if module.training else 0.0
-    return SelfAttention(qkv, Dense.of(module._modules["out_proj"]), int(module.num_heads), dropout_p)
+    weight, bias, heads = weight_of(module, "in_proj_weight"), weight_of(module, "in_proj_bias"), int(module.num_heads)
+    projections = Stacked(weight, bias, weight.shape[1]) if cross else (Dense(weight, bias),)
+    out, dropout_p = Dense.of(children_of(module)["out_proj"]), float(module.dropout) if module.training else 0.0
+    return Attention(projections, out, heads, heads, dropout_p, cross, module.batch_first)

@@ -5,7 +5,8 @@ from typing import Any
 from torch import Tensor, nn
 from torch.fx import Proxy
 
-from fusedformer.patches import patched_method
+from fusedformer.kernels.runtime.compat import LAYER_BLOCKS
+from fusedformer.layer.patches import patched_method
 
 
 class DropIn(nn.Module):
@@ -36,7 +37,7 @@ def _mark_as_leaf(module: nn.Module) -> None:
 def why_stock_runs(stock: type) -> str:
     """Why the forward of this stock class has to run in place of its drop-in's, or ""."""
     patched = patched_method(stock)
-    return "" if not patched or patched.endswith("_block") else f"{patched} is patched"  # Layers call such blocks.
+    return "" if not patched or patched.endswith(LAYER_BLOCKS) else f"{patched} is patched"  # Layers call such blocks.
 
 
 def runs_stock(module: nn.Module, stock: type, x: Any) -> bool:

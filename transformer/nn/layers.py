@@ -6,14 +6,14 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from fusedformer.layer.patches import patched_method
+from fusedformer.layer.plain import has_global_hooks, is_plain
 from fusedformer.nn.attention import MultiheadAttention
 from fusedformer.nn.dropin import DropIn, become, runs_stock
 from fusedformer.nn.masks import Masks, read_masks
 from fusedformer.nn.padding import NOTHING, Reads, zero_padding
 from fusedformer.nn.stack import Stack, check_inputs, overridden_block, reads_of, why_children_are_called
 from fusedformer.packing import map_nested
-from fusedformer.patches import patched_method
-from fusedformer.plain import has_global_hooks, is_plain
 
 SRC = ("src_mask", "src_key_padding_mask", "is_causal")
 TGT = ("tgt_mask", "tgt_key_padding_mask", "tgt_is_causal")

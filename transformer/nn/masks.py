@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fusedformer.kernels.arguments import autocast, autocast_dtype, check_device, check_floating, check_shape
 from fusedformer.kernels.attention.mask import Mask, MaskPlan
-from fusedformer.kernels.backend import can_sync
+from fusedformer.kernels.runtime.arguments import autocast, autocast_dtype, check_device, check_floating, check_shape
+from fusedformer.kernels.runtime.backend import can_sync
 from fusedformer.packing import HIDDEN, is_on_the_right, to_host
 
 # Up to this many [batch, L, S] elements two masks are merged, so that the tiles which either hides are skipped.
@@ -54,7 +54,7 @@ class Masks(NamedTuple):
     was_read: bool = False
 
     def check(self, queries: Tensor, keys: Tensor, heads: int, batch_first: bool) -> None:
-        names, scores, padding, is_causal = self[:4]
+        names, scores, padding, is_causal = self.names, self.scores, self.padding, self.is_causal
         if is_causal and scores is None:
             raise RuntimeError(f"{names[2]} is a hint about {names[0]}: pass the causal mask too")
         if scores is None and padding is None:
@@ -73,7 +73,7 @@ class Masks(NamedTuple):
             check_shape(names[1], padding, (batch, key_length) if queries.dim() == 3 else (key_length,))
 
     def plan(self, batch: int, heads: int, queries: int, keys: int) -> MaskPlan:
-        scores, padding, is_causal = self[1:4]
+        scores, padding, is_causal = self.scores, self.padding, self.is_causal
         if is_causal and padding is None:
             return Mask(causal=True, q_offset=0).plan(queries, keys)
         if scores is not None and scores.dim() == 3:
@@ -134,7 +134,7 @@ def read_masks(*all_masks: Masks) -> list[Masks]:
 
 def _questions(masks: Masks) -> tuple[Tensor | None, Tensor | None] | None:
     """What the host needs to see: the padding, and whether `scores` is the causal mask. None if it cannot be."""
-    scores, padding, is_causal = masks[1:4]
+    scores, padding, is_causal = masks.scores, masks.padding, masks.is_causal
     for mask in scores, padding:
         if mask is not None and (mask.requires_grad or mask.dim() != 2 or not can_sync(mask)):
             return None

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fusedformer.nn.masks import Masks, Ragged, extent
-from fusedformer.packing import HIDDEN, Packing, Rounding, rounding_for
+from fusedformer.packing import HIDDEN, Packing
 
 
 class Reads(NamedTuple):
@@ -48,31 +48,9 @@ def with_read_queries(masks: Masks, reads: Reads, alone: bool = True) -> Ragged 
     return ragged._replace(queries=queries) if alone and not (ragged.causal or ragged.averages) else None
 
 
-def packing_for(x: Tensor, ragged: Ragged, batch_first: bool, round_up: Rounding | None = None) -> Packing:
+def packing_for(x: Tensor, ragged: Ragged, batch_first: bool, for_graph: bool = False) -> Packing:
     padding = np.zeros(extent(x, batch_first), bool) if ragged.padding is None else ragged.padding
-    if ragged.queries is not None:
-        padding = padding & ~ragged.queries
-    return Packing.of(padding, x.device, batch_first, round_up or rounding_for(x))
-
-
-def boundaries(packing: Packing, ragged: Ragged) -> tuple[Tensor, ...]:
-    """`cu_seqlens`, followed by `cu_seqlens_k` if some packed tokens are queries only.
-
-    Those stand at the ends of their sequence. A document without queries before each sequence takes their keys:
-
-        tokens        q x x | x x q         (q is a query only)
-        cu_seqlens    0 0 3 3 6
-        cu_seqlens_k  0 1 3 3 5
-    """
-    if ragged.queries is None:
-        return (packing.cu_seqlens,)
-    batch, length = ragged.queries.shape
-    ends = np.full(len(packing.cu_seqlens), packing.tokens)
-    ends[0], ends[1 : batch + 1] = 0, (~ragged.padding | ragged.queries).sum(1).cumsum()  # type: ignore[operator]
-    table = np.tile(ends.repeat(2), (2, 1))  # The last column is spare. It keeps the second row aligned to 16 bytes.
-    table[1, 1 : 2 * batch : 2] += ragged.queries[:, 0]
-    table[1, 2 : 2 * batch + 1 : 2] -= ragged.queries[:, -1] & (length > 1)
-    return torch.from_numpy(table).to(packing.index.device, non_blocking=True)[:, :-1].unbind()
+    return Packing.of(padding, x.device, batch_first, for_graph, ragged.queries)
 
 
 def zero_padding(x: Tensor, masks: Masks, reads: Reads, batch_first: bool) -> Tensor:

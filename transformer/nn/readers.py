@@ -15,11 +15,12 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from fusedformer.kernels.runtime.compat import COMPILED_CHILD, children_of
+from fusedformer.layer.plain import hooks_of, is_plain
+from fusedformer.layer.weights import why_norm_is_called
 from fusedformer.nn.dropin import DropIn
 from fusedformer.nn.padding import Reads
 from fusedformer.nn.stack import why_children_are_called, why_final_norm_is_called, why_layers_are_called
-from fusedformer.plain import hooks_of, is_plain
-from fusedformer.sublayers import why_norm_is_called
 
 _ENCODERS = (nn.TransformerEncoder, nn.TransformerEncoderLayer)
 _DECODERS = (nn.TransformerDecoder, nn.TransformerDecoderLayer)
@@ -111,7 +112,8 @@ class _Reader:
 
     def enter(self, model: Any) -> None:
         """Follow each method that the caller can use."""
-        if isinstance(model, (nn.DataParallel, nn.parallel.DistributedDataParallel)) or "_orig_mod" in model._modules:
+        is_parallel = isinstance(model, (nn.DataParallel, nn.parallel.DistributedDataParallel))
+        if is_parallel or COMPILED_CHILD in children_of(model):
             self.enter(next(model.children()))
         elif type(model).forward is nn.Module.forward:  # a container, whose children the caller calls
             for child in model.children():
@@ -296,8 +298,8 @@ class _Reader:
         for module in owner.callees:
             if name == "forward" or isinstance(module, MethodType):
                 callees.append(module)
-            elif module._modules.get(name) is not None:
-                callees.append(module._modules[name])
+            elif children_of(module).get(name) is not None:
+                callees.append(children_of(module)[name])
             elif type(found := inspect.getattr_static(module, name, None)) is FunctionType and name not in vars(module):
                 callees += [] if hasattr(nn.Module, name) else [MethodType(found, module)]
         return owner if name == "T" else Value((owner.name, owner.callees, name), callees=tuple(callees))

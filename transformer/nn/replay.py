@@ -6,20 +6,14 @@ from typing import Any
 
 from torch import Tensor
 
-from fusedformer.graphs import Function, round_up
-from fusedformer.kernels.arguments import ceil_div
+from fusedformer.graphs import Function
+from fusedformer.layer.weights import Norm
 from fusedformer.nn.masks import Masks, Ragged, extent
-from fusedformer.nn.padding import Reads, boundaries, packing_for, with_read_queries
+from fusedformer.nn.padding import Reads, packing_for, with_read_queries
 from fusedformer.nn.stack import read_stack
-from fusedformer.sublayers import Norm
+from fusedformer.packing import bucket
 
 MAX_TOKENS = 16384  # beyond this the GPU's work outlasts the launches
-
-
-def replayed_counts(tokens: int, documents: int) -> tuple[int, int]:
-    """Few sizes while spare tokens are nearly free, then steps of 512."""
-    coarse, documents = round_up(tokens, documents)
-    return min(coarse, ceil_div(tokens, 512) * 512) if tokens > 2048 else coarse, documents
 
 
 def replay(encoder: Any, src: Tensor, masks: Masks, reads: Reads | None, batch_first: bool) -> Tensor | None:
@@ -32,7 +26,7 @@ def replay(encoder: Any, src: Tensor, masks: Masks, reads: Reads | None, batch_f
         return None
     if ragged is None:
         return _replay_as_shaped(encoder, src, masks, reads)
-    if ragged.is_full() and (src.dim() == 2 or replayed_counts(positions, batch)[0] == positions):
+    if ragged.is_full() and (src.dim() == 2 or bucket(positions, batch, for_graph=True)[0] == positions):
         return _replay_as_shaped(encoder, src, Masks(masks.names, None, None, ragged.causal), None)
     return _replay_packed(encoder, src, ragged, batch_first)
 
@@ -44,8 +38,9 @@ def _replay_packed(encoder: Any, src: Tensor, ragged: Ragged, batch_first: bool)
         stack = read_stack(encoder, whole=True)
         return None if stack is None else functools.partial(stack.run_documents, causal=ragged.causal)
 
-    packing = packing_for(src, ragged, batch_first, replayed_counts)
-    out = _run(encoder, prepare, ("packed", ragged.causal), packing.pack(src), *boundaries(packing, ragged))
+    packing = packing_for(src, ragged, batch_first, for_graph=True)
+    boundaries = [x for x in (packing.cu_seqlens, packing.is_key) if x is not None]
+    out = _run(encoder, prepare, ("packed", ragged.causal), packing.pack(src), *boundaries)
     return None if out is None else packing.unpack(out, None if encoder.norm is None else Norm.of(encoder.norm).bias)
 
 

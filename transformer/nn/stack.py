@@ -5,35 +5,34 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from fusedformer.kernels.arguments import autocast, autocast_dtype
 from fusedformer.kernels.attention.mask import Mask, MaskPlan
-from fusedformer.nn.attention import MultiheadAttention, count_extra_keys, input_weights, read_attention
-from fusedformer.nn.branches import Context, CrossAttention
-from fusedformer.nn.masks import Masks, Ragged, check_tokens, extent
-from fusedformer.nn.padding import Reads, boundaries, packing_for, with_read_queries, zero_padding
-from fusedformer.patches import patched_method
-from fusedformer.plain import has_global_hooks, why_not_plain
-from fusedformer.sublayers import (
+from fusedformer.kernels.runtime.arguments import autocast, autocast_dtype
+from fusedformer.kernels.runtime.compat import LAYER_BLOCKS, children_of, has_one_input_weight
+from fusedformer.layer.attention import Source
+from fusedformer.layer.loop import Sublayer, run_layer
+from fusedformer.layer.patches import patched_method
+from fusedformer.layer.plain import has_global_hooks, why_not_plain
+from fusedformer.layer.residual import Residual
+from fusedformer.layer.weights import (
     DROPOUTS,
     LINEARS,
     Dense,
     FeedForward,
     Norm,
-    Stacked,
-    Stream,
-    Sublayer,
     activation_name,
     dropout_rate,
-    replay_sublayers,
     why_norm_is_called,
 )
+from fusedformer.nn.attention import MultiheadAttention, count_extra_keys, input_weights, read_attention
+from fusedformer.nn.masks import Masks, Ragged, check_tokens, extent
+from fusedformer.nn.padding import Reads, packing_for, with_read_queries, zero_padding
+from fusedformer.packing import plan_documents
 
 # Each sublayer's attention (None for the feed-forward), dropout and norm.
 _ENCODER = (("self_attn", "dropout1", "norm1"), (None, "dropout2", "norm2"))
 _DECODER = (("self_attn", "dropout1", "norm1"), ("multihead_attn", "dropout2", "norm2"), (None, "dropout3", "norm3"))
 _FEED_FORWARD = (("linear1", LINEARS), ("dropout", DROPOUTS), ("linear2", LINEARS))
 _LISTS = (nn.ModuleList, nn.Sequential)
-_BLOCKS = ("_sa_block", "_mha_block", "_ff_block")
 
 
 def _parts(layer: nn.Module) -> tuple[type, tuple[tuple[str | None, str, str], ...]]:
@@ -44,7 +43,7 @@ def _parts(layer: nn.Module) -> tuple[type, tuple[tuple[str | None, str, str], .
 
 def overridden_block(layer: nn.Module) -> str:
     stock, kind = _parts(layer)[0], type(layer)
-    for block in _BLOCKS:
+    for block in LAYER_BLOCKS:
         if block in layer.__dict__ or getattr(kind, block, None) is not getattr(stock, block, None):
             return block
     return ""
@@ -54,13 +53,15 @@ def why_children_are_called(layer: Any) -> str:
     """Why this layer cannot run as fused sublayers, or ""."""
     if patched := patched_method(_parts(layer)[0]):
         return f"{patched} is patched"
-    return _why_children_are_called(layer, {})
+    return _why_overridden(layer) or _why_children_are_called(layer, {})
+
+
+def _why_overridden(layer: Any) -> str:
+    return (block := overridden_block(layer)) and f"{block} is overridden"
 
 
 def _why_children_are_called(layer: Any, unpatched: dict[type, Any]) -> str:
-    if block := overridden_block(layer):
-        return f"{block} is overridden"
-    parts, children = _parts(layer)[1], layer._modules
+    parts, children = _parts(layer)[1], children_of(layer)
     for name, kinds in _FEED_FORWARD:
         if reason := why_not_plain(children.get(name), kinds, unpatched):
             return f"{name} {reason}"
@@ -79,9 +80,9 @@ def _why_children_are_called(layer: Any, unpatched: dict[type, Any]) -> str:
 def _why_attention_is_called(module: Any, siblings: dict[str, Any], unpatched: dict[type, Any]) -> str:
     if reason := why_not_plain(module, (MultiheadAttention, nn.MultiheadAttention), unpatched):
         return reason
-    if count_extra_keys(module) or not module._qkv_same_embed_dim:
+    if count_extra_keys(module) or not has_one_input_weight(module):
         return "has extra keys or its own key and value widths"
-    if reason := why_not_plain(module._modules["out_proj"], LINEARS, unpatched):
+    if reason := why_not_plain(children_of(module)["out_proj"], LINEARS, unpatched):
         return f"has an out_proj that {reason}"
     own = siblings["self_attn"]
     return "" if module is own or _layout(module) == _layout(own) else "differs from self_attn in layout or heads"
@@ -109,26 +110,24 @@ def why_layers_are_called(layers: Iterable[Any], kind: type) -> str:
     for index, layer in enumerate(layers):
         if reason := why_layer_is_called(layer, kind, unpatched):
             return f"layers.{index} {reason}"
-        if reason := _why_children_are_called(layer, unpatched):
+        # The check above has looked at every method of our own class, so only a subclass can override a block.
+        if reason := (type(layer) is not kind and _why_overridden(layer)) or _why_children_are_called(layer, unpatched):
             return f"layers.{index}.{reason}"
-        layouts.append(_layout(layer._modules["self_attn"]))
+        layouts.append(_layout(children_of(layer)["self_attn"]))
     if not layouts or layouts.count(layouts[0]) != len(layouts):
         return "the layers differ in layout or heads"
     return "global module hooks are set" if has_global_hooks() else ""
 
 
 def _read_layer(layer: Any) -> list[Sublayer]:
-    children, sublayers = layer._modules, []
+    children, sublayers = children_of(layer), []
     for attention, dropout, norm in _parts(layer)[1]:
         branch: Any
         if attention is None:
             up, out = Dense.of(children["linear1"]), Dense.of(children["linear2"])
             branch = FeedForward(up, out, activation_name(layer.activation), dropout_rate(children["dropout"]))
         else:
-            branch = read_attention(children[attention])
-            if attention == "multihead_attn":
-                (weight, bias), *rest = branch
-                branch = CrossAttention(Stacked(weight, bias, weight.shape[1]), *rest)
+            branch = read_attention(children[attention], cross=attention == "multihead_attn")
         sublayers.append(Sublayer(branch, dropout_rate(children[dropout]), Norm.of(children[norm])))
     return sublayers
 
@@ -154,12 +153,11 @@ class Stack(NamedTuple):
     ) -> Tensor:
         if memory is not None:
             memory = autocast(memory, autocast_dtype(memory))  # once for all layers
-        stream, context = Stream(x), Context(mask, self.batch_first, memory, memory_mask)
+        residual, sources = Residual(x), [Source(mask), *([] if memory is None else [Source(memory_mask, memory)])]
         for count, layer in enumerate(self.layers, 1):
-            sublayers = self.first if count == 1 else _read_layer(layer)
-            ends_bare = layer.norm_first and count == len(self.layers) and self.final_norm is None
-            replay_sublayers(stream, layer.norm_first, sublayers, context, ends_bare)
-        return stream.result(self.final_norm)
+            alone = layer.norm_first and count == len(self.layers) and self.final_norm is None
+            run_layer(residual, layer.norm_first, self.first if count == 1 else _read_layer(layer), sources, alone)
+        return residual.result(self.final_norm)
 
     def run_masked(
         self, x: Tensor, masks: Masks, memory: Tensor | None = None, memory_masks: Masks | None = None
@@ -172,12 +170,9 @@ class Stack(NamedTuple):
         memory_length = extent(memory, self.batch_first)[1]
         return self.run(x, plan, memory, memory_masks.plan(batch, self.heads, length, memory_length))
 
-    def run_documents(
-        self, tokens: Tensor, cu_seqlens: Tensor, cu_keys: Tensor | None = None, *, causal: bool = False
-    ) -> Tensor:
+    def run_documents(self, tokens: Tensor, cu_seqlens: Tensor, is_key: Any = None, *, causal: bool = False) -> Tensor:
         """Encode [tokens, width] that are packed already."""
-        count = tokens.shape[0]
-        return self.run(tokens, Mask(causal=causal, cu_seqlens=cu_seqlens, cu_seqlens_k=cu_keys).plan(count, count))
+        return self.run(tokens, plan_documents(tokens.shape[0], cu_seqlens, is_key, causal))
 
     def run_dropping(
         self, x: Tensor, masks: Masks, reads: Reads, memory: Tensor | None = None, memory_masks: Masks | None = None
@@ -188,7 +183,7 @@ class Stack(NamedTuple):
             if masks.padding is None:
                 return self.run_masked(x, masks, memory, memory_masks)
             x = self._replace(final_norm=None).run_masked(x, masks, memory, memory_masks)
-            return Stream(zero_padding(x, masks, reads, self.batch_first)).result(self.final_norm)
+            return Residual(zero_padding(x, masks, reads, self.batch_first)).result(self.final_norm)
         if ragged.is_full() and (not memory_ragged or memory_ragged.is_full()):
             masks = masks._replace(padding=None, is_causal=ragged.causal)
             return self.run_masked(x, masks, memory, memory_masks and memory_masks._replace(padding=None))
@@ -202,13 +197,10 @@ class Stack(NamedTuple):
     ) -> Tensor:
         """Pack `x`, run it and unpack the result. `memory` is [tokens, width], packed already."""
         packing = packing_for(x, ragged, self.batch_first)
-        tokens, cu_seqlens, count = packing.pack(x), packing.cu_seqlens, packing.rows
-        if memory is None:
-            tokens = self.run_documents(tokens, *boundaries(packing, ragged), causal=ragged.causal)
-        else:
-            plan = Mask(causal=ragged.causal, cu_seqlens=cu_seqlens).plan(count, count)
-            memory_plan = Mask(cu_seqlens=cu_seqlens, cu_seqlens_k=cu_keys).plan(count, memory.shape[0])
-            tokens = self.run(tokens, plan, memory, memory_plan)
+        tokens, memory_plan = packing.pack(x), None
+        if memory is not None:
+            memory_plan = Mask(cu_seqlens=packing.cu_seqlens, cu_seqlens_k=cu_keys).plan(len(tokens), len(memory))
+        tokens = self.run(tokens, packing.plan(ragged.causal), memory, memory_plan)
         return packing.unpack(tokens, None if self.final_norm is None else self.final_norm.bias)
 
 
@@ -243,7 +235,7 @@ def check_inputs(
     layer: Any, x: Tensor, masks: Masks, memory: Tensor | None = None, memory_masks: Masks | None = None
 ) -> None:
     """Check the arguments of a stack that begins with this layer."""
-    attention = layer._modules["self_attn"]
+    attention = children_of(layer)["self_attn"]
     _, heads, batch_first = _layout(attention)
     weight = input_weights(attention)[0]
     if memory_masks is None and getattr(x, "is_nested", False):

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.overrides import has_torch_function
 
 from fusedformer.graphs import Graphs, can_replay
+from fusedformer.layer.plain import has_global_hooks, is_plain
 from fusedformer.nn.attention import MultiheadAttention
 from fusedformer.nn.dropin import DropIn, become, runs_stock
 from fusedformer.nn.layers import MEMORY, SRC, TGT, TransformerDecoderLayer, TransformerEncoderLayer, decode
@@ -24,7 +25,6 @@ from fusedformer.nn.stack import (
     why_layer_is_called,
 )
 from fusedformer.packing import map_nested
-from fusedformer.plain import has_global_hooks, is_plain
 
 _ENCODER_NAMES = ("mask", "src_key_padding_mask", "is_causal")
 _SOURCE_NAMES = (*SRC[:2], "src_is_causal")
@@ -61,21 +61,22 @@ class TransformerEncoder(nn.TransformerEncoder, DropIn):
         layers = self.layers
         first = layers[0]
         nests = masks.padding is not None and self._stock_would_drop(first, src, masks)
-        if _begins_plainly(first, TransformerEncoderLayer):
+        if self.graphs is not None and can_replay(src) and _begins_plainly(first, TransformerEncoderLayer):
             check_inputs(first, src, masks)
-            if self.graphs is not None and can_replay(src):
-                self.graphs.check_weights()
-                masks, reads = self._read(masks, reads, nests)
-                if (out := replay(self, src, masks, reads, first.self_attn.batch_first)) is not None:
-                    return out
-            # Before the sync, so that the GPU's earlier work hides it.
-            if stack := read_stack(self):
-                masks, reads = self._read(masks, reads, nests)
-                if src.is_nested:
-                    out = map_nested(stack.run_documents, src)
-                else:
-                    out = stack.run_masked(src, masks) if reads is None else stack.run_dropping(src, masks, reads)
-                return _finish(self, stack, out)
+            self.graphs.check_weights()
+            masks, reads = self._read(masks, reads, nests)
+            if (out := replay(self, src, masks, reads, first.self_attn.batch_first)) is not None:
+                return out
+        stack = read_stack(self)  # This comes before the sync, so that the GPU's earlier work hides it.
+        if stack or _begins_plainly(first, TransformerEncoderLayer):
+            check_inputs(first, src, masks)
+        if stack:
+            masks, reads = self._read(masks, reads, nests)
+            if src.is_nested:
+                out = map_nested(stack.run_documents, src)
+            else:
+                out = stack.run_masked(src, masks) if reads is None else stack.run_dropping(src, masks, reads)
+            return _finish(self, stack, out)
         if nests:
             masks, reads = self._read(masks, reads, nests)
         out, given = src, masks._replace(names=SRC, is_causal=bool(masks.is_causal))
@@ -169,7 +170,7 @@ class Transformer(nn.Transformer, DropIn):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        encoder = self._modules.get("encoder")
+        encoder = getattr(self, "encoder", None)
         if getattr(encoder, "drop_padding", False) and "reads" not in vars(encoder):  # Older pickles lack it.
             encoder.reads = _AS_MEMORY  # type: ignore[union-attr]
 

@@ -18,33 +18,33 @@ from support.judge import DEVICE, DTYPES, check, on_kernels, randn
 def test_trainable_bias_of_any_shape(shape):
     bias = randn(*shape, dtype=torch.float16, grad=True)
     # With a sink, a bias that is the same for every key has a gradient too.
-    check_attention(["sum_pairs"], **qkv(2, 2, 70, 75, grad=False), bias=bias, sinks=randn(2))
+    check_attention(["attention_dbias"], **qkv(2, 2, 70, 75, grad=False), bias=bias, sinks=randn(2))
 
 
 @pytest.mark.parametrize("slopes", [False, True])
 def test_a_bias_shared_by_sequences_of_their_own_lengths_and_offsets(slopes):
     mask = ff.Mask(causal=True, key_lengths=ints(20, 75, 66), q_offset=ints(3, 5, -2))
     features = {"bias": randn(70, 75, grad=True), "alibi_slopes": randn(3, 2).abs() / 8 if slopes else None}
-    check_attention(["sum_pairs"], **qkv(3, 2, 70, 75, grad=False), mask=mask, **features)
+    check_attention(["attention_dbias"], **qkv(3, 2, 70, 75, grad=False), mask=mask, **features)
 
 
 def test_a_bias_summed_over_more_sequences_than_one_look_covers():
     lengths = torch.arange(35, device=DEVICE) % 3 * 4
     keep = (torch.arange(8, device=DEVICE) < lengths[:, None])[:, None, None]
     bias = randn(8, 8, dtype=torch.float16, grad=True)
-    check_attention(["sum_pairs"], **qkv(35, 1, 8, dim=16, grad=False), bias=bias, mask=ff.Mask(keep=keep))
+    check_attention(["attention_dbias"], **qkv(35, 1, 8, dim=16, grad=False), bias=bias, mask=ff.Mask(keep=keep))
 
 
 def test_bias_with_the_heads_innermost_and_padding():
     bias = randn(140, 140, 2).permute(2, 0, 1)[None].requires_grad_()
     keep = (torch.arange(140, device=DEVICE) < ints(140, 20)[:, None])[:, None, None]
-    check_attention(["sum_pairs"], **qkv(2, 2, 140, dtype=torch.bfloat16), bias=bias, mask=ff.Mask(keep=keep))
+    check_attention(["attention_dbias"], **qkv(2, 2, 140, dtype=torch.bfloat16), bias=bias, mask=ff.Mask(keep=keep))
 
 
 @pytest.mark.parametrize("shape", [(100, 100), (1, 100), (100, 1)], ids=str)
 def test_trainable_bias_within_documents(shape):
     bias, mask = randn(*shape, dtype=torch.float16, grad=True), ff.Mask(cu_seqlens=ints(0, 7, 90))
-    check_attention(["sum_pairs"], **qkv(1, 1, 100), bias=bias, mask=mask, sinks=randn(1), dropout_p=0.2)
+    check_attention(["attention_dbias"], **qkv(1, 1, 100), bias=bias, mask=mask, sinks=randn(1), dropout_p=0.2)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
@@ -89,7 +89,7 @@ def test_zero_and_negative_scale(scale):
 def test_extreme_scores_pick_the_largest(dtype, sign):
     inputs = qkv(1, 1, 100, dtype=dtype, grad=False)
     q, k, v = (x.requires_grad_() for x in (inputs["q"].abs() * 100, inputs["k"].abs() * 100 * sign, inputs["v"]))
-    with on_kernels("key_gradients"):
+    with on_kernels("attention_dkv"):
         out = ff.attention(q, k, v, scale=12345.0)
         grads = torch.autograd.grad(out.sum(), (q, k, v))
     torch.testing.assert_close(out[0, 0], v[0, 0, (q.double() @ k.double().mT).argmax(-1).flatten()])
@@ -112,7 +112,7 @@ def test_nan_passes_through_the_soft_cap():
 
 def test_merging_log_sum_exps_of_an_empty_row_gives_finite_gradients():
     inputs = qkv(1, 1, 9, 7)
-    with on_kernels("key_gradients"):
+    with on_kernels("attention_dkv"):
         lse = ff.attention(**inputs, mask=ff.Mask(causal=True), return_lse=True)[1]
         grads = torch.autograd.grad(torch.logaddexp(lse, lse).exp().sum(), [inputs["q"], inputs["k"]])
     assert all(grad.isfinite().all() for grad in grads)
@@ -130,7 +130,7 @@ DECODING = {
 @pytest.mark.parametrize("name", DECODING)
 def test_decoding_splits_the_keys(name):
     inputs = qkv(2, 4, 3, 700, kv_heads=1, grad=name == "ragged")
-    check_attention(["merge_splits"], **inputs, **DECODING[name]())
+    check_attention(["combine_splits"], **inputs, **DECODING[name]())
 
 
 def test_decoding_with_more_folded_rows_than_a_tile():
@@ -141,7 +141,7 @@ def test_decoding_with_more_folded_rows_than_a_tile():
 @pytest.mark.parametrize("dropout_p", [0.0, 0.3])
 def test_weights(weights, dropout_p):
     inputs, mask = qkv(2, 2, 70, 50, grad=False), ff.Mask(causal=True)
-    check_attention(["sum_pairs"], **inputs, mask=mask, return_weights=weights, dropout_p=dropout_p)
+    check_attention(["attention_dbias"], **inputs, mask=mask, return_weights=weights, dropout_p=dropout_p)
 
 
 def test_weights_are_differentiable():
@@ -158,7 +158,7 @@ def test_packed_projection_gets_one_gradient():
         return textbook(*qkv.permute(2, 0, 3, 1, 4), ff.Mask(causal=True)).transpose(1, 2)
 
     packed = randn(2, 70, 3, 2, 32, dtype=torch.float16, grad=True)
-    check(lambda qkv: self_attention(qkv, ff.Mask(causal=True)), expected, ["key_gradients"], qkv=packed)
+    check(lambda qkv: self_attention(qkv, ff.Mask(causal=True)), expected, ["attention_dkv"], qkv=packed)
     assert self_attention(packed).is_contiguous()
 
 

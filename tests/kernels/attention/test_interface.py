@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import fusedformer as ff
-from fusedformer.kernels.launch import record_launches
+from fusedformer.kernels.runtime.launch import record_launches
 from support.attention import check_attention, ints, qkv, textbook
 from support.judge import DEVICE, on_kernels, randn
 
@@ -18,7 +18,7 @@ LAYOUTS = {
 
 def forward_and_backward(inputs, upstream, **options):
     leaves = [x.detach().requires_grad_() for x in inputs]
-    with on_kernels("key_gradients"):
+    with on_kernels("attention_dkv"):
         out = ff.attention(*leaves, **options)
         return out, *torch.autograd.grad(out, leaves, upstream)
 
@@ -61,7 +61,7 @@ def test_frozen_inputs_cost_nothing(name):
     inputs[name].requires_grad_()
     with record_launches() as launches:
         check_attention(**inputs)
-    assert ("key_gradients" in {launch.name for launch in launches}) == (name != "q")
+    assert ("attention_dkv" in {launch.name for launch in launches}) == (name != "q")
 
 
 @pytest.mark.parametrize("sizes", [(0, 2, 5, 5), (1, 2, 0, 5), (1, 2, 5, 0)], ids=str)
@@ -149,7 +149,7 @@ def test_compiles_to_one_graph_with_dynamic_lengths(backend, monkeypatch):
                 for function in (compiled, attend)
             ]
         torch.testing.assert_close(*results, atol=4e-3, rtol=2e-3)
-        assert sum(launch.name == "attend_rows" for launch in launches) == (4 if backend == "triton" else 0)
+        assert sum(launch.name == "attention_fwd" for launch in launches) == (4 if backend == "triton" else 0)
 
 
 def variant(launch):

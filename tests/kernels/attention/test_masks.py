@@ -6,11 +6,11 @@ import pytest
 import torch
 
 import fusedformer as ff
-from fusedformer.kernels.attention.planner import plan_tiles
+from fusedformer.kernels.attention.block_mask import plan_tiles
 from support.attention import check_attention, ints, qkv, textbook
 from support.judge import DEVICE, DTYPES, on_kernels, randn
 
-ALL_KERNELS = ("attend_rows", "query_gradients", "key_gradients")
+ALL_KERNELS = ("attention_fwd", "attention_dq", "attention_dkv")
 
 
 def coin(*shape, p=0.5):
@@ -58,7 +58,7 @@ def test_intervals(name):
 
 def test_window_counts_keys_beside_the_query():
     q = torch.zeros(1, 1, 40, 16, device=DEVICE)
-    with on_kernels("sum_pairs"):
+    with on_kernels("attention_dbias"):
         weights = ff.attention(q, q, q, ff.Mask(causal=True, window=(3, None)), return_weights=True)[1]
     assert weights[0, 0, 9].nonzero().flatten().tolist() == [6, 7, 8, 9]
 
@@ -93,7 +93,9 @@ def test_mask_tensors(shape, form):
     keep = blocky(*shape)
     inputs = qkv(shape[0], shape[1], 140 if shape[2] == 1 else shape[2], 140 if shape[3] == 1 else shape[3])
     mask = {"mask": ff.Mask(keep=keep)} if form == "bool" else {"bias": additive(keep)}
-    check_attention(("classify_flags" if form == "bool" else "classify_values", *ALL_KERNELS), **inputs, **mask)
+    check_attention(
+        ("classify_bool_tiles" if form == "bool" else "classify_additive_tiles", *ALL_KERNELS), **inputs, **mask
+    )
 
 
 FLAGS = {
@@ -110,7 +112,7 @@ FLAGS = {
 @pytest.mark.parametrize("name", FLAGS)
 def test_the_plan_of_a_bool_mask(name):
     keep = FLAGS[name]()
-    with on_kernels("classify_flags"):
+    with on_kernels("classify_bool_tiles"):
         plan = plan_tiles(keep, alone=True)
     kinds = set()
     for head, i, j in itertools.product(*map(range, plan.hidden_bits.shape[1:4])):
@@ -148,7 +150,7 @@ def test_a_plan_is_reused_without_reading_the_mask_again():
     plan = mask.plan(140, 140)
     with on_kernels() as launches:
         planned = ff.attention(**inputs, mask=plan)
-    assert [launch.name for launch in launches] == ["attend_rows"]
+    assert [launch.name for launch in launches] == ["attention_fwd"]
     assert torch.equal(planned, ff.attention(**inputs, mask=mask))
 
 

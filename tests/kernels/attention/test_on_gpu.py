@@ -54,7 +54,7 @@ def test_large_documents(dtype, dropout_p):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 def test_long_ragged_decoding(dtype):
     inputs = qkv(3, 32, 1, 20001, dim=128, kv_heads=8, dtype=dtype, grad=False)
-    check_attention(["merge_splits"], **inputs, mask=ff.Mask(key_lengths=ints(20001, 5, 7000)))
+    check_attention(["combine_splits"], **inputs, mask=ff.Mask(key_lengths=ints(20001, 5, 7000)))
 
 
 @pytest.mark.parametrize("name", ["causal", "sparse, dropout", "sparse, bias"])
@@ -64,7 +64,7 @@ def test_repeats_are_bitwise_equal(name):
 
     def run():
         torch.manual_seed(0)
-        with on_kernels("key_gradients"):
+        with on_kernels("attention_dkv"):
             out = ff.attention(**inputs)
             return out, *torch.autograd.grad(out, leaves, out)
 
@@ -81,7 +81,7 @@ def test_graph_replay_draws_fresh_dropout_and_needs_no_sync():
     inputs, mask = qkv(2, 4, LENGTH, dim=64, dtype=torch.bfloat16, grad=False), sparse()
     ff.attention(**inputs, mask=mask, dropout_p=0.1)
     graph = torch.cuda.CUDAGraph()
-    with on_kernels("classify_flags"), torch.cuda.graph(graph):
+    with on_kernels("classify_bool_tiles"), torch.cuda.graph(graph):
         out = ff.attention(**inputs, mask=mask, dropout_p=0.1)
     results = []
     for seed in (1, 2, 1):

@@ -41,7 +41,7 @@ CALLS = {
 
 @pytest.mark.parametrize("name", CALLS)
 def test_contract(name):
-    check(ff.scaled_dot_product_attention, math_backend, ["attend_rows"], **CALLS[name]())
+    check(ff.scaled_dot_product_attention, math_backend, ["attention_fwd"], **CALLS[name]())
 
 
 def test_causal_and_mask_intersect():

@@ -4,7 +4,9 @@ import pytest
 import torch
 
 import fusedformer as ff
-from fusedformer.kernels.tuned import trial
+from fusedformer.kernels.runtime.device import Target, pretend
+from fusedformer.kernels.runtime.launch import record_launches
+from fusedformer.kernels.runtime.tuned import trial
 from support.attention import check_attention, ints, qkv
 from support.judge import DEVICE, on_kernels, randn
 from support.tiles import tiles
@@ -13,7 +15,7 @@ ONE_PASS = {"one_pass": True, "hoist": False}
 
 
 def everywhere(**fields):
-    return dict.fromkeys(("forward", "dq", "dkv", "pairs"), fields)
+    return dict.fromkeys(("forward", "dq", "dkv", "dbias"), fields)
 
 
 def padding(length, *lengths):
@@ -46,7 +48,7 @@ CALLS = {
 @pytest.mark.parametrize("name", TILES)
 def test_results_do_not_depend_on_the_tile(name, call):
     with tiles(**TILES[name]):
-        kernels = ["round_query_sums" if "one pass" in name else "key_gradients"]
+        kernels = ["convert_dq" if "one pass" in name else "attention_dkv"]
         check_attention(kernels, **CALLS[call](), dropout_p=0.2)
 
 
@@ -58,9 +60,9 @@ def test_a_turned_bias_gives_the_same_gradients(shape):
 
 
 def test_under_padding_a_program_may_own_more_queries_than_a_tile_of_the_plan():
-    with tiles(forward={"m": 128, "n": 64, "lag": True}, dq={"m": 128, "one_loop": False}, pairs={"m": 128}):
+    with tiles(forward={"m": 128, "n": 64, "lag": True}, dq={"m": 128, "one_loop": False}, dbias={"m": 128}):
         bias = randn(200, 200, grad=True)
-        check_attention(["sum_pairs"], **qkv(2, 1, 200), mask=padding(200, 200, 100), bias=bias)
+        check_attention(["attention_dbias"], **qkv(2, 1, 200), mask=padding(200, 200, 100), bias=bias)
         with pytest.raises(AssertionError, match="spans tiles of the plan"), ff.backend("triton"):
             ff.attention(**qkv(1, 1, 200), mask=ff.Mask(keep=full_and_partial()))
 
@@ -79,7 +81,7 @@ def test_in_one_pass_garbage_reaches_no_other_query(one_loop):
         for x in inputs["k"], inputs["v"], bias[:, None]:
             x[..., :10, :] = x[..., 140:, :] = torch.nan
     mask = ff.Mask(cu_seqlens=ints(0, 10, 150), key_lengths=ints(140))
-    with tiles(dkv=ONE_PASS | {"one_loop": one_loop}), on_kernels("round_query_sums"):
+    with tiles(dkv=ONE_PASS | {"one_loop": one_loop}), on_kernels("convert_dq"):
         out = ff.attention(**inputs, mask=mask, bias=bias)
         grads = torch.autograd.grad(out, list(inputs.values()), torch.ones_like(out))
     assert all(grad[:, :, 10:].isfinite().all() for grad in grads)
@@ -96,9 +98,9 @@ def test_one_pass_with_a_frozen_input(frozen):
 def test_deterministic_algorithms_keep_two_passes(request):
     request.addfinalizer(lambda: torch.use_deterministic_algorithms(False))
     torch.use_deterministic_algorithms(True)
-    with tiles(dkv=ONE_PASS), on_kernels("key_gradients") as launches:
+    with tiles(dkv=ONE_PASS), on_kernels("attention_dkv") as launches:
         ff.attention(**qkv(1, 1, 70)).sum().backward()
-    assert "round_query_sums" not in {launch.name for launch in launches}
+    assert "convert_dq" not in {launch.name for launch in launches}
 
 
 @pytest.mark.interpreter
@@ -118,4 +120,15 @@ def test_one_pass_makes_five_products_for_seven():
 def test_lag_and_one_pass_at_a_large_size(dim, m, n, causal):
     with tiles(forward={"lag": True, "m": m, "n": m, "stages": 3}, dkv=ONE_PASS | {"m": m, "n": n}):
         inputs = qkv(2, 4, 3001, dim=dim, dtype=torch.bfloat16)
-        check_attention(["round_query_sums"], **inputs, mask=ff.Mask(causal=causal))
+        check_attention(["convert_dq"], **inputs, mask=ff.Mask(causal=causal))
+
+
+def test_a_calls_variant_does_not_depend_on_the_calls_before_it():
+    def variant(heads_in_a_row):
+        q = torch.empty(2, 70, heads_in_a_row, 64, dtype=torch.float16, device="meta")[:, :, :4].transpose(1, 2)
+        with pretend(Target.of(90)), record_launches(execute=False) as launches:
+            ff.attention(q, q, q)
+        return launches[0].args[-1]
+
+    strides = [variant(count).first_stride for count in range(4, 40)]
+    assert strides == [64 * count for count in range(4, 13)] + [0] * 27  # Up to the width of a fused projection.

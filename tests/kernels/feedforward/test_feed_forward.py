@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 
 import fusedformer as ff
 from fusedformer.benchmarks.tuning import feedforward as tuning
-from fusedformer.kernels.launch import record_launches
+from fusedformer.kernels.runtime.launch import record_launches
 from support import feedforward as textbook
 from support.feedforward import ACTIVATIONS, assert_equal, dense_inputs, every_tile, relaid, results
 from support.judge import DEVICE, DTYPES, assert_accurate, check, on_kernels, randn

@@ -129,7 +129,7 @@ def test_frozen_inputs_cost_nothing(name):
     inputs = tensors(6, 32, grads=[name])
     with on_kernels() as launches:
         check_add_norm(inputs)
-    assert [launch.name for launch in launches].count("sum_shares") == (name not in ("x", "residual"))
+    assert [launch.name for launch in launches].count("sum_partials") == (name not in ("x", "residual"))
     backward = next(launch for launch in launches if launch.name == "norm_backward")
     arguments = dict(zip(backward.kernel.arg_names, backward.args, strict=True))
     written = [arguments["dx_out"], arguments["d_residual_out"], *arguments["d_parameters"]]
@@ -303,7 +303,7 @@ def test_large_inputs_give_the_same_right_bits_every_time(rows, width, dtype):
         y = seeded(ff.add_norm, **inputs, dropout_p=0.1)
         return y, *torch.autograd.grad(y, list(inputs.values()), upstream)
 
-    with on_kernels("sum_shares"):
+    with on_kernels("sum_partials"):
         first = run()
     assert all(all(map(torch.equal, run(), first)) for _ in range(100))
 

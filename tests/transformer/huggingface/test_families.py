@@ -21,11 +21,11 @@ from support.huggingface import (
     text,
 )
 from support.judge import DEVICE, on_kernels
-from support.tapes import replaying
+from support.replays import replaying
 
 
 def kernels_of(family):
-    kernels = ["attend_rows"] + ([] if family == "gpt_oss" else ["hidden_forward"])
+    kernels = ["attention_fwd"] + ([] if family == "gpt_oss" else ["hidden_forward"])
     return [*kernels, "route"] if family == "mixtral" else kernels
 
 
@@ -78,7 +78,7 @@ def test_bert_as_a_decoder_with_cross_attention():
 @pytest.mark.parametrize("family", DECODERS + SEQ2SEQ)
 def test_greedy_text(family):
     eager, inputs = build(family), inputs_for(family, "left")
-    with on_kernels("attend_rows"):
+    with on_kernels("attention_fwd"):
         result = generate(fused_copy(eager), inputs, max_new_tokens=3)
     assert_same(result, generate(eager, inputs, max_new_tokens=3))
 
@@ -111,7 +111,7 @@ def test_generation_whose_masks_do_not_fit_the_keys(family, changes, options, at
 def test_a_static_cache_on_the_kernels():
     eager, inputs = build("qwen2"), text(side="left")
     options = {"max_new_tokens": 2, "cache_implementation": "static", "disable_compile": True}
-    with on_kernels("attend_rows"):
+    with on_kernels("attention_fwd"):
         result = generate(fused_copy(eager), inputs, **options)
     assert_same(result, generate(eager, inputs, **options))
 
@@ -133,7 +133,7 @@ def test_choosing_the_name_at_load_time(family, tmp_path):
     eager, inputs = build(family), inputs_for(family)
     eager.save_pretrained(tmp_path)
     loaded = type(eager).from_pretrained(tmp_path, attn_implementation="fusedformer").to(DEVICE)
-    with torch.no_grad(), on_kernels("attend_rows"):
+    with torch.no_grad(), on_kernels("attention_fwd"):
         assert_same(real_logits(loaded, inputs), real_logits(eager, inputs))
     with ff.record_paths() as paths:
         real_logits(ff.unfuse(loaded), inputs)
@@ -161,7 +161,7 @@ def test_half_precision_checkpoints(family, dtype, tmp_path):
     eager = type(exact).from_pretrained(tmp_path, dtype=dtype, attn_implementation="eager").to(DEVICE)
     halved = {name: x.to(dtype) if x.is_floating_point() else x for name, x in inputs.items()}
     with torch.no_grad():
-        with on_kernels("attend_rows"):
+        with on_kernels("attention_fwd"):
             result = real_logits(fused_copy(eager), halved)
         expected, truth = real_logits(eager, halved), real_logits(exact, inputs)
     assert result.dtype == expected.dtype
@@ -174,8 +174,8 @@ def replays(monkeypatch):
 
 
 @pytest.mark.parametrize(("family", "training"), [("bert", False), ("bert", True), ("t5", True)])
-def test_each_layer_is_replayed_as_one_tape(family, training, replays, monkeypatch):
-    monkeypatch.setattr("fusedformer.huggingface.modules.rounding_for", lambda x: packing.round_slightly)
+def test_each_layer_is_replayed_as_one_replay(family, training, replays, monkeypatch):
+    monkeypatch.setattr(packing, "BUCKETED_DEVICES", (DEVICE,))
     eager = build(family, use_cache=False)
     fused, run = fused_copy(eager, drop_padding=family == "bert"), step if training else real_logits
     with ff.backend("triton"), torch.set_grad_enabled(training):
@@ -188,9 +188,9 @@ def test_each_layer_is_replayed_as_one_tape(family, training, replays, monkeypat
 
 def test_a_replayed_layer_casts_and_drops_as_the_layer_does(replays):
     fused, inputs, results = ff.fuse(build("bert")).train(), inputs_for("bert"), []
-    for watching in nullcontext, nullcontext, ff.record_paths:
+    for disable_replay in nullcontext, nullcontext, ff.record_paths:
         torch.manual_seed(1)
-        with watching(), torch.autocast(DEVICE, torch.float16):
+        with disable_replay(), torch.autocast(DEVICE, torch.float16):
             logits = real_logits(fused, inputs)
         trained = list(fused.bert.encoder.parameters())
         results.append([logits, *torch.autograd.grad(logits, trained, logits.detach().cos())])

@@ -63,7 +63,7 @@ def test_a_classifier_gets_position_zero_and_keeps_the_saving(family, side, toke
 def test_a_padded_query_is_no_key_on_the_kernels(packed):
     fused, stock = with_head("bert", "ForSequenceClassification")
     inputs = text(side="left", lengths=[9, 5, 2]) | {"labels": longs(0, 1, 1)}
-    with on_kernels("attend_rows"):
+    with on_kernels("attention_fwd"):
         assert_same(answers(fused, inputs), answers(stock, inputs))
     assert packed == [18]
 

@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 from transformers import DynamicCache, StaticCache
 
 import fusedformer as ff
-from fusedformer.kernels.launch import record_launches
+from fusedformer.kernels.runtime.launch import record_launches
 from support.huggingface import answers, assert_same, build, fused_copy, inputs_for, real_logits, step, text
 from support.judge import DEVICE, on_kernels
 
@@ -35,8 +35,8 @@ def test_masks_are_linear_in_length_and_planned_once(family, kinds, side):
     with torch.no_grad(), ff.backend("triton"), record_launches(execute=False) as launches, Shapes() as shapes:
         model(**inputs)
     names = [launch.name for launch in launches]
-    assert names.count("attend_rows") == 4
-    assert names.count("classify_flags") == (kinds if side == "left" else 0)
+    assert names.count("attention_fwd") == 4
+    assert names.count("classify_bool_tiles") == (kinds if side == "left" else 0)
     assert not [seen for seen in shapes.seen if seen[1].count(301) > 1]
 
 
@@ -44,7 +44,7 @@ def test_t5_lays_its_bias_out_once_and_has_none_for_cross_attention():
     model = ff.fuse(build("t5", num_layers=3))
     with torch.no_grad(), ff.backend("triton"), record_launches(execute=False) as launches:
         model(**text(16), decoder_input_ids=text(8)["input_ids"])
-    biases = [launch.args[0].bias for launch in launches if launch.name == "attend_rows"]
+    biases = [launch.args[0].bias for launch in launches if launch.name == "attention_fwd"]
     assert len(biases) == 9 and biases.count(None) == 3
     assert len({bias.data.data_ptr() for bias in biases if bias is not None}) == 2
 
@@ -81,7 +81,7 @@ def test_a_query_that_sees_no_key_gets_what_the_stock_attention_gives(family, si
 
 def test_queries_that_see_no_key_on_the_kernels():
     eager, inputs = build("gemma2"), text(side="left")
-    with on_kernels("attend_rows"):
+    with on_kernels("attention_fwd"):
         result = answers(fused_copy(eager), inputs, labels=inputs["input_ids"])
     assert_same(result, answers(eager, inputs, labels=inputs["input_ids"]))
 
@@ -100,7 +100,7 @@ def test_a_four_axis_mask_of_integers_is_refused():
 def test_documents_packed_by_position_do_not_see_each_other():
     eager, tokens = build("mistral"), text(lengths=[9])["input_ids"]
     positions = torch.tensor([[0, 1, 2, 3, 4, 5, 0, 1, 2]], device=DEVICE)
-    with torch.no_grad(), on_kernels("attend_rows"):
+    with torch.no_grad(), on_kernels("attention_fwd"):
         result = fused_copy(eager)(tokens, position_ids=positions, use_cache=False).logits
     assert_same(result, torch.cat([eager(part).logits for part in tokens.split([6, 3], dim=1)], dim=1))
 
@@ -125,7 +125,7 @@ def test_a_prompt_fed_in_pieces(static, side):
 def test_dropping_padding_computes_real_tokens_only(family, side):
     eager, inputs = build(family), text(side=side, lengths=[9, 0, 4])
     fused = fused_copy(eager, drop_padding=True)
-    with on_kernels("attend_rows", "hidden_forward"), ff.record_paths() as paths, Shapes() as shapes:
+    with on_kernels("attention_fwd", "hidden_forward"), ff.record_paths() as paths, Shapes() as shapes:
         result = step(fused, inputs)
     assert_same(result, step(eager, inputs))
     assert [path.op for path in paths].count("add_norm") == 2
@@ -161,8 +161,8 @@ def test_options_that_do_not_apply_are_reported():
 @pytest.mark.parametrize("family", ["bert", "gpt2", "mistral", "llama", "bart"])
 @pytest.mark.parametrize("lengths", [[9, 5], [9, 9]])
 def test_few_tokens_on_a_gpu_go_to_pytorch_with_the_same_result(family, lengths, monkeypatch):
-    for module in "attention", "modules":
-        monkeypatch.setattr(f"fusedformer.huggingface.{module}.launches_dominate", lambda *_: True)
+    for module in "kernels.attention.dispatch", "huggingface.modules":
+        monkeypatch.setattr(f"fusedformer.{module}.is_launch_bound", lambda *_: True)
     eager, inputs = build(family), inputs_for(family) | text(side="left", lengths=lengths)
     with ff.backend("torch"), ff.record_paths() as paths:
         assert_same(step(fused_copy(eager), inputs), step(eager, inputs))

@@ -80,14 +80,14 @@ def test_a_checkpointing_policy_can_save_attention(case):
 
     for _ in range(2):
         torch.manual_seed(1)
-        with on_kernels("attend_rows") as launches:
+        with on_kernels("attention_fwd") as launches:
             results.append(step(fused.train(), inputs))
         launched.append([launch.name for launch in launches])
         fused.gradient_checkpointing_enable(
             {"use_reentrant": False, "context_fn": lambda: create_selective_checkpoint_contexts(policy)}
         )
     assert_same(*results)
-    assert launched[1].count("attend_rows") == launched[0].count("attend_rows")
+    assert launched[1].count("attention_fwd") == launched[0].count("attention_fwd")
     assert launched[1].count("hidden_forward") > launched[0].count("hidden_forward")
 
 
@@ -101,7 +101,7 @@ def test_a_hessian_vector_product(case):
         grads = torch.autograd.grad(real_logits(model, inputs).logsumexp(-1).mean(), weights, create_graph=True)
         return torch.autograd.grad(grads, weights, [0.1 * weight.detach().sin() for weight in weights])
 
-    with on_kernels("attend_rows", "hidden_forward"):
+    with on_kernels("attention_fwd", "hidden_forward"):
         result = product(fused)
     assert_same(result, product(eager))
 

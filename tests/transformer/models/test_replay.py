@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import fusedformer as ff
 from fusedformer import graphs
 from fusedformer.kernels.attention import mask
-from fusedformer.kernels.launch import record_launches
+from fusedformer.kernels.runtime.launch import record_launches
 from fusedformer.models import CausalLM, Config, Seq2SeqLM, architectures, generate
 from support.judge import DEVICE
 from support.models import VARIANTS, greedy, ids, on_kernels_unsplit, small

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import fusedformer as ff
-from fusedformer.patches import patched_function, patched_method
+from fusedformer.layer.patches import patched_function, patched_method
 from support.judge import DEVICE, randn
 from support.modules import (
     HEADS,

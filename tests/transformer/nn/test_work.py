@@ -9,8 +9,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
 import fusedformer as ff
-from fusedformer.kernels.launch import record_launches
-from fusedformer.kernels.seed import Dropout
+from fusedformer.kernels.common.dropout import Dropout
+from fusedformer.kernels.runtime.launch import record_launches
 from support.judge import DEVICE, on_kernels, randn
 from support.modules import WIDTH, as_float, encoder, fused_copy, future, right_padding, transformer
 

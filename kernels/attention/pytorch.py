@@ -1,0 +1,287 @@
+"""Attention on PyTorch's operators, with the kernels' meaning."""
+
+import itertools
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from fusedformer.kernels.runtime import compat
+from fusedformer.kernels.runtime.arguments import needs_grad
+from fusedformer.kernels.runtime.backend import can_sync
+from fusedformer.kernels.runtime.tracing import is_exporting_to_onnx
+
+from .problem import Intervals, Problem
+from .torch_sdpa import call_sdpa
+
+_BLOCK_ROWS = (32, 512)  # the fewest and the most queries that are handled at once, to keep memory linear in length
+_BLOCK_SCORES = 2**22  # about as many scores as a block holds, and as one head may have before it is cut into blocks
+_WORTH_A_CALL = 2**14  # elements of K: masking this many takes as long as one more call
+
+
+class Result(NamedTuple):
+    out: Tensor
+    lse: Tensor | None
+    weights: Tensor | None
+
+
+class _Block(NamedTuple):
+    rows: slice
+    columns: slice
+    intervals: Intervals  # the mask within them
+
+
+def attend(problem: Problem, lse: bool, weights: bool = False, survivors: Tensor | None = None) -> Result:
+    """Split the scores into the blocks that can hold a visible one, and compute each densely.
+
+    With `weights`, the bool `survivors` [batch, heads, L, S] may stand in for a draw of dropout.
+    """
+    q, k, intervals = problem.q, problem.k, problem.intervals
+    keys = k.shape[2]
+    if not weights and problem.keep is None and (runs := _runs(problem)):
+        return _attend_runs(problem, runs, lse)
+    blocks: list[_Block] = []
+    if not (weights or q.is_meta or torch.compiler.is_compiling() or torch.jit.is_tracing()):
+        blocks = _documents(problem) if intervals.cu_queries is not None else _row_blocks(problem, lse)
+    for lengths in intervals.key_lengths, None if blocks or intervals.cu_keys is None else intervals.cu_keys[-1:]:
+        if lengths is not None:  # later keys may hold NaN
+            unused = (torch.arange(keys, device=k.device) >= lengths[:, None])[:, None, :, None]
+            problem = problem._replace(k=problem.k.masked_fill(unused, 0), v=problem.v.masked_fill(unused, 0))
+    if not blocks:
+        return _attend_block(problem, lse, weights, survivors)
+    # One split each, not a slice a block: a slice's gradient is as large as the whole tensor.
+    q_parts = q.split_with_sizes([block.rows.stop - block.rows.start for block in blocks], 2)
+    k_parts, v_parts = (_key_parts(x, [block.columns for block in blocks]) for x in (problem.k, problem.v))
+    parts = []
+    for (rows, columns, local), q_part, k_part, v_part in zip(blocks, q_parts, k_parts, v_parts, strict=True):
+        bias, keep = _cut(problem.bias, rows, columns), _cut(problem.keep, rows, columns)
+        part = problem._replace(q=q_part, k=k_part, v=v_part, bias=bias, keep=keep, intervals=local)
+        if intervals.cu_queries is not None:
+            parts.append(attend(part, lse))
+        elif _is_narrow(intervals) or not (torch.is_grad_enabled() and compat.may_hook_saved_tensors() and can_sync(q)):
+            parts.append(_attend_block(part, lse))
+        else:  # What the blocks save for the backward would add up to all the scores.
+            parts.append(checkpoint(_attend_block, part, lse, use_reentrant=False))
+    out = torch.cat([part.out.transpose(1, 2) for part in parts], dim=1).transpose(1, 2)
+    return Result(out, torch.cat([part.lse for part in parts if part.lse is not None], dim=2) if lse else None, None)
+
+
+def _runs(problem: Problem) -> list[tuple[int, int, int]]:
+    """Each run of like sequences as (size, key length, offset), if a CPU gains by cutting the keys to those seen."""
+    q, k, bias, slopes, intervals = problem.q, problem.k, problem.bias, problem.slopes, problem.intervals
+    lengths, offsets, keys = intervals.key_lengths, intervals.offsets, k.shape[2]
+    given = [x for x in (lengths, offsets) if x is not None]
+    if not given or not all(x.is_cpu and can_sync(x) for x in given):
+        return []
+    if lengths is None and (intervals.right is None or q.shape[2] <= _BLOCK_ROWS[1]):
+        return []
+    if bias is not None or intervals.cu_queries is not None or (slopes is not None and slopes.shape[0] > 1):
+        return []
+    offset = keys - q.shape[2] if intervals.offset is None else intervals.offset
+    each_length = itertools.repeat(keys) if lengths is None else lengths.tolist()
+    pairs = zip(each_length, itertools.repeat(offset) if offsets is None else offsets.tolist(), strict=False)
+    runs = [(len(list(run)), min(max(length, 0), keys), offset) for (length, offset), run in itertools.groupby(pairs)]
+    return runs if len(runs) <= 1 + k.numel() // _WORTH_A_CALL else []
+
+
+def _attend_runs(problem: Problem, runs: list[tuple[int, int, int]], lse: bool) -> Result:
+    left, right, sizes, parts = problem.intervals.left, problem.intervals.right, [run[0] for run in runs], []
+    whole = problem.q, problem.k, problem.v
+    pieces = zip(*(x.split_with_sizes(sizes) for x in whole), strict=True) if len(runs) > 1 else [whole]
+    for (_, length, offset), (q, k, v) in zip(runs, pieces, strict=True):
+        hides_later_keys = right is not None and offset + right < length - 1
+        local = Intervals(left, right if hides_later_keys else None, offset, None, None, None, None)
+        block = problem._replace(q=q, k=k.narrow(2, 0, length), v=v.narrow(2, 0, length), intervals=local)
+        parts.append(attend(block, lse))
+    if len(parts) == 1:
+        return parts[0]
+    out = torch.cat([part.out for part in parts])
+    return Result(out, torch.cat([part.lse for part in parts if part.lse is not None]) if lse else None, None)
+
+
+def _block(intervals: Intervals, rows: slice, columns: slice, offset: int | None, offsets: Tensor | None) -> _Block:
+    lengths = None if intervals.key_lengths is None else intervals.key_lengths - columns.start
+    return _Block(rows, columns, Intervals(intervals.left, intervals.right, offset, offsets, lengths, None, None))
+
+
+def _documents(problem: Problem) -> list[_Block]:
+    intervals = problem.intervals
+    assert intervals.cu_queries is not None and intervals.cu_keys is not None
+    q_bounds, k_bounds = intervals.cu_queries.tolist(), intervals.cu_keys.tolist()
+    # The tokens past the last document are one more, with no keys.
+    q_bounds, k_bounds = [*q_bounds, problem.q.shape[2]], [*k_bounds, k_bounds[-1]]
+    return [
+        _block(intervals, slice(*rows), slice(*columns), intervals.offset, intervals.offsets)
+        for rows, columns in zip(itertools.pairwise(q_bounds), itertools.pairwise(k_bounds), strict=True)
+        if rows[0] < rows[1] or columns[0] < columns[1]
+    ]
+
+
+def _is_narrow(intervals: Intervals) -> bool:
+    """Whether a block of queries sees a range of keys that the host knows, and that does not grow with the length."""
+    return intervals.left is not None and intervals.right is not None and intervals.offsets is None
+
+
+def _row_blocks(problem: Problem, lse: bool) -> list[_Block]:
+    """Blocks of queries, each with the keys that it may see. Empty when the whole is best done at once."""
+    (batch, heads, queries, _), keys, intervals = problem.q.shape, problem.k.shape[2], problem.intervals
+    (fewest, most), (left, right) = _BLOCK_ROWS, (intervals.left, intervals.right)
+    if _is_narrow(intervals):
+        size = most
+    elif queries * keys > _BLOCK_SCORES and _holds_every_pair(problem, lse):
+        size = min(max(_BLOCK_SCORES // max(batch * heads * keys, 1), fewest), most)
+    else:
+        return []
+    if queries <= size:
+        return []
+    offset, blocks = keys - queries if intervals.offset is None else intervals.offset, []
+    for start in range(0, queries, size):
+        rows = slice(start, min(start + size, queries))
+        if intervals.offsets is not None:
+            blocks.append(_block(intervals, rows, slice(0, keys), None, intervals.offsets + start))
+            continue
+        first = 0 if left is None else min(max(start + offset - left, 0), keys)
+        last = keys if right is None else min(max(rows.stop + offset + right, 0), keys)
+        blocks.append(_block(intervals, rows, slice(first, last), start + offset - first, None))
+    return blocks
+
+
+def _holds_every_pair(problem: Problem, lse: bool) -> bool:
+    """Whether `_attend_block` would make scores or a mask with an element for each query and key."""
+    if lse or not _fits_sdpa(problem) or (problem.dropout.p > 0 and problem.bias is not None):
+        return True
+    return (problem.intervals.left is not None or problem.intervals.right is not None) and not is_plain_sdpa(problem)
+
+
+def _key_parts(x: Tensor, columns: list[slice]) -> list[Tensor]:
+    if all(before.stop == after.start for before, after in itertools.pairwise(columns)):
+        sizes = [columns[0].start, *(c.stop - c.start for c in columns), x.shape[2] - columns[-1].stop]
+        return list(x.split_with_sizes(sizes, 2)[1:-1])
+    return [x[:, :, c] for c in columns]
+
+
+def _cut(tensor: Tensor | None, rows: slice, columns: slice) -> Tensor | None:
+    if tensor is None:
+        return None
+    return tensor[:, :, rows if tensor.shape[2] > 1 else slice(None), columns if tensor.shape[3] > 1 else slice(None)]
+
+
+def _geometry(problem: Problem) -> tuple[Tensor, list[Tensor]]:
+    """Each query's own position among the keys, [batch or 1, 1, L, 1], and the conditions for seeing a key."""
+    intervals, device = problem.intervals, problem.q.device
+    queries, keys = problem.q.shape[2], problem.k.shape[2]
+    rows, columns = torch.arange(queries, device=device)[:, None], torch.arange(keys, device=device)
+    q_start: Tensor | int = 0
+    k_start: Tensor | int = 0
+    offset: Tensor | int = keys - queries
+    conditions = []
+    if intervals.cu_queries is not None and intervals.cu_keys is not None:
+        cu_q, cu_k = intervals.cu_queries.contiguous(), intervals.cu_keys
+        following = torch.searchsorted(cu_q, rows, right=True)
+        document, following = following - 1, following.clamp(max=cu_q.shape[0] - 1)
+        q_start, k_start = cu_q[document], cu_k[document]
+        offset = cu_k[following] - k_start - (cu_q[following] - q_start)
+        conditions.append((columns >= k_start) & (columns < cu_k[following]))
+    if intervals.offsets is not None:
+        offset = intervals.offsets[:, None, None, None]
+    elif intervals.offset is not None:
+        offset = intervals.offset
+    position = rows - q_start + offset + k_start
+    if intervals.left is not None:
+        conditions.append(columns >= position - intervals.left)
+    if intervals.right is not None:
+        conditions.append(columns <= position + intervals.right)
+    if intervals.key_lengths is not None:
+        conditions.append(columns < intervals.key_lengths[:, None, None, None])
+    return position, conditions
+
+
+def is_plain_sdpa(problem: Problem) -> bool:
+    """Whether SDPA needs no mask tensor for this, only perhaps `is_causal`."""
+    intervals = problem.intervals
+    if problem.bias is not None or problem.keep is not None or not _fits_sdpa(problem):
+        return False
+    offset = problem.k.shape[2] - problem.q.shape[2] if intervals.offset is None else intervals.offset
+    others = (intervals.left, intervals.offsets, intervals.key_lengths, intervals.cu_queries)
+    return intervals.is_everything() or (intervals.right == 0 and offset == 0 and all(x is None for x in others))
+
+
+def _fits_sdpa(problem: Problem) -> bool:
+    q, k, v, bias = problem.q, problem.k, problem.v, problem.bias
+    if problem.sinks is not None or problem.slopes is not None or problem.softcap is not None:
+        return False
+    if not torch.compiler.is_compiling() and compat.in_forward_mode():
+        return False  # its fused kernels have no forward-mode derivative
+    # Its fused kernels give NaN for a scale from 0 down, and wrong gradients for rows of huge negative bias.
+    return problem.scale > 0 and k.numel() > 0 and (bias is None or not needs_grad(q, k, v, bias))
+
+
+def _attend_block(problem: Problem, lse: bool, weights: bool = False, survivors: Tensor | None = None) -> Result:
+    q, k, v, bias, keep, dropout_p = problem.q, problem.k, problem.v, problem.bias, problem.keep, problem.dropout.p
+    # On a GPU, SDPA gives NaN when it drops everything. And with a bias, needing gradients must not change the draws.
+    own_dropout = dropout_p == 1 or (dropout_p > 0 and bias is not None)
+    fused = not (own_dropout or lse or weights) and _fits_sdpa(problem)
+
+    def sdpa(mask: Tensor | None, causal: bool) -> Tensor:
+        return call_sdpa(q, k, v, mask, dropout_p, causal, problem.scale)
+
+    if fused and is_plain_sdpa(problem):
+        return Result(sdpa(None, problem.intervals.right is not None), None, None)
+    position = None
+    if problem.slopes is not None or not problem.intervals.is_everything():
+        position, conditions = _geometry(problem)
+        for condition in conditions:
+            keep = condition if keep is None else keep & condition
+    if fused and (bias is None or bias.dtype == q.dtype):
+        mask = keep if bias is None else bias if keep is None else torch.where(keep, bias, -torch.inf)
+        assert mask is not None
+        if q.is_cpu and not is_exporting_to_onnx():
+            return Result(sdpa(mask, False), None, None)
+        # Not every GPU backend or ONNX runtime takes a broadcast key axis, or gives zeros for a row that sees nothing.
+        empty = ~(mask if bias is None else mask > -torch.inf).any(-1, keepdim=True)
+        mask = mask.expand(*mask.shape[:-1], k.shape[2])
+        mask = mask | empty if bias is None else mask.masked_fill(empty, 0)
+        return Result(sdpa(mask, False).masked_fill(empty, 0), None, None)
+    with torch.autocast("cpu" if q.is_meta else q.device.type, enabled=False):
+        return _attend_explicitly(problem._replace(keep=keep), position, lse, weights, survivors)
+
+
+def _attend_explicitly(problem: Problem, position: Any, lse: bool, weights: bool, survivors: Tensor | None) -> Result:
+    dtype = torch.promote_types(problem.q.dtype, torch.float32)
+    q, k, v = problem.q.to(dtype), problem.k.to(dtype), problem.v.to(dtype)
+    (batch, heads, queries, dim), (_, kv_heads, keys, v_dim) = q.shape, v.shape
+    rows = heads // max(kv_heads, 1) * queries  # a KV head's query heads, folded into rows
+    products = q.reshape(batch, kv_heads, rows, dim) @ k.transpose(2, 3)
+    scores = products.view(batch, heads, queries, keys) * problem.scale
+    if problem.softcap is not None:
+        scores = torch.tanh(scores / problem.softcap) * problem.softcap
+    if problem.slopes is not None:
+        distance = (position - torch.arange(keys, device=q.device)).abs()
+        scores = scores - problem.slopes.to(dtype)[:, :, None, None] * distance
+    if problem.bias is not None:
+        scores = scores + problem.bias.to(dtype)
+    if problem.keep is not None:
+        scores = torch.where(problem.keep, scores, -torch.inf)
+    if problem.sinks is not None:
+        scores = torch.cat([scores, problem.sinks.to(dtype)[:, None, None].expand(batch, heads, queries, 1)], dim=-1)
+    p = _softmax(scores)
+    if problem.sinks is not None:
+        p = p[..., :keys]
+    p = F.dropout(p, problem.dropout.p) if survivors is None else p * survivors * problem.dropout.gain
+    out = (p.reshape(batch, kv_heads, rows, keys) @ v).view(batch, heads, queries, v_dim).to(problem.q.dtype)
+    return Result(out, _log_sum_exp(scores) if lse else None, p.to(out.dtype) if weights else None)
+
+
+def _softmax(scores: Tensor) -> Tensor:
+    """With zeros for a row that sees nothing."""
+    if not is_exporting_to_onnx():
+        return compat.safe_softmax(scores, -1)
+    return scores.softmax(-1).masked_fill(scores.amax(-1, keepdim=True) == -torch.inf, 0)
+
+
+def _log_sum_exp(scores: Tensor) -> Tensor:
+    """With a finite gradient for a row that sees nothing."""
+    empty = (scores == -torch.inf).all(-1)
+    return scores.masked_fill(empty[..., None], 0).logsumexp(-1).masked_fill(empty, -torch.inf)

@@ -1,0 +1,1 @@
+"""Pieces of kernels that several families share."""

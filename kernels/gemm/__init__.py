@@ -1,0 +1,1 @@
+"""The one GEMM main loop, its tiles, and `linear`."""

@@ -1,0 +1,206 @@
+"""The tiled product `a @ b.T` that every GEMM kernel runs. A kernel adds its epilogue.
+
+A coordinate is a tile's (matrix, first row, first column). `sizes` is the whole product's (m, n, k).
+"""
+
+import triton
+import triton.language as tl
+
+from fusedformer.kernels.common.hi_lo import join, needs_recompute
+
+
+@triton.jit
+def for_each_tile(work: tl.constexpr, args: tl.tuple, loop: tl.tuple, sizes: tl.tuple, cfg: tl.constexpr) -> None:
+    """Call `work(args, loop, coord, sizes, cfg)` on this program's tiles."""
+    rows, columns = tl.cdiv(sizes[0], cfg.m), tl.cdiv(sizes[1], cfg.n)
+    if loop.rows_in_use is not None:
+        rows = tl.load(loop.rows_in_use) // cfg.m
+    tiles = loop.matrices * rows * columns
+    if cfg.persistent > 0:
+        for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=cfg.flatten):
+            work(args, loop, _tile_coord(tile, rows, columns, loop, cfg), sizes, cfg)
+    elif tl.program_id(0) < tiles:
+        work(args, loop, _tile_coord(tl.program_id(0), rows, columns, loop, cfg), sizes, cfg)
+
+
+@triton.jit
+def _tile_coord(tile: tl.tensor, rows: tl.tensor, columns: tl.tensor, loop: tl.tuple, cfg: tl.constexpr) -> tuple:
+    """Tiles are numbered down groups of `cfg.group_m` rows, so that those running together share operands in L2."""
+    matrix = 0
+    if loop.bounds is not None:
+        matrix, tile = tile // (rows * columns), tile % (rows * columns)
+    top = tile // (cfg.group_m * columns) * cfg.group_m
+    height = tl.minimum(rows - top, cfg.group_m)
+    inside = tile - top * columns
+    return matrix, (top + inside % height) * cfg.m, inside // height * cfg.n
+
+
+@triton.jit
+def _addresses(source: tl.tuple, coord: tl.tuple, limits: tl.tuple, R: tl.constexpr, C: tl.constexpr) -> tuple:
+    matrix, row, column = coord
+    rows, columns = row + tl.arange(0, R)[:, None], column + tl.arange(0, C)[None, :]
+    first = source[0] + tl.cast(matrix, tl.int64) * source[1] + rows.to(tl.int64) * source[2]
+    return first + columns.to(tl.int64) * source[3], (rows < limits[0]) & (columns < limits[1])
+
+
+@triton.jit
+def load_strided(
+    source: tl.tuple, coord: tl.tuple, limits: tl.tuple, R: tl.constexpr, C: tl.constexpr, OUTSIDE: tl.constexpr = 0.0
+) -> tl.tensor:
+    addresses, inside = _addresses(source, coord, limits, R, C)
+    return tl.load(addresses, inside, OUTSIDE)
+
+
+@triton.jit
+def _load(
+    source: tl.tuple, coord: tl.tuple, limits: tl.tuple, LEFT: tl.constexpr, TRANSPOSED: tl.constexpr, cfg: tl.constexpr
+) -> tl.tensor:
+    """A tile of an operand [rows, k] as a dot takes it: [m, k] on the left, [k, n] on the right. Zeros past edges."""
+    matrix, row, depth = coord
+    if cfg.tma_load:
+        if TRANSPOSED:
+            row, depth = depth, row
+        if len(source.block_shape) == 3:
+            tile = source.load([matrix, row, depth])
+            tile = tl.reshape(tile, (tile.shape[1], tile.shape[2]))
+        else:
+            tile = source.load([row, depth])
+        if TRANSPOSED == LEFT:
+            tile = tile.T
+    elif LEFT:
+        tile = load_strided(source, coord, limits, cfg.m, cfg.k)
+    else:  # The tile is read as [k, n], since a transposed one would not be pipelined on every GPU.
+        at, edges = (matrix, depth, row), (limits[1], limits[0])
+        tile = load_strided((source[0], source[1], source[3], source[2]), at, edges, cfg.k, cfg.n)
+    return tile
+
+
+@triton.jit
+def _gather(source: tl.tuple, rows: tl.tensor, depth: tl.tensor, k: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
+    """The tile [m, k] of the `rows` [m, 1] of a row-major operand. Hopper's TMA cannot do this."""
+    columns = depth + tl.arange(0, cfg.k)[None, :]
+    return tl.load(source.data + rows.to(tl.int64) * source.row_stride + columns, (rows >= 0) & (columns < k), 0.0)
+
+
+@triton.jit
+def store(out: tl.tuple, coord: tl.tuple, sizes: tl.tuple, tile: tl.tensor, cfg: tl.constexpr) -> None:
+    """Round and store `tile`, unless `out` is None."""
+    if out is not None:
+        matrix, row, column = coord
+        if not cfg.tma_store:
+            addresses, inside = _addresses(out, coord, sizes, tile.shape[0], tile.shape[1])
+            tl.store(addresses, tile.to(out.data.dtype.element_ty), inside)
+        elif len(out.block_shape) == 3:
+            out.store([matrix, row, column], tl.reshape(tile.to(out.dtype), (1, tile.shape[0], tile.shape[1])))
+        else:
+            out.store([row, column], tile.to(out.dtype))
+
+
+@triton.jit
+def load_vector(vector: tl.tensor, start: tl.tensor, limit: tl.tensor, N: tl.constexpr) -> tl.tensor:
+    """[N] values from `start`, or zeros if there is no vector."""
+    if vector is None:
+        values = tl.zeros((N,), tl.float32)
+    else:
+        indices = start + tl.arange(0, N)
+        values = tl.load(vector + indices, indices < limit, 0.0)
+    return values
+
+
+@triton.jit
+def part_of(tile: tl.tensor, INDEX: tl.constexpr, PARTS: tl.constexpr) -> tl.tensor:
+    """One of PARTS equal ranges of columns. Nothing moves between threads."""
+    if PARTS > 1:
+        halves = tl.split(tl.permute(tl.reshape(tile, (tile.shape[0], 2, tile.shape[1] // 2)), (0, 2, 1)))
+        part = part_of(halves[2 * INDEX // PARTS], INDEX % (PARTS // 2), PARTS // 2)
+    else:
+        part = tile
+    return part
+
+
+@triton.jit
+def mainloop(operands: tl.tuple, loop: tl.tuple, coord: tl.tuple, sizes: tl.tuple, cfg: tl.constexpr) -> tuple:
+    """The float32 tiles of `a @ b.T` and `a @ gate.T` at `coord`. Without a gate the second means nothing."""
+    a, b, gate = operands
+    matrix, row, column = coord
+    m, n, k = sizes
+    main = tl.zeros((cfg.m, cfg.n), tl.float32)
+    gated, main_low, gated_low = main, main, main
+    if not cfg.fused:
+        main = load_strided(a, coord, sizes, cfg.m, cfg.n).to(tl.float32)
+        if gate is not None:
+            gated = load_strided(gate, coord, sizes, cfg.m, cfg.n).to(tl.float32)
+    else:
+        first, expert = 0, 0
+        # If the loop could be skipped, ptxas would serialize the two tensor-core products of a gated layer.
+        steps = tl.maximum(tl.cdiv(k, cfg.k), 1)
+        if loop.row_experts is not None:
+            expert = tl.load(loop.row_experts + row)
+        if loop.tokens is not None:
+            tokens = tl.load(loop.tokens + row + tl.arange(0, cfg.m))[:, None]
+        if loop.bounds is not None:
+            first = tl.load(loop.bounds + matrix) // cfg.k
+            steps = tl.minimum(tl.load(loop.bounds + matrix + 1) // cfg.k, steps) - first
+        else:
+            tl.assume(steps > 0)  # Without this, a flattened loop gets a second copy of the epilogue.
+        for step in range(steps):
+            depth = (first + step) * cfg.k
+            if loop.tokens is None:
+                left = _load_parts(a, (0, row, depth), (m, k), True, cfg.a_transposed, cfg)
+            else:
+                left = (_gather(a, tokens, depth, k, cfg),)
+            right = _load_parts(b, (expert, column, depth), (n, k), False, cfg.b_transposed, cfg)
+            if gate is not None:
+                right_gate = _load_parts(gate, (expert, column, depth), (n, k), False, cfg.gate_transposed, cfg)
+                gated, gated_low = _accumulate(gated, gated_low, left, right_gate, cfg)
+            main, main_low = _accumulate(main, main_low, left, right, cfg)
+        if cfg.split:
+            extent = coord, sizes, (first * cfg.k, (first + steps) * cfg.k)
+            main = _finish_split((main, main_low), 1, loop, extent, cfg)
+            if gate is not None:
+                gated = _finish_split((gated, gated_low), 2, loop, extent, cfg)
+    return main, gated
+
+
+@triton.jit
+def _load_parts(
+    source: tl.tuple, coord: tl.tuple, limits: tl.tuple, LEFT: tl.constexpr, TRANSPOSED: tl.constexpr, cfg: tl.constexpr
+) -> tuple:
+    parts: tl.tuple = (_load(source, coord, limits, LEFT, TRANSPOSED, cfg),)
+    if cfg.split:
+        parts = parts + (_load(source, (1, coord[1], coord[2]), limits, LEFT, TRANSPOSED, cfg),)
+    return parts
+
+
+@triton.jit
+def _accumulate(total: tl.tensor, low: tl.tensor, a: tl.tuple, b: tl.tuple, cfg: tl.constexpr) -> tuple:
+    """Add one block of k to the accumulators."""
+    if cfg.split:
+        # Tensor cores truncate as they accumulate, so the leading term is summed outside them, while they work on
+        # the small ones. Triton would fold a plain `+` back into the dot.
+        leading = tl.dot(a[0], b[0])
+        low = tl.dot(a[1], b[0], tl.dot(a[0], b[1], low))
+        total = tl.fma(leading, 1.0, total)
+    else:
+        total = tl.dot(a[0], b[0], total, input_precision=cfg.precision)
+    return total, low
+
+
+@triton.jit
+def _finish_split(acc: tl.tuple, RIGHT: tl.constexpr, loop: tl.tuple, extent: tl.tuple, cfg: tl.constexpr) -> tl.tensor:
+    """The product of `a` and operand number RIGHT, from the two accumulators of a hi/lo split."""
+    high, low = acc
+    coord, sizes, span = extent
+    _, row, column = coord
+    m, n, k = sizes
+    a_amax = load_vector(loop.amax[0], row, m, cfg.m)
+    b_amax = load_vector(loop.amax[RIGHT], column, n, cfg.n)
+    if needs_recompute(high, low, a_amax, b_amax, k):  # This is rare. TF32 has float32's range.
+        total = tl.zeros_like(high)
+        for depth in tl.range(span[0], span[1], 16, num_stages=1):
+            left = load_strided(loop.unsplit[0], (0, row, depth), (m, k), cfg.m, 16)
+            right = load_strided(loop.unsplit[RIGHT], (0, column, depth), (n, k), cfg.n, 16)
+            total = tl.fma(tl.dot(left, right.T, input_precision="tf32x3"), 1.0, total)
+    else:
+        total = join(high, low, a_amax, b_amax)
+    return total

@@ -1,0 +1,115 @@
+"""How each product is cut into tiles, and the defaults for where no table has been measured."""
+
+import functools
+from typing import NamedTuple
+
+import torch
+
+from fusedformer.kernels.runtime.device import Target, target
+from fusedformer.kernels.runtime.tuned import tuned
+
+
+class Tile(NamedTuple):
+    m: int
+    n: int  # of each accumulator; a gated forward has two
+    k: int
+    warps: int = 4
+    stages: int = 3
+    registers: int = 0  # A cap for each thread, which fits more programs on an SM; 0 for none.
+    persistent: int = 0  # Programs for each SM, which loop over the tiles; 0 for one program a tile.
+    flatten: bool = False  # A persistent program loads its next tile during the epilogue.
+    parts: int = 1  # The epilogue takes the columns in this many subtiles.
+    ahead: int = 0  # Subtiles of the saved tensors that the backward loads before it needs them; at most `parts`.
+    prefetch: bool = False  # The backward prefetches the saved tensors into L2 before its product.
+    sum_by_dot: bool = False  # In half precision, the biases' gradients are summed by a product with ones.
+    group_m: int = 8  # Rows of tiles that run together, to share operands in L2.
+    tma_load: bool = False
+    tma_store: bool = False
+    gather: bool = False  # The experts' forward reads tokens where they are, and not from a sorted copy.
+    fused: bool = True  # False leaves the product to cuBLAS, and runs the epilogue alone.
+
+
+class Work(NamedTuple):
+    """What a tile is chosen by."""
+
+    step: str  # "forward", "saving" (a forward that writes more to keep), "backward", "product" or "gradient"
+    operands: str  # "half", "split" (float32 by the hi/lo split), "float32", or "unaligned" half precision
+    size: str  # see `size_class`
+    gated: bool = False
+    dropout: bool = False
+    experts: bool = False
+
+    @property
+    def key(self) -> str:
+        flags = [name for name in ("gated", "dropout") if getattr(self, name)]
+        return ".".join(["experts" if self.experts else "feedforward", self.step, self.operands, *flags, self.size])
+
+
+EPILOGUE_ONLY = Tile(16, 128, 16, stages=1, group_m=1, fused=False)
+# Each expert's rows are padded to a multiple of this, which no tile of its size class may exceed.
+EXPERT_ROWS = {"tiny": 16, "small": 64, "large": 128}
+
+
+class Memory(NamedTuple):
+    slope: bool = False  # An ungated forward saves the hidden layer and its slope: twice the bytes, for less work.
+
+
+@torch.compiler.assume_constant_result
+def keeps_hidden(device: torch.device, dtype: torch.dtype, activation: str, gated: bool) -> bool:
+    """Whether the backward is given the hidden layer. It is wherever that takes no more bytes than rebuilding it."""
+    if gated:  # the gate's gradient divides by the gate, which needs float32's range
+        return activation == "silu" and dtype == torch.bfloat16
+    gpu = target(device)
+    assert gpu is not None
+    return activation == "relu" or (dtype != torch.float32 and tuned(gpu, "feedforward.memory.half", Memory()).slope)
+
+
+def size_class(tokens: int) -> str:
+    return "tiny" if tokens <= 32 else "small" if tokens <= 256 else "medium" if tokens <= 2048 else "large"
+
+
+def choose(gpu: Target, work: Work) -> Tile:
+    return tuned(gpu, *_key_and_default(gpu, work))
+
+
+@functools.cache
+def _key_and_default(gpu: Target, work: Work) -> tuple[str, Tile]:
+    tile = _default(gpu, work)
+    if work.experts:
+        axis = "k" if work.step == "gradient" else "m"
+        tile = tile._replace(**{axis: min(getattr(tile, axis), EXPERT_ROWS[work.size])})
+        tile = tile._replace(gather=not tile.tma_load)  # the loads are by pointers anyway
+    return work.key, tile
+
+
+def _default(gpu: Target, work: Work) -> Tile:
+    hopper = gpu.arch == 90
+    accumulators = 2 if work.gated and work.step != "backward" else 1
+    if work.operands in ("float32", "unaligned"):
+        return Tile(64, 32 if work.gated else 64, 32, stages=2) if work.experts else EPILOGUE_ONLY
+    if work.operands == "split":  # three accumulators for each product
+        if not hopper:
+            return Tile(64, 64 // accumulators, 32)
+        if work.step == "backward" or work.gated:
+            return Tile(128, 64, 64, warps=8, parts=2, tma_load=True)
+        return Tile(128, 128, 64, warps=8, parts=4, tma_load=True)
+    if work.size == "tiny" and work.step != "gradient":  # Reading the weights is the limit here.
+        return Tile(16, 32, 128, stages=4)
+    if work.size == "small" and work.step != "gradient":
+        return Tile(64, 64 // accumulators, 64, stages=4)
+    if not hopper:
+        return Tile(128, 64 if work.gated else 128, 32, warps=8, stages=4, parts=2)
+    tma = Tile(128, 128, 64, warps=8, tma_load=True, tma_store=True)
+    if work.step == "backward":  # With two programs on an SM, one's memory traffic overlaps the other's product.
+        if work.experts:  # the routing weights' gradient leaves no registers for a larger tile
+            return tma._replace(m=64, warps=4, parts=2, ahead=2)
+        return tma._replace(warps=4, parts=8 if work.gated else 4, ahead=1)
+    if work.step == "gradient":
+        return tma._replace(n=256, stages=4)
+    if work.dropout and work.step == "forward" and not work.gated:  # Four warps would spill with ReLU.
+        return tma._replace(registers=128, parts=2)
+    if work.size == "medium" or (work.dropout and not work.gated):
+        return tma._replace(n=128 // accumulators, warps=4, parts=4 if work.dropout and work.step == "forward" else 2)
+    if accumulators == 2:  # ptxas would serialize the products of a flattened loop.
+        return tma._replace(stages=4)
+    return tma._replace(n=256, stages=4, persistent=1, flatten=True, parts=2)

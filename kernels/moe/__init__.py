@@ -1,0 +1,1 @@
+"""A mixture of experts, as grouped GEMMs on the feed-forward kernels."""

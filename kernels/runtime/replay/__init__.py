@@ -1,0 +1,1 @@
+"""Replays the launches of a repeated call, without the Python between them."""

@@ -1,1 +1,0 @@
-"""Records repeated calls and replays them without the Python in between."""
