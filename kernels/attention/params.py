@@ -158,8 +158,8 @@ def _fixed_stride(x: Tensor, heads: int) -> int:
     Each value compiles a variant, so it is fixed only for layouts in which the model decides it and not the input:
     rows of whole heads, no wider than a fused projection, that do not span the batch.
     """
-    (batch_stride, _, row, _), (batch, _, length, dim) = x.stride(), x.shape
-    if length == 1 or (batch_stride < row and batch > 1):
+    (batch_stride, _, row, _), (_, _, length, dim) = x.stride(), x.shape
+    if length == 1 or batch_stride <= row:
         return 0
     return row if row % dim == 0 and row <= min(3 * heads * dim, _MAX_FIXED_STRIDE) else 0
 

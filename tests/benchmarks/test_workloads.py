@@ -74,7 +74,7 @@ def packed_textbook(q, k, v, query_starts, key_starts, longest_q, longest_k, p, 
 )
 def test_packed_peers_pass_the_right_boundaries(work, monkeypatch):
     monkeypatch.setattr(torch.Tensor, "is_cpu", False)
-    monkeypatch.setattr(torch.ops.aten, "_flash_attention_forward", packed_textbook)
+    monkeypatch.setattr("fusedformer.benchmarks.compat.flash_attention", packed_textbook)
     assert not CaseRunner().check(work.small(), "varlen").fault
 
 

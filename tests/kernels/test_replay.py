@@ -291,7 +291,7 @@ def test_only_the_outermost_function_counts_and_records(replays, monkeypatch):
     outer = replay.replayable(lambda x: ff.add_norm(ff.add_norm(ff.add_norm(x))))
     for calls in range(1, 5):
         outer(randn(4, 16, grad=True)).sum().backward()
-        assert sum(map(len, replay._caches)) == 1 + (calls > 2) and bool(replays) == (calls > 3)
+        assert sum(map(len, replay._caches)) == 1 and bool(replays) == (calls > 3)
 
 
 def test_inner_functions_take_over_from_one_that_cannot_be_replayed(replays):

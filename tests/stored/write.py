@@ -40,13 +40,8 @@ def main(folder):
     own = {name: case["model"].state_dict() for name, case in models.items() if name[0].isupper()}
     torch.save(own, folder / "weights.pt")
 
-    sizes = {
-        "vocab_size": 11,
-        "hidden_size": 8,
-        "intermediate_size": 8,
-        "num_attention_heads": 2,
-        "num_hidden_layers": 1,
-    }
+    sizes = {"vocab_size": 11, "hidden_size": 8, "intermediate_size": 8}
+    sizes |= {"num_attention_heads": 2, "num_hidden_layers": 1}
     bert = transformers.BertModel(transformers.BertConfig(**sizes, max_position_embeddings=8)).eval()
     llama = transformers.LlamaModel(transformers.LlamaConfig(**sizes, use_cache=False)).eval()
     pairs = [(bert, ff.fuse(copy.deepcopy(bert), drop_padding=True)), (llama, ff.fuse(copy.deepcopy(llama)))]

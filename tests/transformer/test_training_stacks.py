@@ -11,8 +11,8 @@ from torch.utils._pytree import tree_map_only
 from transformers import CompileConfig
 
 import fusedformer as ff
-from fusedformer.kernels import custom_op
 from fusedformer.kernels.attention import api as attention_api
+from fusedformer.kernels.runtime import custom_op
 from support.huggingface import assert_same, build, fused_copy, inputs_for, real_logits, step, text
 from support.judge import DEVICE, on_kernels, randn
 

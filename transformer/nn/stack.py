@@ -143,7 +143,7 @@ class Stack(NamedTuple):
 
     @staticmethod
     def of(layers: list[Any], final_norm: nn.Module | None = None) -> "Stack":
-        _, heads, batch_first = _layout(layers[0]._modules["self_attn"])
+        _, heads, batch_first = _layout(children_of(layers[0])["self_attn"])
         return Stack(
             layers, _read_layer(layers[0]), None if final_norm is None else Norm.of(final_norm), heads, batch_first
         )

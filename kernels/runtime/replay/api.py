@@ -149,8 +149,8 @@ def replayable(function: Function, *, zeros_for_unused: bool = False) -> Functio
                 cache[key] = None
             elif (device < 0 or not torch.cuda.is_current_stream_capturing()) and _recording.acquire(blocking=False):
                 try:
-                    call_on = _on_other_tensors(function, args, kwargs)
-                    result, cache[key] = record(call_on, tensors, needs_grad(*tensors), zeros_for_unused)
+                    task = _on_other_tensors(function, args, kwargs), tensors, needs_grad(*tensors), zeros_for_unused
+                    result, cache[key] = _counting(record, task, {})
                     return result
                 finally:
                     _recording.release()

@@ -92,7 +92,7 @@ def test_any_shape_layout_and_feature(activation, layouts, **sizes):
         (tuning.PAIRED._replace(parts=8, ahead=2, prefetch=True)._asdict(), True, "half"),
         (tuning.PAIRED._replace(parts=4, sum_by_dot=True)._asdict(), True, "plain"),
         (tuning.GATED[-1], True, "flipped"),
-        (tuning.PAIRED._replace(tma_load=False, tma_store=False, band=2)._asdict(), False, "flipped"),
+        (tuning.PAIRED._replace(tma_load=False, tma_store=False, group_m=2)._asdict(), False, "flipped"),
         ({"fused": False}, True, "plain"),
     ],
 )

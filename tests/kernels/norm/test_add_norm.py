@@ -144,7 +144,8 @@ def test_one_tensor_of_rows_is_saved_and_none_is_written_for_inference():
     with on_kernels() as launches, torch.no_grad():
         ff.add_norm(**inputs)
     (launch,) = launches
-    assert sum(torch.is_tensor(arg) and arg.dim() == 2 for arg in launch.args) == 1
+    (outputs,) = [arg for arg in launch.args if hasattr(arg, "stats")]
+    assert [name for name, tensor in outputs._asdict().items() if tensor is not None] == ["y"]
 
 
 @pytest.mark.parametrize("value", [0.0, 0.1, 1000.1, -3e6])
@@ -236,7 +237,7 @@ def test_torch_compile_with_one_tensor_passed_twice():
 
 
 def test_the_operators_pass_opcheck():
-    x, weight, no_dropout = randn(4, 16), randn(16), (None, 2, 1.0)
+    x, weight, no_dropout = randn(4, 16), randn(16), (0.0, None)
     y, total, stats = torch.zeros_like(x), torch.zeros_like(x), x.new_zeros(4, 2)
     forward = (x, x.clone(), weight, None, None, y, None, total, stats, *no_dropout, 1e-5, True)
     torch.library.opcheck(torch.ops.fusedformer.add_norm_forward, forward)

@@ -86,12 +86,13 @@ def test_every_form_of_patch_is_noticed(patch):
 
 def test_a_patch_from_before_the_import_is_noticed():
     program = """
-import functools, runpy, sys, torch
+import functools, torch
 original = torch.nn.Linear.forward
 torch.nn.Linear.forward = functools.wraps(original)(lambda self, x: original(self, x) * 2)
-print(runpy.run_path(sys.argv[1])["patched_method"](torch.nn.Linear))
+from fusedformer.layer.patches import patched_method
+print(patched_method(torch.nn.Linear))
 """
-    result = subprocess.run([sys.executable, "-P", "-c", program, ff.patches.__file__], capture_output=True, text=True)
+    result = subprocess.run([sys.executable, "-P", "-c", program], capture_output=True, text=True)
     assert result.stdout == "Linear.forward\n", result.stderr
 
 

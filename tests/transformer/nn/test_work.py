@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
 import fusedformer as ff
-from fusedformer.kernels.common.dropout import Dropout
+from fusedformer.kernels.common.philox import DropoutParams
 from fusedformer.kernels.runtime.launch import record_launches
 from support.judge import DEVICE, on_kernels, randn
 from support.modules import WIDTH, as_float, encoder, fused_copy, future, right_padding, transformer
@@ -98,14 +98,15 @@ def test_a_transformer_draws_once_a_layer_and_keeps_its_memory_packed():
         forward = counts.copy()
         out.backward(torch.ones_like(out))
     assert (forward["randint"], forward["index_select"], forward["index_copy_"]) == (2, 2, 1), forward
-    assert not (counts - forward)["cat"], counts  # of cross-attention's weight gradients
+    # One joins the gradients of cross-attention's keys and values. Those of its weights need none.
+    assert (counts - forward)["cat"] + (counts - forward)["stack"] == 1, counts
 
 
 def test_every_dropout_has_a_seed_of_its_own():
     model, seeds = fused_copy(transformer(dropout=0.1)).half(), []
 
     def collect(value):
-        if isinstance(value, Dropout) and value.seed is not None:
+        if isinstance(value, DropoutParams) and value.seed is not None:
             assert value.seed.data_ptr() % 16 == 0
             seeds.append(value.seed.item())
         elif isinstance(value, tuple):
