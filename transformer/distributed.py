@@ -29,13 +29,14 @@ def attention(
     softcap: float | None = None,
     sinks: Tensor | None = None,
     alibi_slopes: Tensor | None = None,
+    relative_bias: Tensor | None = None,
     return_lse: bool = False,
     check_ranks: bool = True,
 ) -> Any:
     """`fusedformer.attention`, where rank r holds the r-th of equal, consecutive pieces of q, k, v and the result.
 
-    `mask`, `bias`, `sinks` and `alibi_slopes` describe the whole sequence and are the same on every rank. Their
-    gradients add up over the ranks to the whole one. Every rank has to make the call, and the backward.
+    `mask`, `bias`, `sinks`, `alibi_slopes` and `relative_bias` describe the whole sequence and are the same on every
+    rank. Their gradients add up over the ranks to the whole one. Every rank has to make the call, and the backward.
 
     `check_ranks` compares the ranks' shapes first, which waits for the device. Without it, unequal ones may hang.
     """
@@ -68,6 +69,7 @@ def attention(
         mask = dataclasses.replace(mask, keep=own("keep", mask.keep, -3))
     _skip_seeds(rank if dropout_p else 0, q.device)
     by_head = {"sinks": own("sinks", sinks, -1), "alibi_slopes": own("alibi_slopes", alibi_slopes, -1)}
+    by_head["relative_bias"] = own("relative_bias", relative_bias, -2)
     options: Any = {"scale": scale, "dropout_p": dropout_p, "softcap": softcap, "return_lse": return_lse}
     results = api.attention(q, k, v, mask, bias=own("bias", bias, -3), **by_head, **options)
     _skip_seeds(ranks - 1 - rank if dropout_p else 0, q.device)

@@ -15,11 +15,11 @@ from fusedformer.kernels.runtime.backend import current_backend, note_path, use_
 from fusedformer.kernels.runtime.compat import HAS_TRITON
 from fusedformer.kernels.runtime.custom_op import exported_as
 from fusedformer.kernels.runtime.replay.api import replayable
-from fusedformer.kernels.runtime.tracing import is_exporting, is_traced
+from fusedformer.kernels.runtime.tracing import is_exporting, is_traced, surely
 
 from . import dispatch, pytorch
 from .mask import Mask, MaskPlan, over_scores, tiles_of, up_to_date
-from .problem import Problem
+from .problem import MAX_LENGTH, Problem
 
 if HAS_TRITON:
     from . import ops
@@ -35,6 +35,7 @@ class _Options(NamedTuple):
     softcap: Any
     sinks: Tensor | None
     alibi_slopes: Tensor | None
+    relative_bias: Tensor | None
     return_lse: bool
     return_weights: Weights
 
@@ -51,19 +52,21 @@ def attention(
     softcap: float | None = None,
     sinks: Tensor | None = None,
     alibi_slopes: Tensor | None = None,
+    relative_bias: Tensor | None = None,
     return_lse: bool = False,
     return_weights: Weights = False,
 ) -> Any:
-    """dropout(softmax(cap(q @ k.T * scale) + alibi + bias, over the keys that `mask` shows)) @ v.
+    """dropout(softmax(cap(q @ k.T * scale) + alibi + biases, over the keys that `mask` shows)) @ v.
 
     q is [batch, heads, L, dim]; k and v are [batch, kv heads, S, dim], with any strides. `bias` broadcasts to
     [batch, heads, L, S]. `sinks` [heads] are logits that only join the softmax's denominator. `alibi_slopes` is
-    [heads] or [batch, heads]. A query that sees no key gives zeros.
+    [heads] or [batch, heads]. `relative_bias` [heads, 2R + 1] adds its element R + clamp(key position - query
+    position, -R, R). A query that sees no key gives zeros.
 
     Returns the output, followed on request by the natural-log float32 log-sum-exp [batch, heads, L] and by the
     weights after dropout: [batch, heads, L, S], or for "mean" their average over heads.
     """
-    options = _Options(bias, scale, dropout_p, softcap, sinks, alibi_slopes, return_lse, return_weights)
+    options = _Options(bias, scale, dropout_p, softcap, sinks, alibi_slopes, relative_bias, return_lse, return_weights)
     results = _attend_separate(q, k, v, None, up_to_date(mask), options)
     return results if len(results) > 1 else results[0]
 
@@ -78,6 +81,7 @@ def self_attention(
     softcap: float | None = None,
     sinks: Tensor | None = None,
     alibi_slopes: Tensor | None = None,
+    relative_bias: Tensor | None = None,
     return_lse: bool = False,
     return_weights: Weights = False,
 ) -> Any:
@@ -85,7 +89,7 @@ def self_attention(
 
     The three gradients are written straight into one tensor, which slicing by hand would copy together.
     """
-    options = _Options(bias, scale, dropout_p, softcap, sinks, alibi_slopes, return_lse, return_weights)
+    options = _Options(bias, scale, dropout_p, softcap, sinks, alibi_slopes, relative_bias, return_lse, return_weights)
     results = _attend_packed(qkv, up_to_date(mask), options)
     return results if len(results) > 1 else results[0]
 
@@ -109,7 +113,7 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, qkv: Tensor | None, mask: Any, opti
     reason, survivors = dispatch.why_kernels_cannot_run(problem), None
     if q.numel() == 0 or v.numel() == 0:
         note_path("attention", "an input is empty")
-    elif weights and needs_grad(q, k, v, problem.bias, problem.sinks, problem.slopes):
+    elif weights and needs_grad(q, k, v, problem.bias, problem.sinks, problem.slopes, problem.relative_bias):
         note_path("attention", "differentiable weights were asked for")
         if dropout_p and not reason:  # Reentrant checkpointing ran this call on the kernels, and needs the same mask.
             with torch.no_grad():
@@ -213,7 +217,19 @@ def _problem(q: Tensor, k: Tensor, v: Tensor, mask: Any, options: _Options) -> P
         arguments.check_operand("alibi_slopes", slopes, (batch, heads) if has_batch else (heads,), q.device)
         plan.intervals.check_positions(queries, keys, "alibi_slopes")
         slopes = slopes if has_batch else slopes[None]
+    if (table := options.relative_bias) is not None:
+        _check_relative_bias(table, heads, q.device)
+        plan.intervals.check_positions(queries, keys, "relative_bias")
     scale = float(scale) if scale is not None else 1 / math.sqrt(dim) if dim else 1.0
     dropout, tf32 = Dropout.of(options.dropout_p), q.dtype == torch.float32 and arguments.tf32_allowed()
     bias, keep, sinks, intervals, tiles = plan.bias, plan.keep, options.sinks, plan.intervals, plan.tiles
-    return Problem(q, k, v, bias, keep, sinks, slopes, intervals, tiles, dropout, scale, softcap, tf32)
+    return Problem(q, k, v, bias, keep, sinks, slopes, intervals, tiles, dropout, scale, softcap, tf32, table)
+
+
+def _check_relative_bias(table: Tensor, heads: int, device: torch.device) -> None:
+    arguments.check_floating("relative_bias", table)
+    arguments.check_device("relative_bias", table, device)
+    if table.dim() != 2 or table.shape[0] != heads or surely(table.shape[1] % 2 == 0):
+        raise ValueError(f"relative_bias must have shape [{heads}, 2R + 1], got {list(table.shape)}")
+    if surely(table.shape[1] // 2 > MAX_LENGTH):
+        raise ValueError(f"relative_bias is limited to R = {MAX_LENGTH}, got {table.shape[1] // 2}")

@@ -74,7 +74,7 @@ class _Attention(torch.autograd.Function):
         mask = (*problem.tiles, *intervals.vectors())
         ctx.save_for_backward(q, k, v, bias, sinks, problem.slopes, seed, out, lse, *softmax, *mask)
         ctx.bounds = intervals.left, intervals.right, intervals.offset
-        ctx.dropout_p, ctx.numbers = dropout_p, (problem.scale, problem.softcap, problem.tf32)
+        ctx.dropout_p, ctx.numbers = dropout_p, (problem.scale, problem.softcap, problem.tf32, None)
         return out if lse is None else (out, lse)
 
     @staticmethod

@@ -62,6 +62,7 @@ class Problem(NamedTuple):
     scale: float
     softcap: float | None
     tf32: bool
+    relative_bias: Tensor | None  # [heads, 2R + 1], by the key's position less the query's, from -R to R
 
 
 class Softmax(NamedTuple):

@@ -39,7 +39,9 @@ def attend(problem: Problem, lse: bool, weights: bool = False, survivors: Tensor
     With `weights`, the bool `survivors` [batch, heads, L, S] may stand in for a draw of dropout.
     """
     q, k, intervals = problem.q, problem.k, problem.intervals
-    keys = k.shape[2]
+    keys, table = k.shape[2], problem.relative_bias
+    if table is not None and (needs_grad(table) or problem.bias is not None):  # Sums need float32.
+        problem = problem._replace(relative_bias=table.to(torch.promote_types(table.dtype, torch.float32)))
     if not weights and problem.keep is None and (runs := _runs(problem)):
         return _attend_runs(problem, runs, lse)
     blocks: list[_Block] = []
@@ -150,7 +152,8 @@ def _row_blocks(problem: Problem, lse: bool) -> list[_Block]:
 
 def _holds_every_pair(problem: Problem, lse: bool) -> bool:
     """Whether `_attend_block` would make scores or a mask with an element for each query and key."""
-    if lse or not _fits_sdpa(problem) or (problem.dropout.p > 0 and problem.bias is not None):
+    is_biased = problem.relative_bias is not None or (problem.dropout.p > 0 and problem.bias is not None)
+    if lse or is_biased or not _fits_sdpa(problem):
         return True
     return (problem.intervals.left is not None or problem.intervals.right is not None) and not is_plain_sdpa(problem)
 
@@ -201,7 +204,9 @@ def _geometry(problem: Problem) -> tuple[Tensor, list[Tensor]]:
 def is_plain_sdpa(problem: Problem) -> bool:
     """Whether SDPA needs no mask tensor for this, only perhaps `is_causal`."""
     intervals = problem.intervals
-    if problem.bias is not None or problem.keep is not None or not _fits_sdpa(problem):
+    if problem.bias is not None or problem.relative_bias is not None or problem.keep is not None:
+        return False
+    if not _fits_sdpa(problem):
         return False
     offset = problem.k.shape[2] - problem.q.shape[2] if intervals.offset is None else intervals.offset
     others = (intervals.left, intervals.offsets, intervals.key_lengths, intervals.cu_queries)
@@ -218,7 +223,18 @@ def _fits_sdpa(problem: Problem) -> bool:
     return problem.scale > 0 and k.numel() > 0 and (bias is None or not needs_grad(q, k, v, bias))
 
 
+def _stored_bias(problem: Problem, table: Tensor) -> Tensor:
+    """The relative bias of every pair, [batch or 1, heads, L, S]."""
+    reach, columns = table.shape[1] // 2, torch.arange(problem.k.shape[2], device=table.device)
+    index = (columns - _geometry(problem)[0]).clamp(-reach, reach) + reach
+    stored = table.index_select(1, index.flatten()).unflatten(1, index.shape)
+    return stored[None] if index.dim() == 2 else stored[:, :, 0].transpose(0, 1)
+
+
 def _attend_block(problem: Problem, lse: bool, weights: bool = False, survivors: Tensor | None = None) -> Result:
+    if problem.relative_bias is not None:
+        stored = _stored_bias(problem, problem.relative_bias)
+        problem = problem._replace(bias=stored if problem.bias is None else problem.bias + stored, relative_bias=None)
     q, k, v, bias, keep, dropout_p = problem.q, problem.k, problem.v, problem.bias, problem.keep, problem.dropout.p
     # On a GPU, SDPA gives NaN when it drops everything. And with a bias, needing gradients must not change the draws.
     own_dropout = dropout_p == 1 or (dropout_p > 0 and bias is not None)

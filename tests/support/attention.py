@@ -46,7 +46,7 @@ def spell_out(mask, batch, queries, keys):
 
 
 def textbook(
-    q, k, v, mask=None, *, bias=None, scale=None, softcap=None, sinks=None, alibi_slopes=None,
+    q, k, v, mask=None, *, bias=None, scale=None, softcap=None, sinks=None, alibi_slopes=None, relative_bias=None,
     return_lse=False, return_weights=False, dropout_p=0.0, survivors=None,
 ):  # fmt: skip
     (batch, heads, queries, dim), keys = q.shape, k.shape[2]
@@ -62,6 +62,12 @@ def textbook(
         scores = scores - (alibi_slopes[..., None, None] * (position - torch.arange(keys, device=DEVICE)).abs()).to(
             q.dtype
         )
+    if relative_bias is not None:
+        reach = relative_bias.shape[1] // 2
+        index = (torch.arange(keys, device=DEVICE) - position).clamp(-reach, reach) + reach
+        # Indexing in half precision would also sum the gradient in it, which is too easy a standard.
+        table = relative_bias.to(torch.promote_types(relative_bias.dtype, torch.float32))
+        scores = scores + table[torch.arange(heads, device=DEVICE)[:, None, None], index].to(q.dtype)
     if bias is not None:
         scores = scores + bias.to(q.dtype)
     scores = scores.masked_fill(~seen, -torch.inf)
