@@ -37,9 +37,26 @@ def _exit_on(*kinds: type[Exception]) -> Iterator[None]:
         raise typer.Exit(2) from None
 
 
+def _refuse_all_but(context: typer.Context, *allowed: str) -> None:
+    """Refuse whatever else was typed beside --model, even if it has its default value."""
+    for parameter in context.command.params:
+        source = context.get_parameter_source(parameter.name or "")
+        if parameter.name not in allowed and source and source.name == "COMMANDLINE":
+            name = parameter.opts[0] if parameter.param_type_name == "option" else "a workload"
+            raise ValueError(f"{name} does not apply to --model, which takes --batch, --length, --dtype and --train")
+
+
 @_exit_on(OSError)
 def bench(
+    context: typer.Context,
     workloads: Annotated[list[str] | None, Argument(help="Workloads to run, as names or globs. Default: all.")] = None,
+    model: Annotated[
+        str | None,
+        Option(
+            metavar="NAME_OR_FOLDER",
+            help="Time this Hugging Face model, stock beside fused. Takes --batch, --length, --dtype and --train.",
+        ),
+    ] = None,
     quick: Quick = False,
     json: Annotated[Path | None, Option(dir_okay=False, help="Write the results here as they come.")] = None,
     list_cases: Annotated[bool, Option("--list", help="Describe the chosen workloads, and stop.")] = False,
@@ -68,7 +85,16 @@ def bench(
     dropout: Dropout = None,
     train: Train = None,
 ) -> None:
-    """Check and time the kernels against PyTorch's best, on the scoreboard's workloads or your own shapes."""
+    """Check and time the kernels against PyTorch's best, on our workloads, your own shapes or your own model."""
+    if model is not None:
+        from fusedformer.benchmarks import pretrained
+
+        with _exit_on(ValueError):
+            _refuse_all_but(context, "model", "batch", "length", "dtype", "train")
+        with _exit_on(pretrained.Unusable):
+            typer.echo(pretrained.run(model, batch, length, dtype, bool(train)))
+        return
+
     from fusedformer.benchmarks import runner, selection
     from fusedformer.benchmarks.harness.clock import device_name
     from fusedformer.benchmarks.output import Output

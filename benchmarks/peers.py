@@ -22,6 +22,8 @@ MEANINGS = {
     "compile-graphs": "torch.compile and a CUDA graph, with the padding computed. Generation has a static cache",
     "varlen-compile": "A compiled model on packed tokens, with PyTorch's variable-length attention",
     "jagged-compile": "A compiled model on packed tokens, with SDPA on jagged tensors",
+    "packed-flash": "transformers on packed tokens, with the flash-attn package",
+    "packed-flex": "transformers on packed tokens, with compiled FlexAttention",
 }
 _PADDED = ("encoder-padded", "encoder-latency", "encoder-train", "seq2seq-train")
 _HF_PADDED = ("hf-bert*", "hf-t5-train")
@@ -30,7 +32,7 @@ _HALF_ATTENTION = (*_PADDED, "encoder-full", "encoder-window", "generate", "mask
 NO_PROVIDER = {
     "FlashAttention-3 and FlashAttention-4": _HALF_ATTENTION,
     "A model on packed tokens": _HF_PADDED,
-    "A model that is packed, compiled and a CUDA graph at once": (*_PADDED, "encoder-fp32", *_HF_PADDED),
+    "A model that is packed, compiled and a CUDA graph at once": (*_PADDED, "encoder-fp32", *_HF_PADDED, "hf-embed"),
     "A static cache with torch.compile": ("hf-llama-generate",),
     "cuDNN's variable-length attention": (*_PADDED, "mask-*"),
     "FlexAttention with tuned tiles": ("encoder-window", "mask-fresh", "mask-reused", "bias-train"),

@@ -1,6 +1,7 @@
 """Triton kernels for masked attention and feed-forward blocks that drop into a standard Transformer."""
 
 from fusedformer import distributed, models, nn
+from fusedformer.compare import compare
 from fusedformer.fuse import explain, fuse, unfuse
 from fusedformer.kernels.attention.api import attention, self_attention
 from fusedformer.kernels.attention.mask import Mask, MaskPlan
@@ -20,6 +21,7 @@ __all__ = [
     "add_norm",
     "attention",
     "backend",
+    "compare",
     "distributed",
     "experts",
     "explain",

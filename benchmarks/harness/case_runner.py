@@ -18,12 +18,12 @@ import fusedformer as ff
 from fusedformer.benchmarks.harness import clock
 from fusedformer.benchmarks.workloads.work import OURS, Cost, Inputs, Provider, Unsupported, Work
 from fusedformer.kernels.runtime.compat import HAS_TRITON
+from fusedformer.timing import WARM_CALLS, repeat
 
 # Relative error, in the 2-norm, of each output and gradient. TF32 fails the float32 bound.
 TOLERANCE = {"bf16": 2e-2, "fp16": 3e-3, "fp32": 5e-5}
 # Calls shorter than this many seconds rotate their inputs, or they would find them in the L2 cache.
 ROTATE_BELOW = 0.02
-WARM_CALLS = 24  # Our calls reach their steady state, a replay of recorded launches, within this many.
 Step = Callable[[Inputs], list[Tensor]]
 
 
@@ -35,14 +35,6 @@ class Check(NamedTuple):
 def relative_error(results: list[Tensor], expected: list[Tensor]) -> float:
     errors = [(got.to(want.dtype) - want).norm() / want.norm() for got, want in zip(results, expected, strict=True)]
     return torch.stack(errors).nan_to_num(math.inf, math.inf).max().item()
-
-
-def _repeat(call: Callable[[], object], seconds: float) -> None:
-    """WARM_CALLS calls, or as many as the host can start in that time."""
-    end = time.perf_counter() + seconds
-    for _ in range(WARM_CALLS):
-        if time.perf_counter() < end:
-            call()
 
 
 def _graphed(step: Step) -> Step:
@@ -113,7 +105,7 @@ class CaseRunner:
             error = error_of(work, provider, step, own)
         if name.startswith(OURS) and clock.ON_GPU:  # The timed calls are replays, so one of those is checked too.
             with work.running(provider):
-                _repeat(lambda: step(own), seconds=2)
+                repeat(lambda: step(own), seconds=2)
             error = max(error, error_of(work, provider, step, own))
         as_timed = error
         if work.dropout:

@@ -8,7 +8,7 @@ from typing import Any
 from fusedformer.benchmarks.workloads.attention import Attention, Decode
 from fusedformer.benchmarks.workloads.blocks import AddNorm, Experts, FeedForward
 from fusedformer.benchmarks.workloads.generation import FusedGenerate, Generate
-from fusedformer.benchmarks.workloads.huggingface import T5, Bert
+from fusedformer.benchmarks.workloads.huggingface import T5, Bert, ModernBert, Qwen3
 from fusedformer.benchmarks.workloads.masks import SCOREBOARD_MASKS
 from fusedformer.benchmarks.workloads.stacks import Encoder, Seq2Seq
 from fusedformer.benchmarks.workloads.work import Work
@@ -117,6 +117,10 @@ WORKLOADS = {
     "hf-llama-generate": Workload(
         "Hugging Face Llama 1.2B generating 32 tokens after 8 left-padded prompts of up to 512", (1,),
         FusedGenerate(batch=8, new=32),
+    ),
+    "hf-embed": Workload(
+        "Hugging Face ModernBERT-base and Qwen3-0.6B embedding 32 and 64 padded sequences of up to 2048 and 512 tokens",
+        (3.5, 1.4), ModernBert(batch=32, length=2048), Qwen3(batch=64, length=512),
     ),
 }
 # fmt: on

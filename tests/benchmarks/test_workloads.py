@@ -25,13 +25,16 @@ SAMPLE = {
     if name not in ("encoder-full", "encoder-fp32", "dense-128", "hf-bert")  # the same code as their neighbours
     for work in (case.small() for case in (workload.half[::2] if name == "mask-fresh" else workload.cases[-1:]))
 }
+SAMPLE["hf-embed-modernbert"] = WORKLOADS["hf-embed"].cases[0].small()
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 
 @pytest.mark.parametrize("name", SAMPLE)
 def test_every_provider_is_correct_or_says_why_not(name):
     work, runner, correct = SAMPLE[name], CaseRunner(), set()
-    work = replace(work, layers=1) if hasattr(work, "layers") else work
+    work = (
+        replace(work, layers=1) if hasattr(work, "layers") and "modernbert" not in name else work
+    )  # Its layers differ.
     for provider, traits in work.providers(ON_GPU).items():
         if traits.graphed or (provider == "flex" and "blocks" in name):  # uncompiled, Flex ignores its tile lists
             continue
@@ -44,7 +47,7 @@ def test_every_provider_is_correct_or_says_why_not(name):
         else:
             assert not check.fault, provider
             correct.add(provider)
-    assert {"fusedformer", "default"} <= correct
+    assert {"fusedformer", "default"} <= correct and ("packed-flex" in correct) == name.startswith("hf-embed")
 
 
 def packed_textbook(q, k, v, query_starts, key_starts, longest_q, longest_k, p, causal, debug, **options):
