@@ -11,7 +11,7 @@ from torch import Tensor
 from fusedformer.kernels.common.dropout import Dropout
 from fusedformer.kernels.runtime import arguments
 from fusedformer.kernels.runtime.arguments import autocast, needs_grad
-from fusedformer.kernels.runtime.backend import current_backend, note_path, use_kernels
+from fusedformer.kernels.runtime.backend import KERNEL_DTYPES, current_backend, note_path, use_kernels
 from fusedformer.kernels.runtime.compat import HAS_TRITON
 from fusedformer.kernels.runtime.custom_op import exported_as
 from fusedformer.kernels.runtime.replay.api import replayable
@@ -155,6 +155,8 @@ def _on_kernels(problem: Problem, qkv: Tensor | None, lse: bool, weights: Weight
         if keep is not None and problem.tiles.by_query is None:
             bias = torch.where(keep, q.new_zeros(()) if bias is None else bias, -torch.inf)
         problem = problem._replace(bias=bias, keep=None)
+    if problem.relative_bias is not None and problem.relative_bias.dtype not in KERNEL_DTYPES:
+        problem = problem._replace(relative_bias=problem.relative_bias.float())
     v_dim = v.shape[3]
     if q.shape[3] % 8 == 0 and v_dim % 8 == 0:
         return ops.attend(problem, qkv, lse, weights)

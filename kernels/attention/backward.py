@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from fusedformer.kernels.common.partials import add_partials
 from fusedformer.kernels.runtime.arguments import contiguous
 from fusedformer.kernels.runtime.custom_op import custom_op
 from fusedformer.kernels.runtime.device import kernel_target
@@ -18,6 +19,7 @@ from .memory import live_columns, load_resident, load_rows, load_streamed, row_n
 from .mma import add_weighted, for_streaming, operand, row_products
 from .params import Sweep, aligned, count_slots, descriptor, readable, view
 from .problem import Gradients, Problem, Softmax
+from .relative import store_ends, sum_diagonals, zero_partials
 from .schedule import decode_sizes, locate, work_tile
 from .scores import dropped, head_rng, score_tile
 from .softmax import load_row_stats, load_softmax, probabilities, score_gradient, store_row_stats
@@ -42,15 +44,20 @@ def attention_backward(
     d_lse = contiguous(d_lse)
     gpu, (batch, heads, queries, _), (_, kv_heads, keys, _) = kernel_target(out), out.shape, problem.k.shape
     by_query, by_key = (problem.q, d_out), (problem.k, problem.v)
-    streamed = by_key if gradients.q is None and gradients.bias is None else for_streaming(problem, *by_key)
+    d_table = gradients.relative_bias
+    streams_keys = gradients.q is not None or gradients.bias is not None or d_table is not None
+    streamed = for_streaming(problem, *by_key) if streams_keys else by_key
 
     tile, key_tile, dq_accum = choose_tile("dq", problem, gpu), choose_tile("dkv", problem, gpu), None
-    if key_tile.one_pass and gpu.has_tma and gradients.q is not None and gradients.k is not None:
+    if key_tile.one_pass and gpu.has_tma and gradients.q is not None and gradients.k is not None and d_table is None:
         if out.element_size() == 2 and not torch.are_deterministic_algorithms_enabled():
             tile, dq_accum = _ROWS_ONLY, torch.empty(problem.q.shape, dtype=torch.float32, device=out.device)
     over_queries = Sweep(problem, tile, count_slots(problem, queries, tile.m), by_query, streamed)
     results = (view(gradients.q), None) if dq_accum is None else (None, view(dq_accum))
-    over_queries.launch(attention_dq, batch * heads, row_stats, softmax, view(out), d_lse, *results)
+    partials = None if d_table is None else zero_partials(over_queries, d_table)
+    over_queries.launch(attention_dq, batch * heads, row_stats, softmax, view(out), d_lse, *results, partials)
+    if d_table is not None and partials is not None:
+        add_partials(partials.view(1, -1, d_table.numel()), (d_table,))
 
     if gradients.bias is not None:
         launch_dbias(problem, by_query, streamed, None, row_stats, gradients.bias, 1.0)
@@ -78,11 +85,13 @@ def attention_dq(
     d_lse: tl.tensor,
     d_q: tl.tuple,
     dq_accum: tl.tuple,
+    partials: tl.tensor,
     cfg: tl.constexpr,
 ) -> None:
     """FlashAttention-2's backward for `d_q` [batch, heads, L, dim]. A program holds `cfg.m` queries and streams keys.
 
-    It first does the preprocessing for all the backward kernels: it fills `row_stats` and zeroes `dq_accum`.
+    It first does the preprocessing for all the backward kernels: it fills `row_stats` and zeroes `dq_accum`. With
+    `partials`, from `zero_partials`, it also sums dS by distance for the relative bias's gradient.
     """
     sizes = decode_sizes(sizes)
     batch, head, slot = work_tile(tl.program_id(0), sizes, sizes.heads, cfg)
@@ -104,13 +113,14 @@ def attention_dq(
             row_pointers(dq_accum, batch, head, stored), live, tl.zeros((cfg.m, cfg.dim_block), tl.float32), cfg.dim
         )
 
-    if d_q is not None:
+    if d_q is not None or partials is not None:
         q, d_out = operand(load_resident(inputs, (batch, head, stored), live, cfg, 0), cfg), operand(upstream, cfg)
         band = band_of(sequence, cfg)
         bounds = tile_bounds(band, row, tl.minimum(row + cfg.m, sequence.queries), cfg)
         ranges = tile_ranges(inputs, sequence, head, row, bounds, cfg)
         rng = head_rng(inputs, sequence, head)
         acc = tl.zeros((cfg.m, cfg.dim_block), tl.float32)
+        ends = tl.zeros((cfg.m,), tl.float32), tl.zeros((cfg.m,), tl.float32)
         for MASKED in tl.static_range(1 if cfg.one_loop else 0, 2):
             if ranges[MASKED].steps > 0:
                 following = column_at(inputs, ranges[MASKED], 0, cfg)
@@ -119,12 +129,18 @@ def attention_dq(
                     k = load_streamed(inputs, k_descriptor, (sequence, head // cfg.group, column), cfg, MASKED, 0)
                     v = load_streamed(inputs, v_descriptor, (sequence, head // cfg.group, column), cfg, MASKED, 1)
                     products, dp = row_products(q, k, cfg), row_products(d_out, v, cfg)
-                    at = ScoreTile(band, ranges[MASKED], step, rows, column)
+                    at = ScoreTile(band, ranges[MASKED], step, rows, column, row)
                     scores, cap_slope = score_tile(products, inputs, (sequence, head), at, cfg, MASKED)
                     p = probabilities(scores, row_max[:, None], log_sum[:, None], inputs, cfg)
                     ds = score_gradient(p, dropped(dp, inputs, rng, row, column, cfg), delta[:, None], inputs)
-                    acc = add_weighted(acc, ds * cap_slope, k, cfg)
-        store_rows(row_pointers(d_q, batch, head, stored), live, acc * inputs.scale, cfg.dim)
+                    if partials is not None:
+                        ends = sum_diagonals(ds, ends, partials, inputs, ((sequence, head, slot), at), cfg)
+                    if d_q is not None:
+                        acc = add_weighted(acc, ds * cap_slope, k, cfg)
+        if partials is not None:
+            store_ends(ends, partials, inputs, (sequence, head, slot), cfg)
+        if d_q is not None:
+            store_rows(row_pointers(d_q, batch, head, stored), live, acc * inputs.scale, cfg.dim)
 
 
 @triton.jit
@@ -203,7 +219,7 @@ def attention_dkv(
                     products = row_products(k, q, cfg)
                     if d_k is not None:
                         dp = row_products(v, d_out, cfg)
-                    at = ScoreTile(band, ranges[MASKED], step, rows, column)
+                    at = ScoreTile(band, ranges[MASKED], step, rows, column, row)
                     scores, cap_slope = score_tile(products, inputs, (sequence, head), at, cfg, MASKED)
                     p = probabilities(scores, row_max[None, :], log_sum[None, :], inputs, cfg)
                     if d_v is not None:

@@ -52,6 +52,8 @@ def table_key(kernel: Kernel, problem: Problem) -> str:
     key = f"attention/{kernel}/{precision}/d{_widest(problem)}/{shape}"
     if bias is not None:
         key += f"+bias{8 * bias.element_size()}"
+    if problem.relative_bias is not None:
+        key += "+relative"
     if problem.dropout.seed is not None:
         key += "+dropout"
     if problem.softcap is not None or problem.slopes is not None:
@@ -66,7 +68,10 @@ def _widest(problem: Problem) -> int:
 
 def choose_tile(kernel: Kernel, problem: Problem, gpu: Target) -> Tile:
     key, row_bytes = table_key(kernel, problem), _widest(problem) * problem.q.element_size()
-    tile = tuned(gpu, key, _default(kernel, row_bytes, problem, gpu))
+    tile = _default(kernel, row_bytes, problem, gpu)
+    if problem.relative_bias is not None:  # Its indices would fill the registers, if they were kept between steps.
+        tile = tile._replace(hoist=False)
+    tile = tuned(gpu, key, tile)
     plan, planned = problem.tiles.by_query, max(tile.m, tile.n)
     if plan is not None and plan.shape[2] == 1 and problem.q.shape[2] > PLAN_TILE:
         # Every query sees the same keys. Its loop is then long, and a program may own any number of queries.
@@ -82,7 +87,8 @@ def _default(kernel: Kernel, row_bytes: int, problem: Problem, gpu: Target) -> T
     if problem.q.dtype == torch.float32:
         if row_bytes > (512 if roomy else 256):
             return Tile(16, 16, 4, 1)
-        rows, columns = 16 if kernel == "decode" else 64, 32 if row_bytes <= 256 or kernel == "forward" else 16
+        is_tight = row_bytes > 256 or (problem.relative_bias is not None and kernel in ("dq", "dkv"))
+        rows, columns = 16 if kernel == "decode" else 64, 16 if is_tight and kernel != "forward" else 32
         return Tile(rows, columns, 4, 1 if kernel == "dbias" else 2, tma=kernel == "dbias", separate=row_bytes > 256)
     if kernel == "decode":
         return Tile(64, 64 if row_bytes <= 256 else 32, 4, 3 if roomy else 2)
@@ -95,9 +101,9 @@ def _default(kernel: Kernel, row_bytes: int, problem: Problem, gpu: Target) -> T
         if kernel != "forward" and not roomy:
             return Tile(32, 16, 4, 2, separate=True)
         return lean._replace(n=16, stages=3, separate=True) if kernel == "dkv" else lean
-    busy = problem.bias is not None or problem.softcap is not None or problem.slopes is not None
+    busy = any(x is not None for x in (problem.bias, problem.relative_bias, problem.softcap, problem.slopes))
     if busy and row_bytes > 128:
         return lean._replace(n=16, stages=4) if kernel == "dkv" else lean._replace(stages=3 if roomy else 2)
-    if kernel == "dkv" and (busy or row_bytes > 128):
+    if (kernel == "dkv" and (busy or row_bytes > 128)) or (kernel == "dq" and problem.relative_bias is not None):
         return lean._replace(stages=3)
     return Tile(64, 64, 4, 3 if row_bytes <= 128 and not busy else 2, one_loop=True)

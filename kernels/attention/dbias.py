@@ -124,7 +124,7 @@ def _pair_values(
         row_max, log_sum = load_softmax(softmax, numbers, queries < sequence.queries)
     rng, band = head_rng(inputs, sequence, head), band_of(sequence, cfg)
     products = row_products(q, k, cfg)
-    scores = score_tile(products, inputs, scored, ScoreTile(band, tiles, 0, rows, column), cfg, True)
+    scores = score_tile(products, inputs, scored, ScoreTile(band, tiles, 0, rows, column, row), cfg, True)
     p = probabilities(scores[0], row_max[:, None], log_sum[:, None], inputs, cfg)
     if row_stats is None:
         values = dropped(p, inputs, rng, row, column, cfg)
@@ -171,6 +171,7 @@ def attention_dbias(
     span = sizes.heads if SUM_HEADS else 1
     members, group = sizes.batch // batches * span, (home, matrix // heads, matrix % heads, span)
 
+    BY_POSITION: tl.constexpr = inputs.slopes is not None or inputs.relative_bias is not None
     acc = tl.zeros((cfg.m, cfg.n), tl.float32)
     for tile in tl.range(row_steps * key_steps, disable_licm=True):
         row = first_row + tile // key_steps * cfg.m
@@ -192,7 +193,7 @@ def attention_dbias(
                 known = TileRange(1, 0, 0, 0, partial_step, 0, 0, own.bits, own.bits_stride, own.inner, own.inner_end)
                 tensors = k_descriptor, v_descriptor, q_descriptor, d_out_descriptor, softmax, row_stats
                 scored = sequence, head
-                if d_out_descriptor is not None and inputs.slopes is None and inputs.cu_queries is None:
+                if d_out_descriptor is not None and not BY_POSITION and inputs.cu_queries is None:
                     scored = (home, group[2])  # all members share the bias, so its load leaves the loop
                 acc += _pair_values(inputs, tensors, (sequence, head, known), scored, (row, column), cfg)
 

@@ -29,8 +29,6 @@ def why_kernels_cannot_run(problem: Problem) -> str:
     q, v, bias = problem.q, problem.v, problem.bias
     if reason := obstacle(q, problem.k, v, bias, problem.keep, problem.sinks, problem.slopes, problem.relative_bias):
         return reason
-    if problem.relative_bias is not None:
-        return "the kernels take no relative_bias"
     if q.shape[3] > MAX_HEAD_DIM or v.shape[3] > MAX_HEAD_DIM:
         return f"head dims are limited to {MAX_HEAD_DIM}"
     if bias is not None and surely(bias.shape[3] > MAX_BIAS_ROW) and bias.shape[2] > 1:

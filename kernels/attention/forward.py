@@ -164,7 +164,7 @@ def attention_fwd(
                     acc = add_weighted(acc * rescale[:, None], p, v, cfg)
                     # This equals `column`. Triton would neither carry a copy round the loop nor pipeline its load.
                     last = column_at(inputs, ranges[MASKED], step, cfg)
-                at = ScoreTile(band, ranges[MASKED], step, rows, column)
+                at = ScoreTile(band, ranges[MASKED], step, rows, column, row)
                 scores = score_tile(products, inputs, (sequence, row_heads), at, cfg, MASKED)[0]
                 p, row_max, rescale = online_softmax_step(scores, row_max, inputs.to_log2)
                 row_sum = row_sum * rescale + tl.sum(p, axis=1)

@@ -16,7 +16,7 @@ def _bits_from(first: tl.tensor) -> tl.tensor:
 @triton.jit
 def _hidden_words(inputs: tl.tuple, at: tl.tuple, cfg: tl.constexpr) -> tl.tensor:
     """The plan's bits for a tile, [m, words]; zero if it is not a partial one."""
-    _, tiles, step, rows, column = at
+    _, tiles, step, rows, column, _ = at
     COUNT: tl.constexpr = max(cfg.n // 32, 1)
     words = tl.multiple_of(column % TILE // 32, COUNT) + tl.arange(0, COUNT)[None, :]
     tile = inputs.hidden_bits + tiles.bits + column // cfg.n // cfg.span * tiles.bits_stride
@@ -45,7 +45,7 @@ def _visible(band: tl.tuple, hidden: tl.tensor, rows: tl.tensor, column: tl.tens
 @triton.jit
 def apply_mask(scores: tl.tensor, inputs: tl.tuple, at: tl.tuple, cfg: tl.constexpr) -> tl.tensor:
     """`scores` with -inf where the rows do not see the columns."""
-    band, tiles, step, rows, column = at
+    band, tiles, step, rows, column, _ = at
     hidden = None if inputs.hidden_bits is None else _hidden_words(inputs, at, cfg)
     if not cfg.one_loop or (column < tiles.inner) | (column >= tiles.inner_end) | (step >= tiles.partial_step):
         scores = tl.where(_visible(band, hidden, rows, column, cfg), scores, float("-inf"))

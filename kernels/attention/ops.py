@@ -25,9 +25,10 @@ def attend(problem: Problem, qkv: Tensor | None, want_lse: bool, weights: bool |
     `qkv` is the projection that the problem's q, k and v are views of, if there is one.
     """
     q, k, v = problem.q, problem.k, problem.v
-    if needs_grad(q, k, v, problem.bias, problem.sinks):
+    if needs_grad(q, k, v, problem.bias, problem.sinks, problem.relative_bias):
         inputs = (q, distinct(k), distinct(v)) if qkv is None else (qkv, None, None)
-        results = _Attention.apply(*inputs, problem.bias, problem.sinks, _Constant(problem), want_lse)
+        learned = problem.bias, problem.sinks, problem.relative_bias
+        results = _Attention.apply(*inputs, *learned, _Constant(problem), want_lse)
         return results if want_lse else (results,)
     out, lse, softmax = unpack_results(attention_forward(problem, want_lse, bool(weights)), want_lse)
     results = (out,) if lse is None else (out, lse)
@@ -56,9 +57,9 @@ def _split(q: Tensor, k: Tensor | None, v: Tensor | None) -> Any:
     return q.permute(2, 0, 3, 1, 4).unbind() if k is None or v is None else (q, k, v)
 
 
-def _with_inputs(problem: Problem, q: Tensor, k: Any, v: Any, bias: Tensor | None, sinks: Tensor | None) -> Problem:
+def _with_inputs(problem: Problem, q: Tensor, k: Any, v: Any, bias: Any, sinks: Any, table: Any) -> Problem:
     q, k, v = _split(q, k, v)
-    return problem._replace(q=q, k=k, v=v, bias=bias, sinks=sinks)
+    return problem._replace(q=q, k=k, v=v, bias=bias, sinks=sinks, relative_bias=table)
 
 
 @backward_nests_too
@@ -66,30 +67,33 @@ class _Attention(torch.autograd.Function):
     """Takes q, k and v, or one packed projection and two Nones."""
 
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Any, v: Any, bias: Any, sinks: Any, rest: _Constant, want_lse: bool) -> Any:
-        problem = _with_inputs(rest.problem, q, k, v, bias, sinks)
+    def forward(
+        ctx: Any, q: Tensor, k: Any, v: Any, bias: Any, sinks: Any, table: Any, rest: _Constant, want_lse: bool
+    ) -> Any:
+        problem = _with_inputs(rest.problem, q, k, v, bias, sinks, table)
         out, lse, softmax = unpack_results(attention_forward(problem, want_lse, True), want_lse)
         intervals, (dropout_p, seed) = problem.intervals, problem.dropout
         # The mask's tensors are saved too, so that autograd notices if one changes before the backward.
         mask = (*problem.tiles, *intervals.vectors())
-        ctx.save_for_backward(q, k, v, bias, sinks, problem.slopes, seed, out, lse, *softmax, *mask)
+        ctx.save_for_backward(q, k, v, bias, sinks, table, problem.slopes, seed, out, lse, *softmax, *mask)
         ctx.bounds = intervals.left, intervals.right, intervals.offset
-        ctx.dropout_p, ctx.numbers = dropout_p, (problem.scale, problem.softcap, problem.tf32, None)
+        ctx.dropout_p, ctx.numbers = dropout_p, (problem.scale, problem.softcap, problem.tf32)
         return out if lse is None else (out, lse)
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor, d_lse: Tensor | None = None) -> Any:
-        q, k, v, bias, sinks, slopes, seed, out, lse, row_max, log_sum, *mask = ctx.saved_tensors
+        q, k, v, bias, sinks, table, slopes, seed, out, lse, row_max, log_sum, *mask = ctx.saved_tensors
         (by_query, by_key, hidden_bits, *vectors), (*needed, _, _) = mask, ctx.needs_input_grad
         intervals, tiles = Intervals._make([*ctx.bounds, *vectors]), Tiles(by_query, by_key, hidden_bits)
         dropout, softmax = Dropout(ctx.dropout_p, seed), Softmax(row_max, log_sum)
-        problem = Problem._make([*_split(q, k, v), bias, None, sinks, slopes, intervals, tiles, dropout, *ctx.numbers])
+        rest = bias, None, sinks, slopes, intervals, tiles, dropout, *ctx.numbers, table
+        problem = Problem._make([*_split(q, k, v), *rest])
         if d_lse is not None:  # Merging log-sum-exps sends NaN to the rows that see nothing.
             d_lse = d_lse.masked_fill(lse == -torch.inf, 0)
         if torch.is_grad_enabled():
             again = functools.partial(_on_pytorch, problem, softmax)
-            return *differentiate(again, (q, k, v, bias, sinks), needed, (d_out, d_lse)), None, None
-        want_q, want_k, want_v, want_bias, want_sinks = needed
+            return *differentiate(again, (q, k, v, bias, sinks, table), needed, (d_out, d_lse)), None, None
+        want_q, want_k, want_v, want_bias, want_sinks, want_table = needed
         if k is None:
             d_inputs = [_empty_projection(q) if want_q else None, None, None]
             d_qkv = (None,) * 3 if d_inputs[0] is None else _split(d_inputs[0], None, None)
@@ -97,12 +101,14 @@ class _Attention(torch.autograd.Function):
             wanted = (q, want_q), (k, want_k), (v, want_v)
             d_qkv = d_inputs = [empty_rows(x, x.shape[3]) if want else None for x, want in wanted]
         d_bias, d_sinks = bias.new_empty(bias.shape) if want_bias else None, None
+        d_table = table.new_empty(table.shape) if want_table else None
         row_stats = row_max.new_empty((*row_max.shape, 4))
-        attention_backward(problem, out, softmax, d_out, d_lse, row_stats, Gradients._make((*d_qkv, d_bias)))
+        gradients = Gradients._make((*d_qkv, d_bias, d_table))
+        attention_backward(problem, out, softmax, d_out, d_lse, row_stats, gradients)
         if want_sinks:
             sink_weight, delta = torch.exp(sinks.float()[:, None] - row_max) * torch.exp2(-log_sum), row_stats[..., 1]
             d_sinks = -(sink_weight * delta).sum((0, 2)).to(sinks.dtype)
-        return *d_inputs, d_bias, d_sinks, None, None
+        return *d_inputs, d_bias, d_sinks, d_table, None, None
 
 
 def _on_pytorch(problem: Problem, softmax: Softmax, *inputs: Any) -> tuple[Tensor, Tensor | None]:

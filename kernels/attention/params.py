@@ -49,6 +49,8 @@ class Inputs(NamedTuple):
     scale: float
     to_log2: float  # takes a difference of scores to base 2
     softcap: float | None
+    relative_bias: Tensor | None
+    reach: int | None  # its R, `no_specialize`d
 
 
 class Sizes(NamedTuple):
@@ -131,7 +133,9 @@ def readable(problem: Problem) -> Problem:
 
 def scales_first(problem: Problem) -> bool:
     """Whether the scores need more than a positive scale, or all the accuracy of float32."""
-    plain = problem.bias is None and problem.softcap is None and problem.slopes is None and problem.sinks is None
+    plain = all(
+        x is None for x in (problem.bias, problem.relative_bias, problem.softcap, problem.slopes, problem.sinks)
+    )
     return not (plain and problem.scale > 1e-9) or problem.q.dtype == torch.float32
 
 
@@ -203,6 +207,8 @@ class Sweep(NamedTuple):
             scale=problem.scale,
             to_log2=math.log2(math.e) * (1.0 if config.scale_first else problem.scale),
             softcap=problem.softcap,
+            relative_bias=contiguous(problem.relative_bias),
+            reach=None if problem.relative_bias is None else no_specialize(problem.relative_bias.shape[1] // 2),
         )
 
     def _sizes(self) -> Sizes:

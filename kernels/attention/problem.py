@@ -83,3 +83,4 @@ class Gradients(NamedTuple):
     k: Tensor | None
     v: Tensor | None
     bias: Tensor | None
+    relative_bias: Tensor | None

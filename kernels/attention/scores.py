@@ -7,6 +7,7 @@ from fusedformer.kernels.common.philox import init_rng, keep_tile
 
 from .masking import apply_mask
 from .memory import row_pointers
+from .relative import add_relative
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 
@@ -67,6 +68,8 @@ def score_tile(
         scores = tl.trans(tl.fma(tl.trans(scores), factor, addend))
     elif cfg.scale_first:
         scores = tl.fma(scores, factor, addend)
+    if inputs.relative_bias is not None:
+        scores = add_relative(scores, inputs, owner, at, cfg)
     if MASKED:
         scores = apply_mask(scores, inputs, at, cfg)
     return scores, cap_slope

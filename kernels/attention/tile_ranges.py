@@ -48,6 +48,7 @@ class ScoreTile(NamedTuple):
     step: tl.tensor
     rows: tl.tensor  # [m, 1]
     column: tl.tensor  # its first
+    row: tl.tensor  # the first of `rows`
 
 
 @triton.jit

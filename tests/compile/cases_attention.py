@@ -57,5 +57,13 @@ CASES = {
     "float32 bias, mask tensor, dropout": lambda: call(
         128, mask=keep(2001, 2001), bias=meta(2001, 2001, dtype=torch.float32), dropout_p=0.1
     ),
+    "relative bias, documents, dropout": lambda: call(
+        batch=1, mask=ff.Mask(cu_seqlens=lengths(9)), relative_bias=meta(4, 257, grad=True), dropout_p=0.1
+    ),
+    "relative bias, padding, dim 128": lambda: call(
+        128, mask=keep(2, 1, 1, 2001), relative_bias=meta(4, 3, dtype=torch.float32, grad=True)
+    ),
+    "relative bias, float32": lambda: call(dtype=torch.float32, relative_bias=meta(4, 257, grad=True)),
+    "relative bias, decoding": lambda: call(64, 1, 9000, kv_heads=1, relative_bias=meta(4, 1), train=False),
 }
 PORTABLE = ["dim 256", "lag and one pass"]

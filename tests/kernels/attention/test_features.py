@@ -241,6 +241,7 @@ def calls(draw):
         "softcap": maybe(lambda: 3.0),
         "sinks": maybe(lambda: randn(heads, dtype=dtype, grad=True)),
         "alibi_slopes": maybe(lambda: randn(heads).abs() / 16),
+        "relative_bias": maybe(lambda: randn(heads, 2 * draw(st.integers(1, 80)) + 1, dtype=dtype, grad=True)),
         "return_lse": draw(st.booleans()),
     }
 

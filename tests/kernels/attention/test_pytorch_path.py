@@ -74,6 +74,7 @@ LONG = {
     "offsets, window": lambda: {"mask": ff.Mask(window=(5, 2), q_offset=ints(4, -3))},
     "cap, sinks": lambda: {"softcap": 3.0, "sinks": randn(2).double()},
     "left window, lengths": lambda: {"mask": ff.Mask(window=(5, None), key_lengths=ints(500, 9))},
+    "relative bias": lambda: {"relative_bias": randn(2, 81).double().requires_grad_()},
     "lse": lambda: {"return_lse": True},
 }
 
