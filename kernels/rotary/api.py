@@ -1,4 +1,6 @@
-"""`rotary` and `rotary_into_cache`: check the arguments and choose the path."""
+"""`rotary`, `rotary_from_tables` and `rotary_into_cache`: check the arguments and choose the path."""
+
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -26,11 +28,25 @@ def rotary(q: Tensor, k: Tensor, positions: Tensor, *, inv_freq: Tensor) -> tupl
     arguments.check_floating("inv_freq", inv_freq)
     _check(q, k, positions, inv_freq)
     if use_kernels("rotary", obstacle(q, k, positions, inv_freq) or _beyond_limits(q, q, inv_freq)):
-        q_out, k_out = ops.rotary(q, k, positions, inv_freq)
-        if q.requires_grad == k.requires_grad:
-            return q_out, k_out
-        return (q_out, k_out.detach()) if q.requires_grad else (q_out.detach(), k_out)  # the frozen one stays so
+        return _frozen_like(q, k, *ops.rotary(q, k, positions, inv_freq))
     return _rotate_in_pytorch(q, k, positions, inv_freq)
+
+
+@replayable
+def rotary_from_tables(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    """`x * cos + rotate_half(x) * sin` on the first R elements of q and k, as Hugging Face models compute it.
+
+    Args:
+        q, k: [batch, heads, length, dim], any strides. Each result has the dtype and the layout of its input.
+        cos, sin: [batch or 1, length, R] of any floating dtype, with R even. Elements from R on pass through.
+    """
+    _check_tables(q, k, cos, sin)
+    reason = obstacle(q, cos, sin) or obstacle(k) or _beyond_limits(q, q, None)
+    trained = "the kernel has no gradient for cos and sin" if arguments.needs_grad(cos, sin) else ""
+    if use_kernels("rotary", reason or trained):
+        return _frozen_like(q, k, *ops.rotary_from_tables(q, k, cos, sin))
+    halves = [table[:, None].chunk(2, -1) for table in (cos, sin)]
+    return _turn_in_pytorch(q, *halves), _turn_in_pytorch(k, *halves)
 
 
 @replayable
@@ -64,7 +80,9 @@ def rotary_into_cache(
     if use_kernels("rotary_into_cache", reason):
         q_out, k_out = (None, None) if inv_freq is None else (torch.empty_like(q), torch.empty_like(k))
         rotated = None if inv_freq is None else q
-        kernel.rotate(rotated, k, v, positions, inv_freq, sequences, q_out, k_out, k_cache, v_cache, False)
+        kernel.rotate(
+            rotated, k, v, kernel.Angles(positions, inv_freq), sequences, q_out, k_out, k_cache, v_cache, False
+        )
         return (q, k) if q_out is None or k_out is None else (q_out, k_out)
     if inv_freq is not None:
         q, k = _rotate_in_pytorch(q, k, positions, inv_freq)
@@ -77,6 +95,13 @@ def rotary_into_cache(
         else:
             _write_in_pytorch(new, cache, positions, sequences)
     return q, k
+
+
+def _frozen_like(q: Tensor, k: Tensor, q_out: Tensor, k_out: Tensor) -> tuple[Tensor, Tensor]:
+    """The results share one autograd node, but that of a frozen input stays frozen."""
+    if q.requires_grad == k.requires_grad:
+        return q_out, k_out
+    return (q_out, k_out.detach()) if q.requires_grad else (q_out.detach(), k_out)
 
 
 def _check_heads(name: str, tensor: Tensor, like: Tensor) -> None:
@@ -108,6 +133,18 @@ def _check(q: Tensor, k: Tensor, positions: Tensor, inv_freq: Tensor | None) -> 
             raise ValueError(f"inv_freq must have shape [pairs] with 1 to {dim // 2} pairs, got {list(inv_freq.shape)}")
 
 
+def _check_tables(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> None:
+    _check_heads("q", q, q)
+    _check_heads("k", k, k)
+    batch, _, length, dim = q.shape
+    arguments.check_operand("k", k, (batch, k.shape[1], length, dim), q.device)
+    arguments.check_floating("cos", cos)
+    if cos.dim() != 3 or cos.shape[2] % 2 or cos.shape[2] > dim:
+        raise ValueError(f"cos must be [batch or 1, length, R] with an even R up to {dim}, got {list(cos.shape)}")
+    for name, table in ("cos", cos), ("sin", sin):
+        arguments.check_operand(name, table, (1 if cos.shape[0] == 1 else batch, length, cos.shape[2]), q.device)
+
+
 def _check_cache(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, sequences: Tensor | None) -> None:
     for name, tensor in (("v", v), ("k_cache", k_cache), ("v_cache", v_cache)):
         _check_heads(name, tensor, k)
@@ -130,13 +167,15 @@ def _rotate_in_pytorch(q: Tensor, k: Tensor, positions: Tensor, inv_freq: Tensor
     exact = torch.float32 if q.is_mps else torch.float64  # Apple's GPUs have no float64
     angles = positions[..., None, :, None].to(exact) * inv_freq.to(exact)
     dtype = torch.promote_types(q.dtype, torch.float32)
-    cos, sin, pairs = angles.cos().to(dtype), angles.sin().to(dtype), inv_freq.shape[0]
+    cos, sin = (angles.cos().to(dtype),) * 2, (angles.sin().to(dtype),) * 2
+    return _turn_in_pytorch(q, cos, sin), _turn_in_pytorch(k, cos, sin)
 
-    def rotate(x: Tensor) -> Tensor:
-        first, second, rest = x.to(dtype).split_with_sizes([pairs, pairs, x.shape[3] - 2 * pairs], -1)
-        return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], -1).to(x.dtype)
 
-    return rotate(q), rotate(k)
+def _turn_in_pytorch(x: Tensor, cos: Sequence[Tensor], sin: Sequence[Tensor]) -> Tensor:
+    """`cos` and `sin` each hold the factors for the first half of the result, then those for the second."""
+    dtype, pairs = torch.promote_types(x.dtype, torch.float32), cos[0].shape[-1]
+    first, second, rest = x.to(dtype).split_with_sizes([pairs, pairs, x.shape[3] - 2 * pairs], -1)
+    return torch.cat([first * cos[0] - second * sin[0], second * cos[1] + first * sin[1], rest], -1).to(x.dtype)
 
 
 def _is_within(index: Tensor, size: int) -> bool:

@@ -15,6 +15,15 @@ PI = tl.constexpr(math.pi)
 PROGRAM_ELEMENTS = 4096  # of the tensor with the most heads: 32 a thread, enough to hide the sines
 
 
+class Angles(NamedTuple):
+    """Either positions, with the frequencies if anything is rotated, or tables [batch or 1, length, 2 * pairs]."""
+
+    positions: Tensor | None
+    inv_freq: Tensor | None
+    cos: Tensor | None = None
+    sin: Tensor | None = None
+
+
 class RotaryConfig(NamedTuple):
     groups: int  # programs for each token
     q_heads: int
@@ -55,15 +64,22 @@ def _copy(source: tl.tuple, targets: tl.tuple, START: tl.constexpr, END: tl.cons
 
 
 @triton.jit
-def _rotate(source: tl.tuple, targets: tl.tuple, cos: tl.tensor, sin: tl.tensor, cfg: tl.constexpr) -> None:
+def _halves(vectors: tl.tuple, columns: tl.tensor, inside: tl.tensor, cfg: tl.constexpr) -> tuple:
+    pointers, stride = vectors
+    first = tl.load(pointers + columns * stride, inside, other=0.0).to(tl.float32)
+    return first, tl.load(pointers + (columns + cfg.pairs) * stride, inside, other=0.0).to(tl.float32)
+
+
+@triton.jit
+def _rotate(source: tl.tuple, targets: tl.tuple, cos: tl.tuple, sin: tl.tuple, cfg: tl.constexpr) -> None:
+    """`cos` and `sin` each hold the factors for the first half of the result, then those for the second."""
     if cfg.pairs > 0:
         pointers, stride, live = source
         columns = tl.arange(0, cfg.pair_tile)[None, :]
         inside = live & (columns < cfg.pairs)
-        first = tl.load(pointers + columns * stride, inside, other=0.0).to(tl.float32)
-        second = tl.load(pointers + (columns + cfg.pairs) * stride, inside, other=0.0).to(tl.float32)
-        _put(targets, columns, first * cos - second * sin, inside)
-        _put(targets, columns + cfg.pairs, second * cos + first * sin, inside)
+        first, second = _halves((pointers, stride), columns, inside, cfg)
+        _put(targets, columns, first * cos[0] - second * sin[0], inside)
+        _put(targets, columns + cfg.pairs, second * cos[1] + first * sin[1], inside)
     _copy(source, targets, 2 * cfg.pairs, cfg.dim, cfg.rest_tile)
 
 
@@ -81,7 +97,18 @@ def _cos_sin(position: tl.tensor, inv_freq: tl.tensor, cfg: tl.constexpr) -> tup
     for n in tl.static_range(12, 0, -2):
         cos = 1.0 - cos * square * (1 / (n * (n - 1)))
         sin = 1.0 - sin * square * (1 / (n * (n + 1)))
-    return sign * cos, sign * angle * sin
+    cos, sin = sign * cos, sign * angle * sin
+    return (cos, cos), (sin, sin)
+
+
+@triton.jit
+def _read_cos_sin(tables: tl.tuple, batch: tl.tensor, index: tl.tensor, cfg: tl.constexpr) -> tuple:
+    columns = tl.arange(0, cfg.pair_tile)[None, :]
+    cos = _halves(_heads(tables[0], batch, index, 0), columns, columns < cfg.pairs, cfg)
+    sin = _halves(_heads(tables[1], batch, index, 0), columns, columns < cfg.pairs, cfg)
+    if cfg.inverse:  # This is the transpose, which a gradient needs even where the tables are no rotation.
+        sin = (-sin[1], -sin[0])
+    return cos, sin
 
 
 @triton.jit(do_not_specialize=["length", "position_stride", "sequence_stride", "cache_rows", "capacity"])
@@ -93,6 +120,7 @@ def rotary_kernel(
     k_out: tl.tuple,
     k_cache: tl.tuple,
     v_cache: tl.tuple,
+    tables: tl.tuple,
     inv_freq: tl.tensor,
     positions: tl.tensor,
     position_stride: tl.tensor,
@@ -103,13 +131,20 @@ def rotary_kernel(
     capacity: tl.tensor,
     cfg: tl.constexpr,
 ) -> None:
-    """RoPE on q and k [batch, heads, length, dim], and the append of k and v to caches [rows, heads, capacity, dim]."""
+    """RoPE on q and k [batch, heads, length, dim], and the append of k and v to caches [rows, heads, capacity, dim].
+
+    The angles come from `positions` [batch, length] and `inv_freq` [pairs], or from `tables` of their cosines and
+    sines, each [batch, 1, length, 2 * pairs].
+    """
     token, group = tl.program_id(0) // cfg.groups, (tl.program_id(0) % cfg.groups).to(tl.int64)
     batch, index = (token // length).to(tl.int64), (token % length).to(tl.int64)
-    position = tl.load(positions + batch * position_stride + index).to(tl.int64)
-    cos, sin = 1.0, 0.0
-    if inv_freq is not None:
-        cos, sin = _cos_sin(position, inv_freq, cfg)
+    cos, sin = (1.0, 1.0), (0.0, 0.0)
+    if tables is not None:
+        cos, sin = _read_cos_sin(tables, batch, index, cfg)
+    else:
+        position = tl.load(positions + batch * position_stride + index).to(tl.int64)
+        if inv_freq is not None:
+            cos, sin = _cos_sin(position, inv_freq, cfg)
 
     if q is not None:
         heads = group * cfg.q_tile + tl.arange(0, cfg.q_tile)[:, None]
@@ -138,6 +173,11 @@ def _strided(tensor: Tensor | None) -> tuple[Any, ...] | None:
     return None if tensor is None else (tensor, *tensor.stride())
 
 
+def _table(table: Tensor) -> tuple[Any, ...]:
+    """As `_strided`, for [batch or 1, length, width] that all heads share."""
+    return table, table.stride(0) if table.shape[0] > 1 else 0, 0, *table.stride()[1:]
+
+
 def _per_token(tensor: Tensor | None) -> tuple[Tensor | None, int]:
     """[length], [1, length] or [batch, length] as a pointer and a batch stride."""
     if tensor is None:
@@ -150,8 +190,7 @@ def rotate(
     q: Tensor | None,
     k: Tensor | None,
     v: Tensor | None,
-    positions: Tensor,
-    inv_freq: Tensor | None,
+    angles: Angles,
     sequences: Tensor | None,
     q_out: Tensor | None,
     k_out: Tensor | None,
@@ -164,7 +203,9 @@ def rotate(
     batch, _, length, dim = either.shape
     q_heads, k_heads = (0 if x is None else x.shape[1] for x in (q, k))
     v_dim = 0 if v is None else v.shape[3]
-    pairs = 0 if inv_freq is None else inv_freq.shape[0]
+    positions, inv_freq, cos, sin = angles
+    tables = None if cos is None or sin is None else (_table(cos), _table(sin))
+    pairs = cos.shape[2] // 2 if cos is not None else 0 if inv_freq is None else inv_freq.shape[0]
     groups = ceil_div(max(q_heads, k_heads, 1), PROGRAM_ELEMENTS // next_power_of_2(max(dim, v_dim)))
     config = RotaryConfig(
         groups=groups,
@@ -181,6 +222,6 @@ def rotate(
         inverse=inverse,
     )
     tensors = [_strided(x) for x in (q, k, v, q_out, k_out, k_cache, v_cache)]
-    indices = (contiguous(inv_freq), *_per_token(positions), *_per_token(sequences))
+    indices = (tables, contiguous(inv_freq), *_per_token(positions), *_per_token(sequences))
     bounds = (length, 0, 0) if k_cache is None else (length, k_cache.shape[0], k_cache.shape[2])
     launch(rotary_kernel, batch * length * groups, either.device, *tensors, *indices, *bounds, constants(config))

@@ -4,6 +4,7 @@ import torch
 
 import fusedformer as ff
 from fusedformer.kernels.norm.api import MAX_WIDTH
+from fusedformer.kernels.rotary.api import rotary_from_tables
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 
@@ -30,6 +31,12 @@ def rotary(heads, kv_heads, dim, pairs, length=77, dtype=BF16, cache=False, pack
         ff.rotary(q, k, positions, inv_freq=inv_freq)[1].sum().backward()
 
 
+def tables(dim, width, dtype, length=77):
+    q = torch.empty(2, length, 12, dim, dtype=BF16, device="meta", requires_grad=True).transpose(1, 2)
+    cos, sin = torch.empty(2, 1, length, width, dtype=dtype, device="meta")
+    rotary_from_tables(q, q[:, :4], cos, sin)[0].sum().backward()
+
+
 CASES = {
     "post-norm under autocast": lambda: add_norm(768, BF16, FP32, dropout_p=0.1, also_as=BF16),
     "pre-norm, rms": lambda: add_norm(4096, BF16, BF16, inputs=3, norm="rms", return_sum=True),
@@ -40,5 +47,7 @@ CASES = {
     "partial rotary": lambda: rotary(9, 3, 80, 16, dtype=FP32),
     "rotary decoding": lambda: rotary(64, 8, 128, 64, length=1, cache=True),
     "packed cache, no rotation": lambda: rotary(1, 1, 1, 0, dtype=FP16, cache=True, packed=True),
+    "tables": lambda: tables(128, 128, BF16),
+    "tables, partial, one token": lambda: tables(80, 20, torch.float64, length=1),
 }
 PORTABLE = ["widest", "pre-norm, rms"]

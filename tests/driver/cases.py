@@ -5,6 +5,7 @@ import functools
 import torch
 
 import fusedformer as ff
+from fusedformer.kernels.rotary.api import rotary_from_tables
 
 
 def zeros(*shape, dtype=torch.bfloat16, grad=False):
@@ -29,6 +30,15 @@ def norm():
 def rotary():
     q, k, _ = zeros(2, 9, 8, 64).transpose(1, 2).split([4, 2, 2], 1)
     return call(ff.rotary, q, k, zeros(2, 9, dtype=torch.int64), inv_freq=zeros(32, dtype=torch.float32))
+
+
+def rotary_tables():
+    q, k = zeros(2, 4, 9, 64), zeros(2, 2, 9, 64)
+    return call(rotary_from_tables, q, k, zeros(1, 9, 32), zeros(1, 9, 32))
+
+
+def relative_attention():
+    return call(ff.self_attention, zeros(1, 200, 3, 2, 64, grad=True), relative_bias=zeros(2, 257, grad=True))
 
 
 def packed_attention():
@@ -67,6 +77,8 @@ def layer():
 CASES = {
     "norm, training": norm,
     "rotary": rotary,
+    "rotary from tables": rotary_tables,
+    "attention, trainable relative bias": relative_attention,
     "attention, packed, training": packed_attention,
     "attention, decoding": decoding,
     "attention, mask tensor and trainable bias": masked_attention,

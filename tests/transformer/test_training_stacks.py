@@ -12,6 +12,7 @@ from transformers import CompileConfig
 
 import fusedformer as ff
 from fusedformer.kernels.attention import api as attention_api
+from fusedformer.kernels.rotary.api import rotary_from_tables
 from fusedformer.kernels.runtime import custom_op
 from support.huggingface import assert_same, build, fused_copy, inputs_for, real_logits, step, text
 from support.judge import DEVICE, on_kernels, randn
@@ -162,12 +163,13 @@ def calls():
         mask, positions = ff.Mask(causal=True, keep=randn(5, 5) > 0), torch.arange(5, device=DEVICE)
         choices = torch.randint(2, (6, 1), device=DEVICE)
         results = [
-            ff.attention(q, k, v, mask, bias=leaf(5, 5)),
+            ff.attention(q, k, v, mask, bias=leaf(5, 5), relative_bias=leaf(1, 3)),
             ff.add_norm(x, leaf(6, 16), leaf(16), leaf(16)),
             ff.feed_forward(x, leaf(32, 16), leaf(16, 32), b_in=leaf(32)),
             ff.linear(x.float(), leaf(32, 16).float()),
             ff.experts(x, choices, leaf(6, 1), leaf(2, 32, 16), leaf(2, 16, 32)),
             *ff.rotary(q, k, positions, inv_freq=randn(8)),
+            *rotary_from_tables(q, k, randn(1, 5, 8), randn(1, 5, 8)),
         ]
         with torch.no_grad():
             ff.attention(q, k, v, return_weights=True)
