@@ -19,13 +19,17 @@ TRITONS ?= 3.6 3.7 3.8 3.9
 # The editable install is a tree of links, so it is made again when one of these folders gains or loses a file.
 FOLDERS := $(shell find transformer kernels benchmarks -type d -not -name __pycache__ -not -path '*/results*')
 
-.PHONY: bench test tritons sweep lint clean
+.PHONY: bench test families tritons sweep lint clean
 
 bench: $(VENV)/huggingface.installed
 	set -f; $(BIN)/fusedformer bench $(ARGS)
 
 test: $(VENV)/test.installed
 	$(RUN) pytest -n auto --maxprocesses 16 --dist loadgroup $(ARGS)
+
+# Every Hugging Face family against its stock self, where `make test` takes a sample.
+families: $(VENV)/test.installed
+	FUSEDFORMER_SWEEP=1 $(MAKE) test ARGS="tests/transformer/huggingface/test_all_families.py $(ARGS)"
 
 # The kernels' values, compilation and launches on each Triton. Needs no GPU.
 tritons: $(VENV)/test.installed $(TRITONS:%=$(VENV)/triton-%)

@@ -1,6 +1,9 @@
 """`fuse`, `unfuse` and `explain`: put a model on the kernels in place, take it off, and say what runs where."""
 
+import re
 import warnings
+from collections import defaultdict
+from collections.abc import Iterator
 from typing import Any, NamedTuple, TypeVar
 
 from torch import nn
@@ -17,6 +20,9 @@ from fusedformer.nn.stack import (
     why_padding_is_computed,
 )
 from fusedformer.nn.transformer import DROP_INS, Transformer, TransformerDecoder, TransformerEncoder, adopt
+from fusedformer.traced import classes
+from fusedformer.traced.blocks import FusedMlp, FusedNorm
+from fusedformer.traced.sdpa import FusedAttention
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -32,15 +38,24 @@ def fuse(model: Model, *, drop_padding: bool = False, cuda_graphs: bool = False)
 
     Args:
         drop_padding: compute only real tokens and the padded ones that the model reads, in training too. The others
-            come back as zeros, before any final norm. Without it that happens only where PyTorch would do the same.
+            come back as zeros, before any final norm. Without it that happens only where PyTorch would do the same,
+            and in a Hugging Face classifier.
         cuda_graphs: replay small inference calls of an encoder as CUDA graphs.
     """
     _check_model(model)
+    for module in model.modules():
+        classes.release(module)
     _fuse_torch_modules(model, drop_padding, cuda_graphs)
+    for _, module in reversed(list(_hand_written(model))):  # A module is recognised after those inside it.
+        classes.adopt(module, (FusedNorm, FusedMlp, FusedAttention))
     if fusing := huggingface.fusing_in_use():
         fusing.fuse(model, drop_padding, cuda_graphs)
-    if not any(note.fused for note in explain(model)):
-        warnings.warn(f"fuse left this {type(model).__name__} as it was: {explain(model)}", stacklevel=2)
+    notes = explain(model)
+    if not any(note.fused for note in notes):
+        warnings.warn(f"fuse left this {type(model).__name__} as it was: {notes}", stacklevel=2)
+    elif (share := _share_fused(model, notes)) < 0.5:
+        message = f"fuse left most of this {type(model).__name__} alone ({1 - share:.0%} of its layers' weights)"
+        warnings.warn(f"{message}:\n{notes}", stacklevel=2)
     return model
 
 
@@ -48,6 +63,7 @@ def unfuse(model: Model) -> Model:
     """Undo `fuse` in place. Modules that were built as drop-ins become PyTorch's too."""
     _check_model(model)
     for module in model.modules():
+        classes.release(module)
         if type(module) in _STOCK:
             become(module, _STOCK[type(module)])
         if isinstance(module, tuple(DROP_INS)):
@@ -72,8 +88,25 @@ class Note(NamedTuple):
 
 
 class Explanation(list[Note]):
+    def __init__(self) -> None:
+        self.padding: dict[str, str] = {}  # For each model or stack by name: why it computes its padding, or "".
+
     def __repr__(self) -> str:
-        return "\n".join(map(str, self)) or "it has no module that fuse knows"
+        """Modules that differ only in their numbers and names, such as those of equal layers, share a line."""
+        groups = defaultdict(list)
+        for note in self:
+            groups[note._replace(name="")].append(note.name)
+        lines = [str(note._replace(name=_summarize(names))) for note, names in groups.items()]
+        for name, reason in self.padding.items():
+            lines.append(f"padding of {name or '(model)'}: {f'computed, because {reason}' if reason else 'dropped'}")
+        return "\n".join(lines) or "it has no module that fuse knows"
+
+
+def _summarize(names: list[str]) -> str:
+    if len(names) == 1:
+        return names[0]
+    first, *others = dict.fromkeys(re.sub(r"(?<![^.])\d+(?![^.])", "*", name) or "(model)" for name in names)
+    return f"{first}{' and others' if others else ''} ({len(names)} modules)"
 
 
 def explain(model: nn.Module) -> Explanation:
@@ -85,6 +118,7 @@ def explain(model: nn.Module) -> Explanation:
     notes, covered = Explanation(), set[nn.Module]()
     # Only a `Transformer` knows whether its decoder reads the source's padding, so it decides that on each call.
     sources = {module.encoder for module in model.modules() if type(module) is Transformer}
+    hand_written = {module for _, module in _hand_written(model)}
     for name, module in model.named_modules():
         if module not in covered and (reason := huggingface.why_too_old(module)):
             covered.update(module.modules())
@@ -96,9 +130,36 @@ def explain(model: nn.Module) -> Explanation:
                 if module.drop_padding and module not in sources and (reason := why_padding_is_computed(module)):
                     reason = f"{reason}, so padding is computed"
             notes.append(Note(name, type(module).__name__, fused, reason))
+            if isinstance(module, _STACKS) and module not in sources:
+                unasked = "drop_padding was not given, and PyTorch drops it only in an encoder's inference"
+                notes.padding[name] = why_padding_is_computed(module) if module.drop_padding else unasked
+        elif module in hand_written and isinstance(module, classes.Fused):
+            kind = f"{'attention of ' if isinstance(module, FusedAttention) else ''}{type(module).__name__}"
+            notes.append(Note(name, kind, True, module.why_stock()))
     if fusing := huggingface.fusing_in_use():
         notes.extend(map(Note._make, fusing.explain(model)))
+        notes.padding.update(fusing.explain_padding(model))
     return notes
+
+
+def _hand_written(module: nn.Module, name: str = "") -> Iterator[tuple[str, nn.Module]]:
+    """The modules outside any Hugging Face model, each before those inside it."""
+    if not huggingface.is_model(module):
+        yield name, module
+        for child_name, child in module.named_children():
+            yield from _hand_written(child, f"{name}.{child_name}" if name else child_name)
+
+
+def _share_fused(model: nn.Module, notes: Explanation) -> float:
+    """Of the weights in containers, which hold a model's layers but seldom its embeddings and heads."""
+    fusing, outside = huggingface.fusing_in_use(), dict(_hand_written(model))
+    fused = {x for note in notes if note.fused and note.name in outside for x in outside[note.name].modules()}
+    fused.update(fusing.fused_modules(model) if fusing else ())
+    fused.update(x for x in model.modules() if type(x).__module__.startswith("fusedformer.models."))
+    containers = [x for x in model.modules() if isinstance(x, nn.ModuleList | nn.Sequential)]
+    layers = {x for container in containers for x in container.modules() if not isinstance(x, nn.Embedding)}
+    sizes = {x: sum(w.numel() for w in x.parameters(recurse=False) if not nn.parameter.is_lazy(w)) for x in layers}
+    return sum(sizes[x] for x in layers & fused) / total if (total := sum(sizes.values())) else 1.0
 
 
 def _state(module: Any) -> tuple[bool, str]:

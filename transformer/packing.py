@@ -86,6 +86,11 @@ class Packing(NamedTuple):
     def plan(self, causal: bool) -> MaskPlan:
         return plan_documents(self.index.shape[0], self.cu_seqlens, self.is_key, causal)
 
+    def to(self, device: torch.device) -> "Packing":
+        """For a model whose layers are spread over several devices."""
+        is_there = self.index.device == device
+        return self if is_there else Packing(*(x.to(device) if isinstance(x, Tensor) else x for x in self))  # type: ignore[arg-type]
+
     def pack(self, x: Tensor) -> Tensor:
         """[*shape, ...] -> [tokens, ...]."""
         return self._zero_padding(x).flatten(0, 1).index_select(0, self.index)

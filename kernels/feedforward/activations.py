@@ -67,6 +67,13 @@ def activate_with_slope(x: tl.tensor, NAME: tl.constexpr, DTYPE: tl.constexpr) -
         rest = _sigmoid(-inner) if tl.float32 == DTYPE else 1.0 - cdf  # the difference cancels
         y = x * cdf
         slope = cdf + y * rest * (_TANH_LINEAR + 3 * _TANH_CUBIC * (x * x))
+    elif NAME == "relu2":
+        positive = tl.maximum(x, 0.0, propagate_nan=tl.PropagateNan.ALL)
+        y, slope = positive * positive, positive + positive
+    elif NAME == "quick_gelu":
+        cdf = _sigmoid(x * 1.702)
+        y = x * cdf
+        slope = cdf + y * (1.0 - cdf) * 1.702
     else:
         tl.static_assert(NAME == "silu")
         cdf = _sigmoid(x)

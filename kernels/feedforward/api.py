@@ -31,7 +31,7 @@ def feed_forward(
     """`dropout(act(x @ w_in.T + b_in)) @ w_out.T + b_out`, with weights in `nn.Linear`'s layout.
 
     With `w_gate` the hidden layer is `act(x @ w_gate.T + b_gate) * (x @ w_in.T + b_in)`. `activation` is "relu",
-    "gelu", "gelu_tanh" or "silu". Dropout applies whenever `dropout_p` is positive.
+    "relu2", "gelu", "gelu_tanh", "quick_gelu" or "silu". Dropout applies whenever `dropout_p` is positive.
     """
     pytorch.check_activation(activation)
     dropout = Dropout.of(dropout_p)

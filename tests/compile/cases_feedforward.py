@@ -32,6 +32,8 @@ CASES = {
     "gelu inference": lambda: feed_forward(11611, 768, 3072, BF16),
     "gelu with dropout": lambda: feed_forward(11611, 768, 3072, BF16, train=True, dropout_p=0.1),
     "relu with dropout": lambda: feed_forward(11611, 768, 3072, BF16, train=True, dropout_p=0.1, activation="relu"),
+    "quick gelu": lambda: feed_forward(11611, 768, 3072, BF16, train=True, activation="quick_gelu"),
+    "squared relu": lambda: feed_forward(11611, 768, 3072, BF16, train=True, activation="relu2"),
     "gelu with dropout, no gradients": lambda: feed_forward(11611, 768, 3072, BF16, dropout_p=0.1),
     "swiglu in float16": lambda: feed_forward(16384, 2048, 5632, FP16, train=True, gated=True, activation="silu"),
     "swiglu": lambda: feed_forward(16384, 2048, 5632, BF16, train=True, gated=True, activation="silu"),

@@ -13,6 +13,8 @@ ACTIVATIONS = {
     "relu": torch.relu,
     "gelu": F.gelu,
     "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
+    "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
+    "relu2": lambda x: F.relu(x) ** 2,
     "silu": F.silu,
 }
 

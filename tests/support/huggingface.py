@@ -4,6 +4,8 @@ import copy
 
 import torch
 import transformers as hf
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 import fusedformer as ff
 from support.judge import DEVICE
@@ -42,6 +44,17 @@ MODELS = {
 }
 DECODERS = ["gpt2", "llama", "qwen2", "qwen3", "mistral", "gemma2", "mixtral", "gpt_oss"]
 SEQ2SEQ = ["bart", "t5", "whisper"]
+
+
+class Shapes(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        self.seen += [(function, x.shape) for x in tree_leaves(result) if torch.is_tensor(x)]
+        return result
 
 
 def build(family, attention="eager", kind=None, **changes):

@@ -22,9 +22,13 @@ def fusing_in_use() -> ModuleType | None:
     return importlib.import_module("fusedformer.huggingface.fusing") if is_usable else None
 
 
+def is_model(module: Any) -> bool:
+    return _MODELING in sys.modules and isinstance(module, sys.modules[_MODELING].PreTrainedModel)
+
+
 def why_too_old(module: Any) -> str:
     """For a Hugging Face model that cannot be fused because of the installed version. Otherwise ""."""
-    if _MODELING not in sys.modules or _is_recent() or not isinstance(module, sys.modules[_MODELING].PreTrainedModel):
+    if not is_model(module) or _is_recent():
         return ""
     installed, oldest = sys.modules["transformers"].__version__, ".".join(map(str, OLDEST))
     return f"transformers {installed} is too old: fusedformer needs {oldest} or newer"

@@ -1,5 +1,6 @@
 """Every private name of transformers and accelerate that we use. Look here first after an upgrade."""
 
+import inspect
 from typing import Any
 
 import torch
@@ -16,6 +17,10 @@ ACCELERATE_MARKS = ("_hf_hook", "_original_forward")  # With one of these, its o
 
 def attention_of(config: Any) -> Any:
     return config._attn_implementation
+
+
+def supports_sdpa(model: Any) -> bool:
+    return bool(model._supports_sdpa)
 
 
 def clear_attention(config: Any) -> None:
@@ -35,3 +40,15 @@ def has_own_gate(experts: Any) -> bool:
 
 def is_expert_parallel(experts: Any) -> bool:
     return bool(vars(experts).get("_is_expert_parallel"))
+
+
+def parts_of_mask(function: Any) -> dict[str, Any]:
+    """The functions whose intersection a mask function is, by the name of their maker, with what each has captured."""
+    if getattr(function, "__module__", "") != "transformers.masking_utils":
+        return {"unknown": None}
+    name, captured = function.__qualname__.partition(".")[0], inspect.getclosurevars(function).nonlocals
+    if name == "remap_positions_for_packed_sequence":  # Within a document, that leaves every distance as it was.
+        return parts_of_mask(captured["mask_function"])
+    if name == "and_masks":
+        return {key: part for each in captured["mask_functions"] for key, part in parts_of_mask(each).items()}
+    return {name: next(iter(captured.values()), None)}

@@ -7,11 +7,12 @@ from torch import Tensor
 from transformers.integrations import moe
 
 from fusedformer.huggingface import compat
-from fusedformer.huggingface.children import name_activation
-from fusedformer.huggingface.stock import BEFORE, is_leaving_pytorch
+from fusedformer.huggingface.stock import BEFORE
 from fusedformer.kernels.moe.api import experts
 from fusedformer.kernels.runtime.backend import is_strided, use_kernels
 from fusedformer.kernels.runtime.compat import in_func_transform
+from fusedformer.traced.children import name_activation
+from fusedformer.traced.classes import is_leaving_pytorch
 
 
 def why_experts_are_stock(module: Any) -> str:
@@ -23,7 +24,7 @@ def why_experts_are_stock(module: Any) -> str:
         return "its experts are spread over several processes"
     if not (is_strided(module.gate_up_proj) and is_strided(module.down_proj) and module.down_proj.element_size() > 1):
         return "its experts' weights are sharded or quantised"
-    return "" if name_activation(module.act_fn) else "act_fn is not a plain ReLU, GELU or SiLU"
+    return "" if name_activation(getattr(module, "act_fn", None)) else "act_fn is not an activation of the kernels'"
 
 
 def _stock_experts(module: Any) -> Any:

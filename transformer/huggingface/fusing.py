@@ -4,21 +4,29 @@ import inspect
 import re
 import warnings
 from collections.abc import Iterator
-from types import MethodType
 from typing import Any
 
 from torch import nn
 from transformers.modeling_utils import PreTrainedModel
 
-from fusedformer.huggingface import heads
-from fusedformer.huggingface.children import OWN_CODE, stock_class
+from fusedformer.huggingface import modules
 from fusedformer.huggingface.compat import ATTENTION, EXPERTS, OFFLOADED_FORWARD, attention_of
 from fusedformer.huggingface.experts import why_experts_are_stock
-from fusedformer.huggingface.modules import Fused, FusedEncoder, FusedLayer, fused_class
+from fusedformer.huggingface.families import OWN_CODE, PACKABLE, family_of, home_of
+from fusedformer.huggingface.heads import only_hands_over
+from fusedformer.huggingface.models import FusedModel, FusedSeq2Seq, FusedStack
 from fusedformer.huggingface.names import EAGER_NAME, NAME, NAMES
 from fusedformer.huggingface.registry import why_left_alone
+from fusedformer.huggingface.rewritten import FusedCode
 from fusedformer.huggingface.stock import BEFORE, MAKE_MASKS, why_attention_is_stock, why_mask_is_stock
+from fusedformer.traced.blocks import FusedMlp, FusedNorm
+from fusedformer.traced.classes import Fused, adopt, stock_class
 
+# A module gets the first of these that takes it.
+_BASES = (
+    *(FusedNorm, FusedMlp, modules.FusedLayer, modules.FusedT5Layer, modules.FusedT5Attention),
+    *(modules.FusedMPNetLayer, modules.FusedMPNetEncoder, FusedStack, FusedSeq2Seq, FusedModel, FusedCode),
+)
 # The implementations that ours can stand in for. Any other was registered by the user, and may compute anything.
 _KNOWN_ATTENTION = (None, "eager", "sdpa", "flex_attention", *NAMES)
 _KNOWN_EXPERTS = (None, "eager", "auto", "grouped_mm", "batched_mm", "sonicmoe", NAME)
@@ -39,11 +47,14 @@ def _is_experts(module: nn.Module) -> bool:
     return "is_concatenated" in vars(module)  # set on whatever uses the experts registry
 
 
+def _is_known(attention: Any) -> bool:
+    return attention in _KNOWN_ATTENTION or bool(re.match(r"flash_attention_\d|kernels-community/.*flash", attention))
+
+
 def _why_left_alone(model: Any) -> str:
     if reason := why_left_alone(model):
         return reason
-    attention = attention_of(model.config)
-    if attention not in _KNOWN_ATTENTION and not re.match(r"flash_attention_\d|kernels-community/.*flash", attention):
+    if not _is_known(attention := attention_of(model.config)):
         return f'its attention is set to "{attention}", which fuse does not know'
     for name, module in model.named_modules():
         if _may_read_the_mask(module):
@@ -71,65 +82,60 @@ def _switch(module: Any, setting: str, name: str) -> None:
         setattr(module.config, setting, name)
 
 
-def _change_class(module: nn.Module, kind: type[nn.Module]) -> None:
-    """Offloading keeps the forward as a bound method, and leaves it on the module when it is removed."""
-    for name in "forward", OFFLOADED_FORWARD:
-        if getattr(vars(module).get(name), "__func__", None) is type(module).forward:
-            vars(module)[name] = MethodType(kind.forward, module)
-    module.__class__ = kind
-
-
-def _reset(module: nn.Module) -> None:
-    """Forget the options of an earlier `fuse`."""
-    heads.forget(module)
-    if isinstance(module, FusedEncoder):
-        for setting in FusedEncoder.SETTINGS:
-            vars(module).pop(setting, None)
-
-
 def fuse(root: nn.Module, drop_padding: bool, cuda_graphs: bool) -> None:
-    models, encoders, experts_before = [], [], dict[int, Any]()
+    """The modules have their stock classes."""
+    models, taken, experts_before = dict[Any, Any](), list[nn.Module](), dict[int, Any]()
     for _, module, owners in _walk(root):
-        model = owners[-1]
-        _reset(module)
+        model, config = owners[-1], vars(module).get("config")
         if module is model and not _why_left_alone(model):
-            models.append(model)
+            models[model] = owners
         if model not in models:
             continue
-        if type(vars(module).get("config")) is type(model.config):
-            _switch(module, ATTENTION, EAGER_NAME if getattr(module.config, ATTENTION) in (None, "eager") else NAME)
+        taken.append(module)
+        if home_of(config) == home_of(model.config) and _is_known(before := getattr(config, ATTENTION, None)):
+            _switch(module, ATTENTION, EAGER_NAME if before in (None, "eager") else NAME)
         if _is_experts(module) and not why_experts_are_stock(module):
             before = experts_before.setdefault(id(module.config), getattr(module.config, EXPERTS))
             if before in _KNOWN_EXPERTS:
                 setattr(module.config, EXPERTS, before)  # The layers share a config, and each has to remember it.
                 _switch(module, EXPERTS, NAME)
-        if fused := fused_class(type(module)):
-            _change_class(module, fused)
-        if isinstance(module, FusedEncoder):
-            encoders.append((module, owners))
-    if drop_padding:
-        for encoder, owners in encoders:
-            encoder.drop_padding = True
-            heads.watch(encoder, owners)
-        _refresh(root)
-    if models and drop_padding and not encoders:
-        kind = type(models[0]).__name__
-        warnings.warn(
-            f"{kind} is fused but computes its padding: drop_padding needs a BERT-style encoder", stacklevel=3
-        )
+    for module in reversed(taken):  # A module is recognised after those inside it.
+        adopt(module, _BASES)
+    if models and drop_padding:
+        _grant_drop_padding(models)
     if models and cuda_graphs:
-        warnings.warn(f"{type(models[0]).__name__} is fused, but cuda_graphs is for torch.nn encoders", stacklevel=3)
+        warnings.warn(
+            f"{type(next(iter(models))).__name__} is fused, but cuda_graphs is for torch.nn encoders", stacklevel=3
+        )
 
 
-def _refresh(root: nn.Module) -> None:
-    for module in root.modules():
-        heads.refresh(module)
+def _grant_drop_padding(models: dict[Any, tuple[Any, ...]]) -> None:
+    """To each model that nothing round it reads padded positions of. `models` has the modules down to each."""
+    for model, owners in models.items():
+        if any(isinstance(outer, FusedModel) and outer.drops_padding() for outer in owners[:-1]):
+            continue
+        readers = [outer for outer in owners[:-1] if not only_hands_over(outer)]
+        if isinstance(model, FusedModel) and model.layout.task and (not readers or model.drops_padding()):
+            model.drop_padding = True
+        elif family_of(model.config) in PACKABLE:
+            for stack in model.modules():
+                if isinstance(stack, FusedStack) and not stack.why_read:
+                    stack.why_read = f"{type([*readers, model][0]).__name__} may read any position"
+    if not any(family_of(model.config) in PACKABLE for model in models):
+        model = next(iter(models))
+        warnings.warn(
+            f"{type(model).__name__} is fused but computes its padding: {_why_not_packable(model)}", stacklevel=4
+        )
+
+
+def _why_not_packable(model: Any) -> str:
+    return f"{family_of(model.config)} is not one of the text families whose layers can run on packed tokens"
 
 
 def unfuse(root: nn.Module) -> None:
+    """The modules have their stock classes again."""
     for _, module, owners in _walk(root):
         model = owners[-1]
-        _reset(module)
         for setting, before in vars(module).pop(BEFORE, {}).items():
             setattr(module.config, setting, before)
         attention = getattr(vars(module).get("config"), ATTENTION, None)
@@ -138,8 +144,6 @@ def unfuse(root: nn.Module) -> None:
             setattr(module.config, ATTENTION, before)
         if _is_experts(module) and getattr(module.config, EXPERTS) == NAME:
             setattr(module.config, EXPERTS, model.get_correct_experts_implementation(None))
-        if "stock" in vars(type(module)) and isinstance(module, Fused):
-            _change_class(module, module.stock)
 
 
 def _attention_state(model: Any) -> tuple[bool, str]:
@@ -155,18 +159,40 @@ def _attention_state(model: Any) -> tuple[bool, str]:
 def explain(root: nn.Module) -> Iterator[tuple[str, str, bool, str]]:
     """The fields of a `Note` for each model's attention, and for each module with a forward of ours."""
     configs, covered = set(), set[nn.Module]()
-    _refresh(root)
     for name, module, owners in _walk(root):
         kind = type(module).__name__
         if module is owners[-1] and id(module.config) not in configs:
             configs.add(id(module.config))
             yield name, f"attention of {kind}", *_attention_state(module)
-        elif _is_experts(module):
+        if _is_experts(module):
             setting = getattr(module.config, EXPERTS)
             reason = why_experts_are_stock(module) or ("" if setting == NAME else f'its experts are set to "{setting}"')
             yield name, kind, not reason, reason
         elif isinstance(module, Fused) and module not in covered:
             reason = module.why_stock()
-            yield name, kind, True, reason
-            if isinstance(module, FusedLayer) and not reason:
+            if reason or not isinstance(module, FusedModel):
+                yield name, kind, True, reason
+            if isinstance(module, modules.FusedLayer) and not reason:
                 covered.update(module.modules())
+
+
+def explain_padding(root: nn.Module) -> Iterator[tuple[str, str]]:
+    """The name of each outermost fused model that takes a mask, and why it computes its padding, or ""."""
+    told = set[nn.Module]()
+    for name, model, owners in _walk(root):
+        if model is not owners[-1] or model in told or attention_of(model.config) not in NAMES:
+            continue
+        told.update(model.modules())
+        refused = [x.why_read for x in model.modules() if isinstance(x, FusedStack) and x.why_read]
+        dropping = [x for x in model.modules() if isinstance(x, FusedModel) and x.drops_padding()]
+        if dropping:
+            yield name, why_mask_is_stock(model.config) or dropping[0].why_padded()
+        elif family_of(model.config) in PACKABLE:
+            yield name, refused[0] if refused else "it returns padded positions, and drop_padding was not given"
+        elif "attention_mask" in inspect.signature(model.forward).parameters:
+            yield name, _why_not_packable(model)
+
+
+def fused_modules(root: nn.Module) -> Iterator[nn.Module]:
+    """The modules of the models that are fused."""
+    return (module for _, module, owners in _walk(root) if attention_of(owners[-1].config) in NAMES)

@@ -1,26 +1,16 @@
-"""The families that `fuse` knows, and where each keeps its weights. Strings are dotted paths from the module."""
+"""The layers that run whole, as one loop over their weights. Strings are dotted paths from the layer.
 
+Each layout describes one class of transformers, and serves every family that holds a copy of that class's code.
+Other layers keep their own forward: see `source.py`.
+"""
+
+import importlib
 from typing import Any, NamedTuple
 
-
-class Mlp(NamedTuple):
-    """after(out(inner(activation(up(x))))), or with a gate activation(gate(x)) * up(x)."""
-
-    up: str
-    activation: str
-    out: str
-    gate: str = ""  # the same as `up` where one Linear holds both, the gate first
-    inner: str = ""  # dropouts: a module, or a rate on the module itself
-    after: str = ""
-
-
-class RmsNorm(NamedTuple):
-    eps: str = "variance_epsilon"
-    offset: float = 0.0  # added to the weight
-
-
-class RelativeBias(NamedTuple):
-    """Attention that computes one bias for all layers."""
+from fusedformer.huggingface.source import fingerprint
+from fusedformer.kernels.runtime.compat import children_of
+from fusedformer.traced.classes import stock_class
+from fusedformer.traced.patterns import Mlp
 
 
 class Attend(NamedTuple):
@@ -32,6 +22,7 @@ class Attend(NamedTuple):
     memory: str = ""  # the module's keyword for what cross-attention reads
     mask: str = "attention_mask"
     flag: str = ""  # an attribute of the layer that is true just when this is cross-attention
+    on_registry: bool = True  # whether `module` calls the attention callback
 
 
 class Step(NamedTuple):
@@ -49,17 +40,6 @@ class Layer(NamedTuple):
     crosses_if: str = ""  # an attribute without which the layer skips its cross-attention
 
 
-class RelativeLayer(Layer):
-    """Hands its attention biases from layer to layer."""
-
-
-class Encoder(NamedTuple):
-    """A loop over layers that know positions only through the mask, and so can run on packed tokens."""
-
-
-Layout = Mlp | RmsNorm | RelativeBias | Layer | Encoder
-
-
 def _self(module: str, projections: str, head_dim: str, inner: str, out: str = "") -> Attend:
     q, k, v, *own_out = (f"{module}.{name}" for name in projections.split())
     return Attend(module, (q, k, v), out or own_out[0], head_dim, f"{module}.{inner}")
@@ -73,10 +53,11 @@ def _cross(own: Attend, old: str, new: str, memory: str = "key_value_states") ->
 
 
 def _under(prefix: str, mlp: Mlp) -> Mlp:
-    return Mlp(*(path and f"{prefix}.{path}" for path in mlp))
+    paths: Any = {name: f"{prefix}.{path}" for name, path in mlp._asdict().items() if path and isinstance(path, str)}
+    return mlp._replace(**paths)
 
 
-def _bert(name: str) -> dict[str, Layout]:
+def _bert() -> Layer:
     own = _self("attention.self", "query key value", "attention_head_size", "dropout", "attention.output.dense")
     own = own._replace(flag="attention.is_cross_attention")
     cross = _cross(own, "attention", "crossattention", "encoder_hidden_states")
@@ -86,10 +67,10 @@ def _bert(name: str) -> dict[str, Layout]:
         Step(cross, "crossattention.output.dropout", "crossattention.output.LayerNorm"),
         Step(mlp, "output.dropout", "output.LayerNorm"),
     )
-    return {f"{name}Layer": Layer(steps, crosses_if="is_decoder"), f"{name}Encoder": Encoder()}
+    return Layer(steps, crosses_if="is_decoder")
 
 
-def _bart(name: str, norm_first: bool) -> dict[str, Layout]:
+def _bart(name: str, norm_first: bool) -> dict[str, Layer]:
     own = _self("self_attn", "q_proj k_proj v_proj out_proj", "head_dim", "dropout")
     first = Step(own, "dropout", "self_attn_layer_norm")
     cross = Step(_cross(own, "self_attn", "encoder_attn"), "dropout", "encoder_attn_layer_norm")
@@ -98,10 +79,6 @@ def _bart(name: str, norm_first: bool) -> dict[str, Layout]:
         f"{name}EncoderLayer": Layer((first, last), norm_first, clamps=True),
         f"{name}DecoderLayer": Layer((first, cross, last), norm_first),
     }
-
-
-def _llama(name: str, norm: RmsNorm | None = None) -> dict[str, Layout]:
-    return {f"{name}MLP": Mlp("up_proj", "act_fn", "down_proj", "gate_proj"), f"{name}RMSNorm": norm or RmsNorm()}
 
 
 _DISTILBERT_MLP = Mlp("lin1", "activation", "lin2", after="dropout")
@@ -126,45 +103,48 @@ def _t5_block(is_decoder: bool, mlp: Mlp) -> Layer:
     cross = [_cross(own, "0.SelfAttention", "1.EncDecAttention")] if is_decoder else []
     branches: list[Attend | Mlp] = [own, *cross, _under(f"layer.{1 + is_decoder}.DenseReluDense", mlp)]
     steps = (Step(branch, f"layer.{i}.dropout", f"layer.{i}.layer_norm") for i, branch in enumerate(branches))
-    return RelativeLayer(tuple(steps), norm_first=True)
+    return Layer(tuple(steps), norm_first=True)
 
 
 # By (is a decoder, is gated).
 T5_BLOCKS = {(d, g): _t5_block(d, _T5_GATED_MLP if g else _T5_MLP) for d in (False, True) for g in (False, True)}
 
-# model_type -> class name -> layout. Attention and experts go through the registries and need no entry.
-FAMILIES: dict[str, dict[str, Layout]] = {
-    "bert": _bert("Bert"),
-    "roberta": _bert("Roberta"),
-    "xlm-roberta": _bert("XLMRoberta"),
-    "distilbert": {"FFN": _DISTILBERT_MLP, "TransformerBlock": Layer(_DISTILBERT_STEPS), "Transformer": Encoder()},
-    "modernbert": {"ModernBertMLP": Mlp("Wi", "act", "Wo", "Wi", inner="drop")},
-    "gpt2": {"GPT2MLP": Mlp("c_fc", "act", "c_proj", after="dropout")},
-    "llama": _llama("Llama"),
-    "mistral": _llama("Mistral"),
-    "qwen2": _llama("Qwen2"),
-    "qwen3": _llama("Qwen3"),
-    "gemma2": _llama("Gemma2", RmsNorm("eps", offset=1.0)),
-    "mixtral": {"MixtralRMSNorm": RmsNorm()},
-    "gpt_oss": {"GptOssRMSNorm": RmsNorm()},
-    "bart": _bart("Bart", norm_first=False),
-    "whisper": _bart("Whisper", norm_first=True),
-    "vit": {"ViTMLP": _VIT_MLP, "ViTLayer": Layer(_VIT_STEPS, norm_first=True)},
-    "t5": {
-        "T5DenseActDense": _T5_MLP,
-        "T5DenseGatedActDense": _T5_GATED_MLP,
-        "T5LayerNorm": RmsNorm(),
-        "T5Attention": RelativeBias(),
-        "T5Block": T5_BLOCKS[False, False],
-    },
+_MPNET_ATTENTION = _self("attention.attn", "q k v o", "attention_head_size", "dropout")._replace(on_registry=False)
+_MPNET_STEPS = (Step(_MPNET_ATTENTION, "attention.dropout", "attention.LayerNorm"), _bert().steps[-1])
+
+# For each way to call a layer: "family.Class" and its layout.
+LAYERS = {
+    "bert.BertLayer": _bert(),
+    "distilbert.TransformerBlock": Layer(_DISTILBERT_STEPS),
+    "vit.ViTLayer": Layer(_VIT_STEPS, norm_first=True),
+    **_bart("bart.Bart", norm_first=False),
+    **_bart("mbart.MBart", norm_first=True),
+    **_bart("whisper.Whisper", norm_first=True),
 }
+T5_LAYERS = {"t5.T5Block": T5_BLOCKS[False, False]}
+MPNET_LAYERS = {"mpnet.MPNetLayer": Layer(_MPNET_STEPS)}
 
 
-def family_of(config: Any) -> str:
-    """The class's `model_type`: a checkpoint of another family leaves its own on the instance."""
-    return type(config).model_type
+def library_class(name: str) -> Any:
+    family, _, kind = name.partition(".")
+    return getattr(importlib.import_module(f"transformers.models.{family}.modeling_{family}"), kind)
 
 
-def modeling_module(family: str) -> str:
-    folder = family.replace("-", "_")
-    return f"transformers.models.{folder}.modeling_{folder}"
+def is_copy(module: Any, name: str) -> bool:
+    """Whether this module, with those of its family inside it, runs the same code as the class "family.Class"."""
+    kind, original = type(module), library_class(name)
+    if kind is original or fingerprint(kind) != fingerprint(original):
+        return kind is original
+    home = vars(importlib.import_module(original.__module__)).values()
+    known = {fingerprint(x) for x in home if isinstance(x, type) and x.__module__ == original.__module__}
+    parts = {stock_class(part) for part in module.modules()}
+    return all(fingerprint(part) in known for part in parts if part.__module__ == kind.__module__)
+
+
+def find_layout(module: Any, layouts: dict[str, Layer]) -> Layer | None:
+    for name, layout in layouts.items():
+        # Comparing the code imports the other family, so the names of the children are compared first.
+        norms = [layout.steps[0].norm, layout.steps[-1].norm]
+        if all(path.partition(".")[0] in children_of(module) for path in norms) and is_copy(module, name):
+            return layout
+    return None

@@ -1,108 +1,38 @@
-"""The classes that `fuse` gives to a model's modules: the stock class, under its own name, behind a faster forward.
+"""The classes of layers that run whole from a layout, and of the modules that give them a relative position bias."""
 
-Each forward runs the stock one whenever reading the children's weights could differ from calling them.
-"""
+from typing import Any
 
-import functools
-import importlib
-from typing import Any, ClassVar
-
-import numpy as np
 import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from fusedformer.huggingface import layouts
-from fusedformer.huggingface.children import Reader, suits
-from fusedformer.huggingface.compat import recorded_outputs
-from fusedformer.huggingface.heads import Reads, why_tokens_may_mix
-from fusedformer.huggingface.layers import has_cache, read_layer, run_layer
+from fusedformer.huggingface.attention import is_table, stored
+from fusedformer.huggingface.compat import attention_of
+from fusedformer.huggingface.families import OWN_CODE
+from fusedformer.huggingface.layers import read_layer, run_layer
 from fusedformer.huggingface.masks import PlannedMask, wants_weights
-from fusedformer.huggingface.stock import is_leaving_pytorch
-from fusedformer.kernels.norm.api import add_norm
-from fusedformer.kernels.runtime.backend import is_launch_bound, is_strided
+from fusedformer.huggingface.models import FusedStack
+from fusedformer.huggingface.names import NAMES
+from fusedformer.huggingface.packed import CACHES
 from fusedformer.kernels.runtime.compat import children_of
 from fusedformer.layer.attention import Attention, Source
 from fusedformer.layer.loop import Sublayer
 from fusedformer.layer.patches import why_patched
-from fusedformer.layer.plain import has_global_hooks
-from fusedformer.layer.weights import weight_of
-from fusedformer.packing import Packing
+from fusedformer.layer.plain import has_global_hooks, hooks_of
+from fusedformer.traced.blocks import FusedMlp, FusedNorm, few_tokens
+from fusedformer.traced.children import suits
+from fusedformer.traced.classes import Fused, generate, is_leaving_pytorch
 
-
-def few_tokens(x: Tensor) -> bool:
-    """Whether [batch, length, ...] is a step of generation, or otherwise too small to repay a Triton launch."""
-    if x.dim() < 3:
-        return False
-    return x.shape[1] == 1 or is_launch_bound(x, x.shape[0] * x.shape[1], x.shape[-1])
-
-
-class Fused(nn.Module):
-    layout: ClassVar[Any]
-    stock: ClassVar[Any]
-
-    def why_stock(self) -> str:
-        """Why the stock forward runs at present, or ""."""
-        return ""
-
-    def forward(self, *args: Any, **keywords: Any) -> Any:
-        if not isinstance(self, Fused):  # A wrapper, such as offloading's, has kept this method past `unfuse`.
-            return type(self).forward(self, *args, **keywords)
-        result = None if is_leaving_pytorch() else self._fused(*args, **keywords)
-        return self.stock.forward(self, *args, **keywords) if result is None else result
-
-    def _fused(self, *args: Any, **keywords: Any) -> Any:
-        """The result, or None to run the stock forward."""
-        return None
-
-
-class FusedMlp(Fused):
-    def why_stock(self) -> str:
-        return self._read()[2]
-
-    def _read(self) -> tuple[Any, float, str]:
-        reader = Reader(self)
-        reader.check_root()
-        return reader.mlp(self.layout), reader.rate(self.layout.after), reader.obstacle
-
-    def _fused(self, *args: Any, **keywords: Any) -> Tensor | None:
-        if len(args) != 1 or keywords or few_tokens(x := args[0]) or has_global_hooks():
-            return None
-        weights, dropout_p, obstacle = self._read()
-        if obstacle or not suits(x, weights.up.weight):
-            return None
-        out = weights.transform(x, [])
-        return F.dropout(out, dropout_p) if dropout_p else out
-
-
-class FusedRmsNorm(Fused):
-    def why_stock(self) -> str:
-        reason = why_patched(self)
-        return reason and f"it {reason}"
-
-    def _fused(self, *args: Any, **keywords: Any) -> Tensor | None:
-        if len(args) != 1 or keywords or why_patched(self):
-            return None
-        x, weight, eps = args[0], weight_of(self, "weight"), getattr(self, self.layout.eps)
-        if not isinstance(weight, Tensor) or weight.shape != x.shape[-1:] or isinstance(eps, Tensor):
-            return None
-        if x.dtype != weight.dtype or not is_strided(weight) or not is_strided(x):  # families round differently then
-            return None
-        if self.layout.offset:
-            weight = weight.float() + self.layout.offset
-        elif few_tokens(x):
-            return F.rms_norm(x, weight.shape, weight, eps).to(x.dtype)
-        return add_norm(x, None, weight, eps=eps, norm="rms", out_dtype=x.dtype)
-
-
-class FusedRelativeBias(Fused):
-    def compute_bias(self, *args: Any, **keywords: Any) -> Tensor:
-        """It comes with its heads innermost, which the kernels would undo in every layer."""
-        stock = self.stock if isinstance(self, Fused) else type(self)
-        return stock.compute_bias(self, *args, **keywords).contiguous()
+_MPNET_REACH = 128  # From this distance on, all share one bucket.
 
 
 class FusedLayer(Fused):
+    LAYOUTS = layouts.LAYERS
+
+    @classmethod
+    def layout_of(cls, module: Any) -> Any:
+        return layouts.find_layout(module, cls.LAYOUTS) if type(module).__module__.startswith(OWN_CODE) else None
+
     def why_stock(self) -> str:
         memory = torch.empty(0) if vars(self).get("add_cross_attention", True) else None
         return self._read(None, [Source(None), Source(None, memory)], {})[1]
@@ -117,7 +47,8 @@ class FusedLayer(Fused):
         if x.dim() != 3 or wants_weights(sources[0].mask, keywords) or has_global_hooks():
             return None
         sublayers, obstacle = self._read(x, sources, keywords)
-        return None if obstacle or not suits(x, sublayers[-1].branch.up.weight) else sublayers
+        is_read = not obstacle and all(sublayer.branch is not None for sublayer in sublayers)
+        return None if not is_read or not suits(x, sublayers[-1].branch.up.weight) else sublayers
 
     def _fused(self, hidden_states: Tensor, attention_mask: Any = None, *args: Any, **rest: Any) -> Any:
         memory = args[0] if args else rest.pop("encoder_hidden_states", None)
@@ -128,7 +59,11 @@ class FusedLayer(Fused):
         return run_layer(self.layout, sublayers, hidden_states, sources)[0]
 
 
-class FusedRelativeLayer(FusedLayer):
+class FusedT5Layer(FusedLayer):
+    """Hands its attention biases from layer to layer."""
+
+    LAYOUTS = layouts.T5_LAYERS
+
     def _layout(self) -> layouts.Layer:
         *_, last = children_of(self)["layer"]
         gated = hasattr(getattr(last, "DenseReluDense", None), "wi_0")
@@ -149,105 +84,99 @@ class FusedRelativeLayer(FusedLayer):
             return None
         attention = children_of(self)["layer"][0].SelfAttention
         if bias is None and attention.has_relative_attention_bias and isinstance(sublayers[0].branch, Attention):
-            sources[0] = sources[0]._replace(bias=attention.compute_bias(x.shape[1], x.shape[1], device=x.device))
+            bias = attention.bias_table(mask, x.device) if isinstance(attention, FusedT5Attention) else None
+            bias = attention.compute_bias(x.shape[1], x.shape[1], device=x.device) if bias is None else bias
+            sources[0] = sources[0]._replace(bias=bias)
         return *run_layer(self._layout(), sublayers, x, sources), memory_bias
 
 
-class FusedEncoder(Fused):
-    """With `drop_padding`, the layers see the real tokens, and the padded ones that are read, as one batch row."""
+class FusedT5Attention(Fused):
+    """Its bias is a table of distances, which the kernels look up, in place of [1, heads, L, S]."""
 
-    drop_padding = False
-    # `heads.py` sets these. A reason says why every position has to be computed.
-    reads: Reads = "base"
-    why_read = why_base_reads = why_head_reads = ""
-    SETTINGS = ("drop_padding", "reads", "why_read", "why_base_reads", "why_head_reads")
+    @classmethod
+    def layout_of(cls, module: Any) -> Any:
+        is_t5 = "has_relative_attention_bias" in vars(module) and layouts.is_copy(module, "t5.T5Attention")
+        return () if is_t5 else None
 
-    def why_stock(self) -> str:
-        reason = self.drop_padding and (self._why_all_is_read() or self._why_padded())
-        return f"{reason}, so padding is computed" if reason else ""
+    def compute_bias(self, *args: Any, **keywords: Any) -> Tensor:
+        """It comes with its heads innermost, which the kernels would undo in every layer."""
+        stock = self.stock if isinstance(self, Fused) else type(self)
+        return stock.compute_bias(self, *args, **keywords).contiguous()
 
-    def _why_all_is_read(self) -> str:
-        return self.why_read or self.why_head_reads or self.why_base_reads
-
-    def _why_padded(self) -> str:
-        for layer in children_of(children_of(self)["layer"]).values():
-            if not isinstance(layer, FusedLayer):
-                return f"a layer is a {type(layer).__name__} of its own"
-        if has_global_hooks():
-            return "a global hook may read any position"
-        return why_tokens_may_mix(self, self.stock.__module__)
-
-    def _fused(self, hidden_states: Tensor, attention_mask: Any = None, *args: Any, **keywords: Any) -> Any:
-        mask = attention_mask
-        real = mask.real if self.drop_padding and type(mask) is PlannedMask else None
-        if real is None or real.shape != hidden_states.shape[:2] or self._why_all_is_read():
+    def bias_table(self, mask: Any, device: torch.device) -> Tensor | None:
+        """[heads, 2R + 1], or None where the bias has to be stored. From R on, all distances share a bucket."""
+        reach: Any = self.relative_attention_max_distance
+        is_square = type(mask) is PlannedMask and mask.shape[2] == mask.shape[3]
+        if not is_square or 2 * reach <= self.relative_attention_num_buckets or why_patched(self):
             return None
-        alone = not args and not has_cache(keywords) and keywords.get("encoder_hidden_states") is None
-        if alone and not torch.compiler.is_compiling() and not recorded_outputs():
-            skipped = self._skipped(mask)
-            if skipped is not None and not self._why_padded():
-                return self._packed(hidden_states, mask, skipped, keywords)
-        if self.reads != "base":
+        if hooks_of(self.relative_attention_bias) or mask.plan.intervals.offsets is not None:
             return None
-        result = self.stock.forward(self, hidden_states, mask, *args, **keywords)
-        kept = real | (torch.arange(real.shape[1], device=real.device) == 0)
-        result.last_hidden_state = torch.where(kept[..., None], result.last_hidden_state, 0)
-        return result
+        return self.compute_bias(1, 2 * reach + 1, device=device, past_seen_tokens=reach)[0, :, 0]
 
-    def _skipped(self, mask: PlannedMask) -> np.ndarray | None:
-        """The padding that nothing reads, or None if packing cannot leave it out."""
-        if mask.padding is None or (self.reads == "marked" and mask.read is None):
+    def _fused(self, hidden_states: Tensor, *args: Any, **keywords: Any) -> Any:
+        if args or keywords.get("position_bias") is not None or attention_of(self.config) not in NAMES:
             return None
-        if mask.read is not None:
-            skipped = mask.padding & ~mask.read
+        if not self.has_relative_attention_bias:  # Given None, it would make [1, heads, L, S] zeros to be read.
+            bias = None if why_patched(self) else hidden_states.new_zeros(0)
         else:
-            skipped = mask.padding.copy()
-            skipped[:, 0] = False
-        # A query that sees no key may take the mean of all the values, and so need every position of its sample.
-        needs_all = mask.empty_rows is not None and (skipped != mask.padding).any()
-        return None if needs_all or skipped.all() or not skipped.any() else skipped
-
-    def _packed(self, x: Tensor, mask: PlannedMask, skipped: np.ndarray, keywords: dict[str, Any]) -> Any:
-        queries = mask.padding & ~skipped  # type: ignore[operator]
-        packing = Packing.of(skipped | queries, x.device, queries=queries if queries.any() else None)
-        packed = PlannedMask(packing.plan(causal=mask.plan.intervals.right == 0), 1)
-        result = self.stock.forward(self, packing.pack(x)[None], packed, **keywords)
-        tokens = result.last_hidden_state[0]  # on another device, if the layers are spread over several
-        result.last_hidden_state = packing.unpack(tokens.to(x.device))
-        return result
+            is_first = all(keywords.get(x) is None or not keywords[x].get_seq_length(self.layer_idx) for x in CACHES)
+            is_whole = keywords.get("key_value_states") is None and hidden_states.shape[1] > 1 and is_first
+            bias = self.bias_table(keywords.get("mask"), hidden_states.device) if is_whole else None
+        return self.stock.forward(self, hidden_states, **keywords | {"position_bias": bias})
 
 
-_FORWARDS: dict[type, type[Fused]] = {
-    layouts.Mlp: FusedMlp,
-    layouts.RmsNorm: FusedRmsNorm,
-    layouts.RelativeBias: FusedRelativeBias,
-    layouts.Layer: FusedLayer,
-    layouts.RelativeLayer: FusedRelativeLayer,
-    layouts.Encoder: FusedEncoder,
-}
-_FAMILY_OF = {name: family for family, classes in layouts.FAMILIES.items() for name in classes}
+class FusedMPNetLayer(FusedLayer):
+    """Its attention is not on the registry, so where the weights cannot be read, all of the stock layer runs."""
 
+    LAYOUTS = layouts.MPNET_LAYERS
 
-@functools.cache
-def _fused_class(name: str) -> Any:
-    """The name stays, because device maps and FSDP's wrapping go by it."""
-    family = _FAMILY_OF[name]
-    stock = getattr(importlib.import_module(layouts.modeling_module(family)), name)
-    layout = layouts.FAMILIES[family][name]
-    return type(name, (_FORWARDS[type(layout)], stock), {"layout": layout, "stock": stock, "__module__": __name__})
-
-
-def fused_class(kind: type) -> Any:
-    """The class that stands in for exactly this one, or None."""
-    family = _FAMILY_OF.get(kind.__name__)
-    if family is None or kind.__module__ != layouts.modeling_module(family):
+    def _fused(self, x: Tensor, attention_mask: Any = None, position_bias: Any = None, **keywords: Any) -> Any:  # type: ignore[override]
+        sources = [Source(attention_mask, None, position_bias), Source(None)]
+        is_usual = type(attention_mask) is PlannedMask and x.shape[-2] > 1
+        if is_usual and (sublayers := self._sublayers(x, sources, keywords)) is not None:
+            return run_layer(self.layout, sublayers, x, sources)[:1]
+        if is_table(position_bias):
+            return self.stock.forward(self, x, attention_mask, stored(position_bias, x.shape[1]), **keywords)
         return None
-    fused = _fused_class(kind.__name__)
-    return fused if fused.stock is kind else None
+
+
+class FusedMPNetEncoder(FusedStack):
+    @classmethod
+    def layout_of(cls, module: Any) -> Any:
+        return super().layout_of(module) if type(module).__module__.endswith(".modeling_mpnet") else None
+
+    def compute_position_bias(self, x: Tensor, *args: Any, **keywords: Any) -> Tensor:
+        """As a table of distances, if every layer will take that."""
+        layers, embedding = (
+            children_of(children_of(self)["layer"]).values(),
+            children_of(self)["relative_attention_bias"],
+        )
+        is_taken = all(isinstance(layer, FusedMPNetLayer) and not layer.why_stock() for layer in layers)
+        if args or keywords or is_leaving_pytorch() or not is_taken or why_patched(self) or hooks_of(embedding):
+            return self.stock.compute_position_bias(self, x, *args, **keywords)
+        distances = torch.arange(-_MPNET_REACH, _MPNET_REACH + 1, device=x.device)
+        return embedding(self.stock.relative_position_bucket(distances)).T.contiguous()
+
+
+# Release 0.1.0 pickled its fused modules under these names in this file.
+_RELEASED: dict[Any, str] = {
+    FusedLayer: """bert.BertLayer roberta.RobertaLayer xlm_roberta.XLMRobertaLayer distilbert.TransformerBlock
+        vit.ViTLayer bart.BartEncoderLayer bart.BartDecoderLayer whisper.WhisperEncoderLayer
+        whisper.WhisperDecoderLayer""",
+    FusedStack: "bert.BertEncoder roberta.RobertaEncoder xlm_roberta.XLMRobertaEncoder distilbert.Transformer",
+    FusedMlp: """distilbert.FFN modernbert.ModernBertMLP gpt2.GPT2MLP llama.LlamaMLP mistral.MistralMLP qwen2.Qwen2MLP
+        qwen3.Qwen3MLP gemma2.Gemma2MLP vit.ViTMLP t5.T5DenseActDense t5.T5DenseGatedActDense""",
+    FusedNorm: """llama.LlamaRMSNorm mistral.MistralRMSNorm qwen2.Qwen2RMSNorm qwen3.Qwen3RMSNorm gemma2.Gemma2RMSNorm
+        mixtral.MixtralRMSNorm gpt_oss.GptOssRMSNorm t5.T5LayerNorm""",
+    FusedT5Attention: "t5.T5Attention",
+    FusedT5Layer: "t5.T5Block",
+}
 
 
 def __getattr__(name: str) -> Any:
-    """Lets `pickle` find the classes."""
-    if name not in _FAMILY_OF:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return _fused_class(name)
+    """Lets `pickle` open those. Each module is recognised again as it gets its state."""
+    for base, names in _RELEASED.items():
+        for path in names.split():
+            if path.partition(".")[2] == name:
+                return generate(base, layouts.library_class(path), None)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

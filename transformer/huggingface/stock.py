@@ -9,6 +9,7 @@
 
 import functools
 import importlib
+import inspect
 import re
 import sys
 from collections.abc import Callable
@@ -22,13 +23,11 @@ from transformers.integrations import sdpa_attention
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 
 from fusedformer.huggingface.compat import attention_of
-from fusedformer.huggingface.layouts import family_of, modeling_module
+from fusedformer.huggingface.families import home_of
 from fusedformer.huggingface.names import EAGER_NAME
-from fusedformer.kernels.runtime.tracing import is_exporting_to_onnx
 from fusedformer.layer.patches import patched_function, patched_method
 
 BEFORE = "_implementations_before_fuse"  # An attribute of a module, which holds its config's before `fuse`.
-_NEED_EAGER = ("gemma2", "gpt_oss")  # "sdpa" has no soft cap and no sinks
 _HOLDS_THE_MASK = re.compile(r".*(Attention|Layer|Block|Encoder|Decoder|Stack|Transformer|(?<!Trained)(?<!Head)Model)")
 MAKE_MASKS = (
     "create_causal_mask",
@@ -38,18 +37,33 @@ MAKE_MASKS = (
 )
 
 
-def is_leaving_pytorch() -> bool:
-    """Whether ONNX export or `torch.jit.trace` is recording. Neither can hold a kernel, so the stock code runs."""
-    return torch.jit.is_tracing() or is_exporting_to_onnx()
-
-
 def stock_name(config: Any) -> str:
-    return "eager" if attention_of(config) == EAGER_NAME or family_of(config) in _NEED_EAGER else "sdpa"
+    """ "sdpa" has no soft cap and no sinks, so a model with either is held to "eager"."""
+    if attention_of(config) == EAGER_NAME or config.__dict__.get("attn_logit_softcapping"):
+        return "eager"
+    return "eager" if _eager_mentions(home_of(config), "sinks") else "sdpa"
+
+
+def folds_mask_into_bias(config: Any) -> bool:
+    return _eager_mentions(home_of(config), "position_bias")
 
 
 def averages_empty_rows(config: Any) -> bool:
     """Whether a query that sees no key gets the mean of the values. A sink takes all the weight of such a row."""
-    return family_of(config) == "t5" or (attention_of(config) == EAGER_NAME and family_of(config) != "gpt_oss")
+    is_eager = attention_of(config) == EAGER_NAME
+    return folds_mask_into_bias(config) or (is_eager and not _eager_mentions(home_of(config), "sinks"))
+
+
+@torch.compiler.assume_constant_result
+def _eager_mentions(home: str, name: str) -> bool:
+    return name in _names_in_eager(home)
+
+
+@functools.cache
+def _names_in_eager(home: str) -> frozenset[str]:
+    """Read from the file, as the function may have been patched."""
+    text = inspect.getsource(_modeling(home)).partition("\ndef eager_attention_forward(")[2]
+    return frozenset(re.findall(r"\w+", text.partition("\n\n\n")[0]))
 
 
 def stock_mask(config: Any, **request: Any) -> Tensor | None:
@@ -59,7 +73,7 @@ def stock_mask(config: Any, **request: Any) -> Tensor | None:
 def stock_attention(config: Any) -> Callable[..., Any]:
     if stock_name(config) == "sdpa":
         return _registered_sdpa()
-    return sys.modules[modeling_module(family_of(config))].eager_attention_forward
+    return sys.modules[home_of(config)].eager_attention_forward
 
 
 def _registered_sdpa() -> Callable[..., Any]:
@@ -69,18 +83,18 @@ def _registered_sdpa() -> Callable[..., Any]:
 
 def why_attention_is_stock(config: Any) -> str:
     """Why the function that our attention stands in for has to be called, or ""."""
-    return _why_attention_is_stock(family_of(config), stock_name(config))
+    return _why_attention_is_stock(home_of(config), stock_name(config))
 
 
 def why_mask_is_stock(config: Any) -> str:
     """Why code that we do not know may read the mask, which then has to be the usual tensor. Or ""."""
-    return why_attention_is_stock(config) or _why_mask_is_stock(family_of(config))
+    return why_attention_is_stock(config) or _why_mask_is_stock(home_of(config))
 
 
 @torch.compiler.assume_constant_result
-def _why_attention_is_stock(family: str, name: str) -> str:
+def _why_attention_is_stock(home: str, name: str) -> str:
     if name == "eager":
-        patched = patched_function(_modeling(family), "eager_attention_forward", "repeat_kv")
+        patched = patched_function(_modeling(home), "eager_attention_forward", "repeat_kv")
         patched = patched or patched_function(F, "softmax", "dropout")
     elif _registered_sdpa() is not sdpa_attention.sdpa_attention_forward:
         patched = 'the attention function "sdpa"'
@@ -91,20 +105,19 @@ def _why_attention_is_stock(family: str, name: str) -> str:
 
 
 @torch.compiler.assume_constant_result
-def _why_mask_is_stock(family: str) -> str:
-    patched = patched_function(_modeling(family), *MAKE_MASKS)
-    for kind in _classes_that_hold_the_mask(family):
+def _why_mask_is_stock(home: str) -> str:
+    patched = patched_function(_modeling(home), *MAKE_MASKS)
+    for kind in _classes_that_hold_the_mask(home):
         patched = patched or patched_method(kind)
     return patched and f"{patched} is patched and may read the mask"
 
 
 @functools.cache
-def _modeling(family: str) -> ModuleType:
-    return importlib.import_module(modeling_module(family))
+def _modeling(home: str) -> ModuleType:
+    return importlib.import_module(home)
 
 
 @functools.cache
-def _classes_that_hold_the_mask(family: str) -> list[type]:
-    name = modeling_module(family)
-    classes = [kind for kind in vars(_modeling(family)).values() if isinstance(kind, type) and kind.__module__ == name]
+def _classes_that_hold_the_mask(home: str) -> list[type]:
+    classes = [kind for kind in vars(_modeling(home)).values() if isinstance(kind, type) and kind.__module__ == home]
     return [kind for kind in classes if _HOLDS_THE_MASK.fullmatch(kind.__name__)]

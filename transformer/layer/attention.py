@@ -28,6 +28,7 @@ class Source(NamedTuple):
     cache_rows: Tensor | None = None  # of packed tokens
     reads_cache: bool = False  # In a step of generation, all the keys come from the cache.
     keep_weights: Callable[[Tensor], None] | None = None
+    relative_bias: Tensor | None = None
 
 
 class Attention(NamedTuple):
@@ -47,7 +48,7 @@ class Attention(NamedTuple):
     def attend(self, x: Tensor, source: Source, seeds: list[Tensor]) -> Tensor:
         """Up to but not including the output projection."""
         options: Any = {"bias": source.bias, "alibi_slopes": source.alibi_slopes, "scale": self.scale}
-        options["dropout_p"] = with_seed(self.dropout_p, seeds)
+        options |= {"dropout_p": with_seed(self.dropout_p, seeds), "relative_bias": source.relative_bias}
         if self.cross:
             q, k, v = self._project_apart(x, source.memory)
         else:

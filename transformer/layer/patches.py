@@ -32,6 +32,7 @@ _FUNCTIONAL: dict[type, tuple[str, ...]] = {
     nn.MultiheadAttention: ("multi_head_attention_forward", "scaled_dot_product_attention", "linear"),
 }
 _DECORATING = ("transformers", "kernels")  # these also wrap methods from class decorators and `__init_subclass__`
+GENERATED = "_generated_attributes"  # A class that `fuse` generated keeps here what it was created with.
 
 
 class _Verdict(NamedTuple):
@@ -46,6 +47,10 @@ class _Verdict(NamedTuple):
 
 _classes: dict[type, _Verdict] = {}
 _functions: dict[tuple[str, str], tuple[Any, bool]] = {}
+
+
+def is_generated(kind: type) -> bool:
+    return GENERATED in kind.__dict__
 
 
 def patched_method(kind: type) -> str:
@@ -129,11 +134,13 @@ def _examine(kind: type) -> _Verdict:
         for base in bases:
             if name not in vars(base) or (base is nn.Module and name == "forward"):
                 continue
+            if is_generated(base) and getattr(base, GENERATED).get(name) is vars(base)[name]:
+                continue
             function = _original_method(base, name)
             if function is None:
                 patches.append(f"{base.__name__}.{name}")
             elif base is not nn.Module:
-                mentioned = dict.fromkeys(_names_in(function.__code__))
+                mentioned = dict.fromkeys(names_in(function.__code__))
                 methods += [other for other in mentioned if other not in methods and _is_method(kind, other)]
     functions = [name for base in bases for name in _FUNCTIONAL.get(base, ())]
     if name := patched_function(F, *functions):
@@ -151,11 +158,11 @@ def _examine(kind: type) -> _Verdict:
     return _Verdict(next(iter(patches), ""), overridable, read, owners, read(owners), vars(kind), len(vars(kind)))
 
 
-def _names_in(code: CodeType) -> Iterator[str]:
+def names_in(code: CodeType) -> Iterator[str]:
     yield from code.co_names
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _names_in(constant)
+            yield from names_in(constant)
 
 
 def _is_method(kind: type, name: str) -> bool:

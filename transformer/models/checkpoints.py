@@ -13,9 +13,10 @@ from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM, GPT2LMHeadModel, LlamaForCausalLM
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
-from fusedformer.huggingface.children import is_recorder, stock_class
 from fusedformer.layer.patches import patched_function, why_patched
 from fusedformer.layer.plain import hooks_of
+from fusedformer.traced.children import is_recorder
+from fusedformer.traced.classes import stock_class
 
 from .config import Config
 

@@ -130,12 +130,10 @@ def test_quantised_layers(family):
 
 _SMALL = {"vocab_size": 40, "hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
 OTHERS = {
-    "mpnet": {"intermediate_size": 48},
     "bloom": {},
     "deberta-v2": {"intermediate_size": 48},
     "falcon": {},
-    "gptj": {"rotary_dim": 8},
-    "doge": {"intermediate_size": 48},
+    "mimo_v2_flash": {"intermediate_size": 48, "num_key_value_heads": 1},
 }
 
 
@@ -143,7 +141,7 @@ OTHERS = {
 def test_other_families_are_left_alone_with_a_reason(family):
     config, inputs = hf.AutoConfig.for_model(family, **_SMALL | OTHERS[family]), text()
     stock = hf.AutoModel.from_config(copy.deepcopy(config)).to(DEVICE).eval()
-    reason = f"{family} is not one of the known families"
+    reason = f"{family.replace('-', '_')} is not one of the known families"
     with pytest.warns(UserWarning, match=reason):
         fused = fused_copy(stock)
     with pytest.warns(UserWarning, match=reason):
@@ -151,12 +149,12 @@ def test_other_families_are_left_alone_with_a_reason(family):
     loaded.load_state_dict(stock.state_dict())
     for model in fused, loaded:
         assert torch.equal(model(**inputs)[0], stock(**inputs)[0])
-    if family == "doge":
+    if family == "mimo_v2_flash":
         with pytest.warns(UserWarning, match=reason):
             loaded.set_attn_implementation("fusedformer")
         assert loaded.config._attn_implementation == stock.config._attn_implementation
         loaded.config._attn_implementation = "fusedformer"
-        with pytest.raises(ValueError, match="does not know doge"):
+        with pytest.raises(ValueError, match="does not know mimo_v2_flash"):
             loaded(**inputs)
 
 

@@ -5,25 +5,12 @@ import inspect
 import pytest
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 from transformers import DynamicCache, StaticCache
 
 import fusedformer as ff
 from fusedformer.kernels.runtime.launch import record_launches
-from support.huggingface import answers, assert_same, build, fused_copy, inputs_for, real_logits, step, text
+from support.huggingface import Shapes, answers, assert_same, build, fused_copy, inputs_for, real_logits, step, text
 from support.judge import DEVICE, on_kernels
-
-
-class Shapes(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.seen = []
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        result = function(*args, **kwargs or {})
-        self.seen += [(function, x.shape) for x in tree_leaves(result) if torch.is_tensor(x)]
-        return result
 
 
 @pytest.mark.parametrize("side", ["left", "right"])
@@ -40,13 +27,26 @@ def test_masks_are_linear_in_length_and_planned_once(family, kinds, side):
     assert not [seen for seen in shapes.seen if seen[1].count(301) > 1]
 
 
-def test_t5_lays_its_bias_out_once_and_has_none_for_cross_attention():
+def test_t5_stores_no_bias():
     model = ff.fuse(build("t5", num_layers=3))
-    with torch.no_grad(), ff.backend("triton"), record_launches(execute=False) as launches:
-        model(**text(16), decoder_input_ids=text(8)["input_ids"])
-    biases = [launch.args[0].bias for launch in launches if launch.name == "attention_fwd"]
-    assert len(biases) == 9 and biases.count(None) == 3
-    assert len({bias.data.data_ptr() for bias in biases if bias is not None}) == 2
+    with torch.no_grad(), ff.backend("triton"), record_launches(execute=False) as launches, Shapes() as shapes:
+        model(**text(301), decoder_input_ids=text(301)["input_ids"])
+    tables = [launch.args[0].relative_bias for launch in launches if launch.name == "attention_fwd"]
+    assert len(tables) == 9 and sum(table is None for table in tables) == 3
+    assert not [seen for seen in shapes.seen if seen[1].count(301) > 1]
+
+
+def test_code_that_edits_the_mask_gets_a_tensor():
+    def hide_a_key(module, args, keywords):
+        mask = keywords["attention_mask"]
+        mask[:, :, 2:, 1] = torch.finfo(mask.dtype).min
+
+    stock, inputs = build("llama"), text()
+    models = fused_copy(stock), stock
+    for model in models:
+        model.model.layers[0].register_forward_pre_hook(hide_a_key, with_kwargs=True)
+    with ff.backend("torch"):
+        assert_same(*(real_logits(model, inputs) for model in models))
 
 
 @pytest.mark.parametrize("family", ["llama", "t5", "bert"])
@@ -153,7 +153,7 @@ def test_dropped_positions_are_zeros_however_they_are_computed(obstacle):
 
 def test_options_that_do_not_apply_are_reported():
     with pytest.warns(UserWarning, match="computes its padding"):
-        ff.fuse(build("gpt2"), drop_padding=True)
+        ff.fuse(build("whisper"), drop_padding=True)
     with pytest.warns(UserWarning, match="cuda_graphs"):
         ff.fuse(build("gpt2"), cuda_graphs=True)
 
@@ -161,7 +161,7 @@ def test_options_that_do_not_apply_are_reported():
 @pytest.mark.parametrize("family", ["bert", "gpt2", "mistral", "llama", "bart"])
 @pytest.mark.parametrize("lengths", [[9, 5], [9, 9]])
 def test_few_tokens_on_a_gpu_go_to_pytorch_with_the_same_result(family, lengths, monkeypatch):
-    for module in "kernels.attention.dispatch", "huggingface.modules":
+    for module in "kernels.attention.dispatch", "traced.blocks":
         monkeypatch.setattr(f"fusedformer.{module}.is_launch_bound", lambda *_: True)
     eager, inputs = build(family), inputs_for(family) | text(side="left", lengths=lengths)
     with ff.backend("torch"), ff.record_paths() as paths:

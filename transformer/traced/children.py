@@ -1,30 +1,33 @@
 """Reads a module's children into the sublayers' tuples, when that is the same as calling them. Nothing is cached."""
 
-import sys
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers import activations
-from transformers.pytorch_utils import Conv1D
 
-from fusedformer.huggingface.layouts import Mlp
 from fusedformer.kernels.runtime.arguments import autocast_dtype
 from fusedformer.kernels.runtime.compat import children_of
 from fusedformer.layer.patches import patched_function, why_patched
 from fusedformer.layer.plain import hooks_of, why_not_plain
 from fusedformer.layer.weights import DROPOUTS, LINEARS, Dense, FeedForward, activation_name, dropout_rate
+from fusedformer.traced.patterns import Mlp
+from fusedformer.traced.tracer import CONV1D
 
+# Known by name, so that no library has to be imported.
 _ACTIVATIONS = {
-    activations.GELUActivation: "gelu",
-    activations.NewGELUActivation: "gelu_tanh",
-    activations.GELUTanh: "gelu_tanh",
-    activations.SiLUActivation: "silu",
+    "transformers.activations.GELUActivation": "gelu",
+    "transformers.activations.NewGELUActivation": "gelu_tanh",
+    "transformers.activations.FastGELUActivation": "gelu_tanh",
+    "transformers.activations.GELUTanh": "gelu_tanh",
+    "transformers.activations.QuickGELUActivation": "quick_gelu",
+    "transformers.activations.ReLUSquaredActivation": "relu2",
+    "transformers.activations.SiLUActivation": "silu",
+    "timm.layers.activations.GELU": "gelu",
+    "timm.layers.activations.GELUTanh": "gelu_tanh",
+    "timm.layers.activations.QuickGELU": "quick_gelu",
 }
-_DENSE = (*LINEARS, Conv1D)
-SHARDING = "torch.distributed.fsdp."
-OWN_CODE = ("transformers.models.", "fusedformer.huggingface.")
+_CALLED_FUNCTION = {"gelu_tanh": "gelu", "relu2": "relu"}  # of `torch.nn.functional`, where the name differs
 
 
 def is_recorder(hook: Any) -> bool:
@@ -34,44 +37,35 @@ def is_recorder(hook: Any) -> bool:
 
 def name_activation(module: Any) -> str | None:
     kind = type(module)
-    if kind not in _ACTIVATIONS:
+    if (name := _ACTIVATIONS.get(f"{kind.__module__}.{kind.__name__}")) is None:
         return activation_name(module)
     if why_not_plain(module, (kind,)):
         return None
-    if kind is activations.SiLUActivation:
-        return activation_name(F.silu)
-    function = getattr(module, "act", None)  # The GELUs keep here the function that they call.
-    return _ACTIVATIONS[kind] if function is None else activation_name(function)
+    function = module.__dict__.get("act")  # Hugging Face's GELUs keep here the function that they call.
+    return _unless_patched(name) if function is None else activation_name(function)
 
 
-def stock_class(module: Any) -> type:
-    """The module's class before `fuse` and FSDP each made a subclass of it."""
-    kind = type(module)
-    if kind.__module__.startswith(SHARDING):
-        kind = kind.__bases__[-1]
-    return kind.stock if kind.__module__ == "fusedformer.huggingface.modules" else kind
+def _unless_patched(name: str) -> str | None:
+    return None if patched_function(F, _CALLED_FUNCTION.get(name, name)) else name
 
 
 class Reader:
-    """Reads below one module. `obstacle` is then the first reason why the children have to be called instead."""
+    """Reads below one module. `obstacle` is then the first reason why the children have to be called instead.
 
-    def __init__(self, root: Any, unpatched: dict[type, Any] | None = None) -> None:
+    `home` is the Python module whose classes a layout describes. A trace has guards on the classes, and needs none.
+    """
+
+    def __init__(self, root: Any, unpatched: dict[type, Any] | None = None, home: str = "") -> None:
         self.obstacle = ""
         self._holders: dict[str, Any] = {"": root}
         self.unpatched = {} if unpatched is None else unpatched  # for `why_patched`, which then checks each class once
-        self._home = root.stock.__module__
+        self._home = home
 
     def inside(self) -> "Reader":
         """A reader whose obstacles stay its own, so that an adapter in one place costs the rest nothing."""
-        reader = Reader(self._holders[""], self.unpatched)
+        reader = Reader(self._holders[""], self.unpatched, self._home)
         reader._holders = dict(self._holders)
         return reader
-
-    def check_root(self) -> None:
-        """Our forward stands in for the root's own, and for the methods and functions which that one calls."""
-        self.refuse("it", why_patched(self._holders[""], self.unpatched))
-        patched = patched_function(sys.modules[self._home], "apply_chunking_to_forward")
-        self.refuse(patched, patched and "is patched")
 
     def refuse(self, path: str, reason: str) -> None:
         if reason and not self.obstacle:
@@ -82,9 +76,7 @@ class Reader:
         if path not in self._holders:
             module = self._holders[path] = self.child(path)
             kind = type(module)
-            own = kind is nn.ModuleList or (
-                kind.__module__.startswith(OWN_CODE) and stock_class(module).__module__ == self._home
-            )
+            own = not self._home or kind is nn.ModuleList or kind.__module__ == self._home
             reason = why_not_plain(module, (kind,) if own else (), self.unpatched)
             if reason == "has hooks" and _only_records(module):
                 reason = ""
@@ -100,15 +92,19 @@ class Reader:
 
     def dense(self, path: str) -> Any:
         module = self.child(path)
-        self.refuse(path, why_not_plain(module, _DENSE, self.unpatched))
+        kind = type(module)
+        is_transposed = kind not in LINEARS and f"{kind.__module__}.{kind.__name__}" == CONV1D
+        self.refuse(path, why_not_plain(module, (kind,) if is_transposed else LINEARS, self.unpatched))
         if self.obstacle:
             return None
         dense = Dense.of(module)
-        return Dense(dense.weight.T, dense.bias) if type(module) is Conv1D else dense
+        return Dense(dense.weight.T, dense.bias) if is_transposed else dense
 
-    def rate(self, path: str) -> float:
-        """Of a dropout module, or a number that its holder applies in training."""
-        dropout = self.child(path) if path else 0.0
+    def rate(self, path: str | float) -> float:
+        """Of a dropout module, or a number that its holder applies in training. `path` may be that number."""
+        if not path:
+            return 0.0
+        path, dropout = (path, self.child(path)) if isinstance(path, str) else ("", path)
         if isinstance(dropout, (int, float)):
             self.refuse("torch.nn.functional.dropout", patched_function(F, "dropout") and "is patched")
             return float(dropout) if self.holder(path.rpartition(".")[0]).training else 0.0
@@ -127,8 +123,12 @@ class Reader:
     def mlp(self, layout: Mlp) -> Any:
         up, out = self.dense(layout.up), self.dense(layout.out)
         gate = self.dense(layout.gate) if layout.gate else None
-        activation, dropout_p = name_activation(self.child(layout.activation)), self.rate(layout.inner)
-        self.refuse(layout.activation, "" if activation else "is not a plain ReLU, GELU or SiLU")
+        activation = _unless_patched(layout.function) if layout.function else None
+        activation = activation or (layout.activation and name_activation(self.child(layout.activation)))
+        self.refuse(layout.activation or layout.function, "" if activation else "is not an activation of the kernels'")
+        dropout_p = self.rate(layout.inner)
+        for path in layout.identities:
+            self.refuse(path, "is a second dropout" if self.rate(path) else "")
         if self.obstacle:
             return None
         if up.weight.dtype != out.weight.dtype:  # T5 in float16
@@ -136,9 +136,11 @@ class Reader:
         if gate is not None and gate.weight.shape != up.weight.shape:
             self.refuse(layout.gate, f"has another shape than {layout.up}")
         if layout.gate == layout.up:
+            self.refuse(layout.up, "has an odd width" if up.weight.shape[0] % 2 else "")
             biases = (None, None) if up.bias is None else up.bias.chunk(2)
             weights = up.weight.chunk(2)
-            gate, up = Dense(weights[0], biases[0]), Dense(weights[1], biases[1])
+            halves = Dense(weights[0], biases[0]), Dense(weights[-1], biases[-1])
+            gate, up = halves if layout.gate_first else halves[::-1]
         return FeedForward(up, out, activation, dropout_p, gate)
 
 

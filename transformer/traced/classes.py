@@ -1,0 +1,118 @@
+"""The classes that `fuse` gives to a model's modules: the stock class, under its own name, behind a faster forward.
+
+Each forward runs the stock one whenever its own way could give another answer.
+"""
+
+import functools
+from collections.abc import Iterable
+from types import MethodType
+from typing import Any, ClassVar
+
+import torch
+from torch import nn
+
+from fusedformer.kernels.runtime.tracing import is_exporting_to_onnx
+from fusedformer.layer.patches import GENERATED, is_generated
+
+SHARDING = "torch.distributed.fsdp."
+
+
+def is_leaving_pytorch() -> bool:
+    """Whether ONNX export or `torch.jit.trace` is recording. Neither can hold a kernel, so the stock code runs."""
+    return torch.jit.is_tracing() or is_exporting_to_onnx()
+
+
+class Fused(nn.Module):
+    """The first base of a generated class. Subclasses say which modules they take, and how they run them."""
+
+    layout: ClassVar[Any]
+    stock: ClassVar[Any]
+    SETTINGS: ClassVar[tuple[str, ...]] = ()  # The attributes that `fuse` may set on an instance.
+    RETURNED_NONE: ClassVar[Any] = object()  # From `_fused`, for a forward that has run and whose result is None.
+
+    @classmethod
+    def layout_of(cls, module: Any) -> Any:
+        """What this class needs to know about a stock module, as a hashable value. None if it cannot take it."""
+        return None
+
+    def why_stock(self) -> str:
+        """Why the stock forward runs at present, or ""."""
+        return ""
+
+    def _fused(self, *args: Any, **keywords: Any) -> Any:
+        """The result, or None to run the stock forward."""
+        return None
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """A pickle holds no layout: the library's code may have changed by the time it is opened."""
+        return blank, (type(self).__bases__[0], self.stock), self.__getstate__()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        base = type(self).__bases__[0]
+        self.__class__ = self.stock
+        self.__setstate__(state)
+        adopt(self, [base])
+
+
+def blank(base: Any, stock: Any) -> Any:
+    """An empty module, which is recognised again once it has its state. Pickles name this function and `base`."""
+    return object.__new__(generate(base, stock, None))
+
+
+@functools.cache
+def generate(base: type[Fused], stock: Any, layout: Any) -> Any:
+    """Names and the signature stay, because device maps, FSDP's wrapping and trainers go by them."""
+
+    @functools.wraps(stock.forward)
+    def forward(self: Any, *args: Any, **keywords: Any) -> Any:
+        if not isinstance(self, base):  # A wrapper, such as offloading's, has kept this method past `unfuse`.
+            return type(self).forward(self, *args, **keywords)
+        result = None if is_leaving_pytorch() else self._fused(*args, **keywords)
+        if result is None:
+            return stock.forward(self, *args, **keywords)
+        return None if result is base.RETURNED_NONE else result
+
+    names = {"__module__": stock.__module__, "__qualname__": stock.__qualname__, "__doc__": stock.__doc__}
+    kind = type(stock.__name__, (base, stock), {"layout": layout, "stock": stock, "forward": forward, **names})
+    setattr(kind, GENERATED, dict(vars(kind)))
+    return kind
+
+
+def adopt(module: nn.Module, bases: Iterable[Any]) -> None:
+    """Give a stock module the class of the first base that takes it."""
+    kind: Any = type(module)
+    if isinstance(module, Fused) or kind.__module__.startswith(SHARDING) or not _can_be_subclassed(kind):
+        return
+    for base in bases:
+        if (layout := base.layout_of(module)) is not None:
+            return _change_class(module, generate(base, kind, layout))
+
+
+def release(module: nn.Module) -> None:
+    """Undo `adopt`, and forget the options of `fuse`."""
+    for setting in module.SETTINGS if isinstance(module, Fused) else ():
+        vars(module).pop(setting, None)
+    if is_generated(type(module)):
+        _change_class(module, module.stock)
+
+
+def stock_class(module: Any) -> type:
+    """The module's class before `fuse` and FSDP each made a subclass of it."""
+    kind = type(module)
+    if kind.__module__.startswith(SHARDING):
+        kind = kind.__bases__[-1]
+    return kind.stock if is_generated(kind) else kind
+
+
+def _can_be_subclassed(kind: type) -> bool:
+    """Not one that pickles in its own way, or that PyTorch generated, as for parametrizations and TorchScript."""
+    pickles_as_usual = kind.__reduce_ex__ is object.__reduce_ex__ and kind.__reduce__ is object.__reduce__
+    return pickles_as_usual and (kind is nn.Sequential or not kind.__module__.startswith(("torch.", "fusedformer.")))
+
+
+def _change_class(module: nn.Module, kind: Any) -> None:
+    """Offloading keeps the forward as a bound method, and leaves it on the module when it is removed."""
+    for name, found in list(vars(module).items()):
+        if type(found) is MethodType and found.__func__ is type(module).forward and found.__self__ is module:
+            vars(module)[name] = MethodType(kind.forward, module)
+    module.__class__ = kind
