@@ -138,6 +138,11 @@ def device_obstacle(device: torch.device) -> str:
     return _hardware_obstacle(device)
 
 
+def why_stock_is_faster(device: torch.device) -> str:
+    """For an operator whose PyTorch path is no faster than the code that a model brings: why that code should run."""
+    return device_obstacle(device) if current_backend() == "auto" else ""
+
+
 def obstacle(first: Tensor, *others: Tensor | None) -> str:
     """Why the kernels will not run on these tensors, or "". `first` gives the device and dtype."""
     if reason := device_obstacle(first.device):

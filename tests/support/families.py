@@ -249,15 +249,12 @@ def check_family(family):
     has_sdpa = all(model._supports_sdpa for model in eager.modules() if isinstance(model, hf.PreTrainedModel))
     is_capped = getattr(eager.config.get_text_config(), "attn_logit_softcapping", None)
     with torch.no_grad():
-        default, loaded = (
-            build(type(eager), "sdpa" if has_sdpa and not is_capped else "eager"),
-            build(type(eager), NAME),
-        )
+        default = build(type(eager), "sdpa" if has_sdpa and not is_capped else "eager")
         if default.config._attn_implementation == "eager":  # At load time a query that sees no key follows "sdpa".
             calls = calls_for(eager, None)
         expected = answers(default, calls)
         assert_same(answers(ff.fuse(default), calls), expected)
-        assert_same(answers(loaded, calls), expected)
+        assert_same(answers(build(type(eager), NAME), calls), expected)
     operators = {path.op for path in paths}
     assert operators & {"attention", "self_attention"}
     return operators

@@ -3,13 +3,14 @@
 import inspect
 from typing import Any
 
+import torch
 from torch import Tensor
 from transformers.integrations import moe
 
 from fusedformer.huggingface import compat
 from fusedformer.huggingface.stock import BEFORE
 from fusedformer.kernels.moe.api import experts
-from fusedformer.kernels.runtime.backend import is_strided, use_kernels
+from fusedformer.kernels.runtime.backend import is_strided, use_kernels, why_stock_is_faster
 from fusedformer.kernels.runtime.compat import in_func_transform
 from fusedformer.traced.children import name_activation
 from fusedformer.traced.classes import is_leaving_pytorch
@@ -39,7 +40,10 @@ def _stock_experts(module: Any) -> Any:
 def mix_experts(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
     # Ours chooses each expert's tokens by their values, which ONNX export and `torch.vmap` cannot follow.
     is_followed = is_leaving_pytorch() or in_func_transform()
-    if reason := "ONNX export or torch.func is active" if is_followed else why_experts_are_stock(module):
+    reason = "ONNX export or torch.func is active" if is_followed else why_experts_are_stock(module)
+    if not reason and not torch.compiler.is_compiling():
+        reason = why_stock_is_faster(hidden_states.device)
+    if reason:
         use_kernels("experts", reason)
         return _stock_experts(module)(module, hidden_states, top_k_index, top_k_weights)
     activation: Any = name_activation(module.act_fn)

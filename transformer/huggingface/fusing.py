@@ -189,7 +189,7 @@ def explain_padding(root: nn.Module) -> Iterator[tuple[str, str]]:
             yield name, why_mask_is_stock(model.config) or dropping[0].why_padded()
         elif family_of(model.config) in PACKABLE:
             yield name, refused[0] if refused else "it returns padded positions, and drop_padding was not given"
-        elif "attention_mask" in inspect.signature(model.forward).parameters:
+        elif "input_ids" in inspect.signature(model.forward).parameters:
             yield name, _why_not_packable(model)
 
 

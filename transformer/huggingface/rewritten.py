@@ -14,7 +14,7 @@ from fusedformer.huggingface.source import ROTARY, parameter_names, rewrite
 from fusedformer.kernels.norm.api import add_norm
 from fusedformer.kernels.rotary.api import rotary_from_tables
 from fusedformer.kernels.runtime.arguments import autocast_dtype
-from fusedformer.kernels.runtime.backend import backend, is_strided
+from fusedformer.kernels.runtime.backend import backend, is_strided, note_path, why_stock_is_faster
 from fusedformer.kernels.runtime.compat import children_of
 from fusedformer.layer.patches import patched_function, patched_method, why_patched
 from fusedformer.layer.plain import has_global_hooks, why_not_plain
@@ -29,6 +29,8 @@ class FusedCode(Fused):
     def layout_of(cls, module: Any) -> Any:
         kind = type(module)
         if not kind.__module__.startswith(OWN_CODE) or "forward" not in vars(kind) or patched_method(kind):
+            return None
+        if kind.__name__.endswith("Embeddings"):  # Their sums broadcast, and are no residual stream.
             return None
         norms = [name for name, x in children_of(module).items() if type(x) in NORMS or isinstance(x, FusedNorm)]
         rotates = ROTARY in inspect.unwrap(kind.forward).__code__.co_names and _rotary_fraction(kind.__module__) > 0
@@ -73,7 +75,9 @@ class FusedCode(Fused):
         home = sys.modules[self.stock.__module__]
         is_usual = len(args) == 4 and keywords in ({}, {"unsqueeze_dim": 1}) and all(type(x) is Tensor for x in args)
         if is_usual and not patched_function(home, ROTARY, "rotate_half") and _fits_rotary(self, *args):
-            return rotary_from_tables(*args)
+            if not (reason := why_stock_is_faster(args[0].device)):
+                return rotary_from_tables(*args)
+            note_path("rotary", reason)
         return function(*args, **keywords)
 
 

@@ -12,6 +12,7 @@ import dis
 import functools
 import inspect
 import itertools
+import re
 from collections.abc import Iterator
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
@@ -130,6 +131,8 @@ class _Run:
         if found is torch or found is nn or found is F:
             return _Library(self, found)
         name = getattr(found, "__name__", "")
+        if inspect.isroutine(found) and re.fullmatch(r"is_torch_(\w+_available|version)", name):
+            return found  # diffusers asks these, and the answer depends only on what is installed.
         is_operator = inspect.isroutine(found) and (vars(torch).get(name) is found or vars(F).get(name) is found)
         return functools.partial(self.apply, name) if is_operator else None
 
