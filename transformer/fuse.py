@@ -130,9 +130,8 @@ def explain(model: nn.Module) -> Explanation:
                 if module.drop_padding and module not in sources and (reason := why_padding_is_computed(module)):
                     reason = f"{reason}, so padding is computed"
             notes.append(Note(name, type(module).__name__, fused, reason))
-            if isinstance(module, _STACKS) and module not in sources:
-                unasked = "drop_padding was not given, and PyTorch drops it only in an encoder's inference"
-                notes.padding[name] = why_padding_is_computed(module) if module.drop_padding else unasked
+            if isinstance(module, _STACKS) and module.drop_padding and module not in sources:
+                notes.padding[name] = why_padding_is_computed(module)
         elif module in hand_written and isinstance(module, classes.Fused):
             kind = f"{'attention of ' if isinstance(module, FusedAttention) else ''}{type(module).__name__}"
             notes.append(Note(name, kind, True, module.why_stock()))

@@ -14,6 +14,8 @@ from torch.autograd import forward_ad
 from torch.nn.modules import module as torch_module
 from torch.utils import _python_dispatch, _pytree, checkpoint
 
+# Before this, `torch.compile` breaks its graph at some tensor methods, such as `unflatten`, under a function mode.
+COMPILES_FUNCTION_MODES = torch.__version__ >= "2.14"
 HAS_TRITON = importlib.util.find_spec("triton") is not None
 _C: Any = torch._C
 

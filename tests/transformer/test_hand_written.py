@@ -53,6 +53,13 @@ class Checkpointing(Attention):
         return checkpoint(helper, q, k, v, use_reentrant=False)
 
 
+class WithLayout(Attention):
+    layout = "causal"
+
+    def attend(self, q, k, v):
+        return sdpa(q, k, v, is_causal=self.layout == "causal")
+
+
 class Block(nn.Module):
     """Its forward is one of the functions below."""
 
@@ -115,7 +122,7 @@ def operators(model):
 @pytest.mark.parametrize(
     ("make", "kernel"),
     [
-        *((make, "attention_fwd") for make in (Attention, WithProcessor)),
+        *((make, "attention_fwd") for make in (Attention, WithProcessor, Checkpointing)),
         *((make, "hidden_forward") for make in (Plain, Gated, GateLast, sequential)),
         (Norm, "norm_forward"),
     ],
@@ -180,7 +187,7 @@ class OtherAxis(Norm):
 
 
 @pytest.mark.parametrize(
-    "make", [Scaled, Logging, Counting, InPlace, ByShape, ByMode, ByDtype, AlwaysDropping, OtherAxis, Checkpointing]
+    "make", [Scaled, Logging, Counting, InPlace, ByShape, ByMode, ByDtype, AlwaysDropping, OtherAxis, WithLayout]
 )
 def test_what_only_looks_alike_is_left_alone(make):
     model = make().to(DEVICE)
@@ -224,3 +231,16 @@ def test_fuse_warns_when_it_leaves_most_of_a_model_alone():
     model = nn.Sequential(*(nn.Conv1d(WIDTH, WIDTH, 9) for _ in range(3)), nn.MultiheadAttention(WIDTH, 2))
     with pytest.warns(UserWarning, match="left most of this Sequential alone"):
         ff.fuse(model)
+
+
+def test_a_registry_of_subclasses_is_not_touched():
+    registry = []
+
+    class Registered(Attention):
+        def __init_subclass__(cls):
+            registry.append(cls)
+
+    class Own(Registered):
+        pass
+
+    assert operators(ff.fuse(Own().to(DEVICE))) and registry == [Own]

@@ -42,7 +42,9 @@ _SENTENCE_PARTS = ("SentenceTransformer", "Transformer", "Pooling", "Dense", "No
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterDict, nn.Sequential)
 _ACTIVATIONS = (nn.ReLU, nn.GELU, nn.SiLU, nn.Tanh, nn.Mish, nn.LeakyReLU, nn.Sigmoid)
 _PER_TOKEN = (*_CONTAINERS, *_ACTIVATIONS, Conv1D, nn.LayerNorm, nn.RMSNorm, nn.Dropout, nn.Identity)
-_PER_TOKEN_LIBRARIES = ("transformers.activations", "transformers.integrations.", "peft.")
+# Some other kinds of adapter average over all positions.
+_ADAPTERS = ("peft.tuners.lora.", "peft.tuners.ia3.", "peft.tuners._buffer_dict", "peft.utils.")
+_PER_TOKEN_LIBRARIES = ("transformers.activations", "transformers.integrations.", *_ADAPTERS)
 
 
 def task_of(kind: Any, config: Any) -> Task | None:
@@ -118,7 +120,8 @@ def _why_not_a_pooler(pooler: Any, home: str) -> str:
 
 def _is_per_token(kind: type, home: str) -> bool:
     """Subclasses of `nn.Linear` hold quantised weights and adapters."""
-    is_known = kind in _PER_TOKEN or issubclass(kind, nn.Linear | nn.CrossEntropyLoss)
+    is_linear = issubclass(kind, nn.Linear) and not kind.__module__.startswith("peft.")
+    is_known = kind in _PER_TOKEN or is_linear or kind is nn.CrossEntropyLoss
     return is_known or kind.__module__ == home or kind.__module__.startswith(_PER_TOKEN_LIBRARIES)
 
 

@@ -127,6 +127,8 @@ class FusedModel(Fused):
 
 
 class FusedSeq2Seq(FusedModel):
+    OVERRIDES = ("generate",)
+
     @classmethod
     def layout_of(cls, module: Any) -> Any:
         layout = super().layout_of(module)
@@ -134,10 +136,11 @@ class FusedSeq2Seq(FusedModel):
 
     def generate(self, *args: Any, **keywords: Any) -> Any:
         """It calls the encoder directly, and then gives the decoder the same mask."""
-        stacks, options = _stacks(self), keywords.get("generation_config") or self.generation_config
-        records = any(keywords.get(name) or getattr(options, name, False) for name in _RECORDED)
-        records = records or any(getattr(self.config, name, False) for name in _RECORDED)
-        packs = self.drop_padding and len(stacks) == 2 and not records
+        configs = [*args[1:2], keywords.get("generation_config"), self.generation_config, self.config]
+        names = (*_RECORDED, "prefill_chunk_size")  # With chunks, the stock decoder sees the encoder's padding.
+        is_read = any(keywords.get(name) or getattr(config, name, None) for name in names for config in configs)
+        stacks = _stacks(self)
+        packs = self.drop_padding and len(stacks) == 2 and not is_read
         # No stack gives the result here: each step's own forward speaks for the decoder.
         with reading(Reads([stacks[0], None], functools.cache(self.why_padded))) if packs else nullcontext():
             return self.stock.generate(self, *args, **keywords)

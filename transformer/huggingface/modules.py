@@ -93,6 +93,8 @@ class FusedT5Layer(FusedLayer):
 class FusedT5Attention(Fused):
     """Its bias is a table of distances, which the kernels look up, in place of [1, heads, L, S]."""
 
+    OVERRIDES = ("compute_bias",)
+
     @classmethod
     def layout_of(cls, module: Any) -> Any:
         is_t5 = "has_relative_attention_bias" in vars(module) and layouts.is_copy(module, "t5.T5Attention")
@@ -141,6 +143,8 @@ class FusedMPNetLayer(FusedLayer):
 
 
 class FusedMPNetEncoder(FusedStack):
+    OVERRIDES = ("compute_position_bias",)
+
     @classmethod
     def layout_of(cls, module: Any) -> Any:
         return super().layout_of(module) if type(module).__module__.endswith(".modeling_mpnet") else None

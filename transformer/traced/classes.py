@@ -4,6 +4,7 @@ Each forward runs the stock one whenever its own way could give another answer.
 """
 
 import functools
+from abc import ABCMeta
 from collections.abc import Iterable
 from types import MethodType
 from typing import Any, ClassVar
@@ -28,7 +29,13 @@ class Fused(nn.Module):
     layout: ClassVar[Any]
     stock: ClassVar[Any]
     SETTINGS: ClassVar[tuple[str, ...]] = ()  # The attributes that `fuse` may set on an instance.
+    OVERRIDES: ClassVar[tuple[str, ...]] = ()  # The stock class's methods that this one replaces, besides `forward`.
     RETURNED_NONE: ClassVar[Any] = object()  # From `_fused`, for a forward that has run and whose result is None.
+
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        """A user's base class may register its subclasses. Those of transformers add their checkpointing here."""
+        if "stock" not in vars(cls) or cls.stock.__module__.startswith("transformers."):
+            super().__init_subclass__(**keywords)
 
     @classmethod
     def layout_of(cls, module: Any) -> Any:
@@ -84,7 +91,7 @@ def adopt(module: nn.Module, bases: Iterable[Any]) -> None:
     if isinstance(module, Fused) or kind.__module__.startswith(SHARDING) or not _can_be_subclassed(kind):
         return
     for base in bases:
-        if (layout := base.layout_of(module)) is not None:
+        if (layout := base.layout_of(module)) is not None and not _would_shadow(base, module):
             return _change_class(module, generate(base, kind, layout))
 
 
@@ -104,8 +111,16 @@ def stock_class(module: Any) -> type:
     return kind.stock if is_generated(kind) else kind
 
 
+def _would_shadow(base: Any, module: nn.Module) -> bool:
+    """Whether the module uses a name that the generated class would add."""
+    names = {name for kind in base.__mro__ if issubclass(kind, Fused) for name in vars(kind) if name[:2] != "__"}
+    return any(hasattr(module, name) for name in names.union(["layout", "stock"]) - {*base.OVERRIDES, *base.SETTINGS})
+
+
 def _can_be_subclassed(kind: type) -> bool:
-    """Not one that pickles in its own way, or that PyTorch generated, as for parametrizations and TorchScript."""
+    """Not one with a metaclass or its own way to pickle, nor one that PyTorch generated, as for parametrizations."""
+    if type(kind) not in (type, ABCMeta):
+        return False
     pickles_as_usual = kind.__reduce_ex__ is object.__reduce_ex__ and kind.__reduce__ is object.__reduce__
     return pickles_as_usual and (kind is nn.Sequential or not kind.__module__.startswith(("torch.", "fusedformer.")))
 

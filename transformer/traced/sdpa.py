@@ -1,10 +1,12 @@
 """Runs a module's own calls of `F.scaled_dot_product_attention` on the kernels.
 
-A function mode is active only while that module's forward runs, and only on its thread. Nothing is patched.
+A function mode is active only while that module's forward runs, and only on its thread. `F` is not patched.
 """
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from functools import partial
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -15,6 +17,7 @@ from torch.overrides import TorchFunctionMode
 
 from fusedformer.kernels.attention.sdpa import scaled_dot_product_attention
 from fusedformer.kernels.runtime.backend import is_strided
+from fusedformer.kernels.runtime.compat import COMPILES_FUNCTION_MODES, bind_checkpointed_functions
 from fusedformer.layer.patches import names_in
 from fusedformer.traced.classes import Fused
 
@@ -31,6 +34,23 @@ class _OnKernels(TorchFunctionMode):
         return function(*args, **kwargs)
 
 
+_is_intercepting = ContextVar("is_intercepting", default=False)
+
+
+def _intercepted(function: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:
+    token = None if torch.compiler.is_compiling() else _is_intercepting.set(True)
+    try:
+        with _OnKernels():
+            return function(*args, **keywords)
+    finally:
+        if token is not None:
+            _is_intercepting.reset(token)
+
+
+# A checkpoint inside the forward is repeated after the mode has ended, and must take the same path again.
+bind_checkpointed_functions(lambda function: partial(_intercepted, function) if _is_intercepting.get() else function)
+
+
 def _is_ordinary(argument: Any) -> bool:
     if isinstance(argument, Tensor):
         return is_strided(argument) and not argument.is_meta
@@ -40,17 +60,16 @@ def _is_ordinary(argument: Any) -> bool:
 class FusedAttention(Fused):
     @classmethod
     def layout_of(cls, module: Any) -> Any:
-        """A module that checkpoints inside its forward is left out: the repeat would run outside the mode."""
         functions = [*_methods(type(module))]
         for helper in vars(module).values():  # diffusers keeps the code in a processor, others in a function.
             if callable(helper) and not isinstance(helper, type):
                 functions += [helper] if inspect.isroutine(helper) else _methods(type(helper))
-        names = set(_names_reached(functions, _DEPTH))
-        return () if names & _NAMES and "checkpoint" not in names else None
+        return () if _NAMES.intersection(_names_reached(functions, _DEPTH)) else None
 
     def _fused(self, *args: Any, **keywords: Any) -> Any:
-        with _OnKernels():
-            result = self.stock.forward(self, *args, **keywords)
+        if torch.compiler.is_compiling() and not COMPILES_FUNCTION_MODES:
+            return None
+        result = _intercepted(self.stock.forward, self, *args, **keywords)
         return self.RETURNED_NONE if result is None else result
 
 

@@ -174,3 +174,26 @@ def test_explain_fits_on_a_screen_and_says_why_padding_is_computed():
     lines = str(ff.explain(ff.fuse(build("llama", num_hidden_layers=12)))).splitlines()
     assert len(lines) <= 8 and "model.layers.*.mlp (12 modules) [LlamaMLP]: fused" in lines
     assert lines[-1].endswith("drop_padding was not given")
+
+
+def test_an_adapter_that_averages_over_positions_keeps_the_padding():
+    peft = pytest.importorskip("peft")
+    settings = peft.LilyConfig(task_type="SEQ_CLS", target_modules=["query", "value"], init_weights=False)
+    stock = peft.get_peft_model(build("bert", kind="BertForSequenceClassification"), settings).eval()
+    fused, inputs = fused_copy(stock), text()
+    assert_same(fused(**inputs).logits, stock(**inputs).logits)
+    assert "may mix tokens" in str(ff.explain(fused))
+
+
+def test_generation_returns_whole_hidden_states_of_the_encoder():
+    stock, (tokens, real) = build("t5"), text().values()
+    options = {"output_hidden_states": True, "return_dict_in_generate": True, "decoder_start_token_id": 1}
+    config, models = hf.GenerationConfig(max_new_tokens=1, **options), (fused_copy(stock, drop_padding=True), stock)
+    assert_same(*(model.generate(tokens, config, attention_mask=real).encoder_hidden_states for model in models))
+
+
+@pytest.mark.parametrize("family", ["t5", "llama"])
+def test_a_prompt_in_chunks(family):
+    stock, inputs = build(family, "sdpa"), text(side="left")
+    models = fused_copy(stock, drop_padding=True), stock
+    assert_same(*(generate(model, inputs, max_new_tokens=3, prefill_chunk_size=4) for model in models))
