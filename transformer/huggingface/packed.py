@@ -96,6 +96,8 @@ class PackedRun:
             given = forms | {names[0]: x if self._is_packed else self._packing.pack(x)[None]}
             self._is_packed = True
         result = layer(*[given.pop(name) for name in names[: len(args)]], **given)
+        if self._is_packed and type(result) is tuple:  # T5 hands on the biases that its first layer has made.
+            self._forms |= {id(x): (x, x) for x in result[1:]}
         return map_first(result, self.unpacked) if layer is self._last_layer else result
 
     def unpacked(self, x: Tensor) -> Tensor:

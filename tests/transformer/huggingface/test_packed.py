@@ -8,6 +8,7 @@ import transformers as hf
 from torch.utils.flop_counter import FlopCounterMode
 
 import fusedformer as ff
+from fusedformer import packing
 from fusedformer.kernels.runtime.launch import record_launches
 from support.huggingface import SEQ2SEQ, Shapes, answers, assert_same, build, fused_copy, generate, real_logits, text
 from support.judge import DEVICE, on_kernels
@@ -197,3 +198,21 @@ def test_a_prompt_in_chunks(family):
     stock, inputs = build(family, "sdpa"), text(side="left")
     models = fused_copy(stock, drop_padding=True), stock
     assert_same(*(generate(model, inputs, max_new_tokens=3, prefill_chunk_size=4) for model in models))
+
+
+def test_t5_with_a_bias_that_has_to_be_stored():
+    stock, inputs = build("t5", num_layers=2), text() | {"decoder_input_ids": text(4)["input_ids"]}
+    fused = fused_copy(stock, drop_padding=True)
+    fused.encoder.block[0].layer[0].SelfAttention.relative_attention_bias.register_forward_hook(lambda *_: None)
+    assert_same(fused(**inputs).logits, stock(**inputs).logits)
+
+
+@pytest.mark.parametrize("family", ["qwen2", "mixtral", "modernbert", "t5", "bart"])
+def test_a_token_count_that_is_rounded_up_as_on_a_gpu(family, monkeypatch):
+    monkeypatch.setattr(packing, "BUCKETED_DEVICES", (DEVICE,))
+    stock, inputs = build(family), text(lengths=[9, 2, 6])
+    inputs["labels"] = labelled(text(7, lengths=[2, 7, 1]) if family in SEQ2SEQ else inputs)["labels"]
+    with on_kernels("attention_fwd"):
+        result = answers(fused_copy(stock, drop_padding=True), inputs)
+    expected = answers(stock, inputs)
+    assert_same(*({n: x for n, x in each.items() if n.endswith(("loss", "weight"))} for each in (result, expected)))
