@@ -71,7 +71,7 @@ def activate_with_slope(x: tl.tensor, NAME: tl.constexpr, DTYPE: tl.constexpr) -
         positive = tl.maximum(x, 0.0, propagate_nan=tl.PropagateNan.ALL)
         y, slope = positive * positive, positive + positive
     elif NAME == "quick_gelu":
-        cdf = _sigmoid(x * 1.702)
+        cdf = _reciprocal(1.0 + tl.exp2(x * (-1.702 * _LOG2_E)))
         y = x * cdf
         slope = cdf + y * (1.0 - cdf) * 1.702
     else:

@@ -31,7 +31,8 @@ _FUNCTIONAL: dict[type, tuple[str, ...]] = {
     nn.Embedding: ("embedding",),
     nn.MultiheadAttention: ("multi_head_attention_forward", "scaled_dot_product_attention", "linear"),
 }
-_DECORATING = ("transformers", "kernels")  # these also wrap methods from class decorators and `__init_subclass__`
+# These also wrap methods from class decorators, from `__init_subclass__` and in generated classes.
+_DECORATING = ("transformers", "kernels", "fusedformer")
 GENERATED = "_generated_attributes"  # A class that `fuse` generated keeps here what it was created with.
 
 

@@ -46,6 +46,8 @@ def holds_with_dropout(inputs, p=0.5, **options):
 def test_each_activation_and_its_slope_over_the_whole_range(activation, dtype):
     values = torch.cat([torch.linspace(-9, 9, 1008), torch.tensor([0, 1e-4, 20, 90, 3e3, 1e4, 3e4, 6e4]).repeat(2)])
     values[-8:] *= -1
+    if activation == "relu2":  # Beyond this, the dtype cannot hold the square.
+        values = values.clamp(max=0.99 * torch.finfo(dtype).max ** 0.5)
     x, eye = values.view(32, 32).to(DEVICE, dtype).requires_grad_(), torch.eye(32, dtype=dtype, device=DEVICE)
     with on_kernels(*KERNELS):
         y = ff.feed_forward(x, eye, eye, activation=activation)
