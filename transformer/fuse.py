@@ -150,7 +150,7 @@ def _hand_written(module: nn.Module, name: str = "") -> Iterator[tuple[str, nn.M
 
 
 def _share_fused(model: nn.Module, notes: Explanation) -> float:
-    """Of the weights in containers, which hold a model's layers but seldom its embeddings and heads."""
+    """The fused share of the weights in containers, which hold a model's layers but seldom its embeddings or heads."""
     fusing, outside = huggingface.fusing_in_use(), dict(_hand_written(model))
     fused = {x for note in notes if note.fused and note.name in outside for x in outside[note.name].modules()}
     fused.update(fusing.fused_modules(model) if fusing else ())

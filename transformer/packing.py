@@ -7,7 +7,7 @@ The mask is small, so it is copied to the host and indexed there: one sync, one 
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -47,9 +47,11 @@ def index_tokens(padding: np.ndarray, bucketed: bool, for_graph: bool) -> tuple[
     return index.searchsorted(np.arange(documents + 1) * length), np.concatenate([index, spare])
 
 
-def plan_documents(tokens: int, cu_seqlens: Tensor, is_key: Tensor | None = None, causal: bool = False) -> MaskPlan:
+def plan_documents(
+    tokens: int, cu_seqlens: Tensor, is_key: Tensor | None = None, causal: bool = False, window: Any = None
+) -> MaskPlan:
     """The self-attention mask of packed tokens."""
-    return Mask(causal=causal, cu_seqlens=cu_seqlens, keep=is_key).plan_unwatched(tokens, tokens)
+    return Mask(causal=causal, window=window, cu_seqlens=cu_seqlens, keep=is_key).plan_unwatched(tokens, tokens)
 
 
 class Packing(NamedTuple):
@@ -83,8 +85,8 @@ class Packing(NamedTuple):
         order, ends = padding.flatten().argsort(stable=True), (~padding).sum(1).cumsum(0)
         return Packing(order, F.pad(ends, (1, 0)), padding.numel(), (padding.shape[0], padding.shape[1]), None, padding)
 
-    def plan(self, causal: bool) -> MaskPlan:
-        return plan_documents(self.index.shape[0], self.cu_seqlens, self.is_key, causal)
+    def plan(self, causal: bool, window: Any = None) -> MaskPlan:
+        return plan_documents(self.index.shape[0], self.cu_seqlens, self.is_key, causal, window)
 
     def to(self, device: torch.device) -> "Packing":
         """For a model whose layers are spread over several devices."""

@@ -83,7 +83,7 @@ def _switch(module: Any, setting: str, name: str) -> None:
 
 
 def fuse(root: nn.Module, drop_padding: bool, cuda_graphs: bool) -> None:
-    """The modules have their stock classes."""
+    """The caller has first given every module its stock class back."""
     models, taken, experts_before = dict[Any, Any](), list[nn.Module](), dict[int, Any]()
     for _, module, owners in _walk(root):
         model, config = owners[-1], vars(module).get("config")
@@ -110,7 +110,7 @@ def fuse(root: nn.Module, drop_padding: bool, cuda_graphs: bool) -> None:
 
 
 def _grant_drop_padding(models: dict[Any, tuple[Any, ...]]) -> None:
-    """To each model that nothing round it reads padded positions of. `models` has the modules down to each."""
+    """Set it on each model whose padded positions no outer module reads. `models` gives each one's outer modules."""
     for model, owners in models.items():
         if any(isinstance(outer, FusedModel) and outer.drops_padding() for outer in owners[:-1]):
             continue
@@ -133,7 +133,7 @@ def _why_not_packable(model: Any) -> str:
 
 
 def unfuse(root: nn.Module) -> None:
-    """The modules have their stock classes again."""
+    """Restore the attention and experts that each config had. The caller restores the classes."""
     for _, module, owners in _walk(root):
         model = owners[-1]
         for setting, before in vars(module).pop(BEFORE, {}).items():

@@ -108,7 +108,7 @@ def why_padding_is_read(model: Any, task: Task) -> str:
 
 @functools.cache
 def _pools_in_its_classifier(home: str) -> bool:
-    """As RoBERTa does. Another classifier in its place would be handed every position."""
+    """Whether the family's classifier picks position 0 itself, as RoBERTa's does, and so is given every position."""
     return any(name.endswith("ClassificationHead") for name in vars(sys.modules[home]))
 
 

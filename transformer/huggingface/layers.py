@@ -11,6 +11,7 @@ from fusedformer.huggingface.compat import attention_of
 from fusedformer.huggingface.layouts import Attend, Layer
 from fusedformer.huggingface.masks import PlannedMask
 from fusedformer.huggingface.names import NAME, NAMES
+from fusedformer.huggingface.packed import CACHES
 from fusedformer.huggingface.stock import why_attention_is_stock
 from fusedformer.kernels.gemm.api import linear
 from fusedformer.kernels.runtime.arguments import autocast, autocast_dtype
@@ -50,7 +51,7 @@ class Call(NamedTuple):
 
 
 def has_cache(keywords: dict[str, Any]) -> bool:
-    return keywords.get("cache") is not None or keywords.get("past_key_values") is not None
+    return any(keywords.get(name) is not None for name in CACHES)
 
 
 def read_layer(

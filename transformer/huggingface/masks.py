@@ -16,7 +16,7 @@ from fusedformer.huggingface.reads import current_reads
 from fusedformer.kernels.attention.mask import Mask, MaskPlan
 from fusedformer.kernels.runtime.backend import can_sync
 from fusedformer.kernels.runtime.compat import tree_map_only
-from fusedformer.packing import is_on_the_right, to_host
+from fusedformer.packing import is_on_the_right, plan_documents, to_host
 from fusedformer.traced.classes import is_leaving_pytorch
 
 _NO_SKIP = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
@@ -160,8 +160,8 @@ def _describe_documents(
     (starts,) = np.diff(to_host(documents)[0], axis=1, prepend=-1).ravel().nonzero()
     tokens = documents.numel()
     cu_seqlens = torch.from_numpy(np.append(starts, tokens)).to(documents.device, non_blocking=True)
-    mask = Mask(causal=causal, window=_window(local_size if windows else None, causal), cu_seqlens=cu_seqlens)
-    return PlannedMask(mask.plan_unwatched(tokens, tokens), len(documents))
+    window = _window(local_size if windows else None, causal)
+    return PlannedMask(plan_documents(tokens, cu_seqlens, causal=causal, window=window), len(documents))
 
 
 def _describe(

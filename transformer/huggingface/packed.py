@@ -22,8 +22,9 @@ from fusedformer.traced.blocks import few_tokens
 from fusedformer.traced.classes import stock_class
 
 CACHES = ("cache", "past_key_values", "layer_past")
-_LEAST_SAVING = 1 / 8  # Of the positions, where the user did not ask. Packing costs a few launches and copies.
-_NO_FORM: Any = object()
+# Packing costs a few launches and copies. Unless the user asked for it, it must save this share of the positions.
+_LEAST_SAVING = 1 / 8
+_NO_FORM: Any = object()  # Stands for an argument that has no packed form.
 
 
 def is_empty_cache(cache: Any) -> bool:
@@ -44,7 +45,7 @@ def map_first(result: Any, function: Any) -> Any:
 
 
 class StandIn:
-    """Takes a module's place in a forward's eyes, and has its attributes."""
+    """A proxy for a module: it has the module's attributes, and calling it runs `call(module, ...)`."""
 
     def __init__(self, module: Any, call: Any) -> None:
         self.__module, self.__call = module, call
@@ -77,7 +78,7 @@ class PackedRun:
     def call_layer(self, layer: Any, *args: Any, **keywords: Any) -> Any:
         if self._has_begun and self._packing is None:
             return layer(*args, **keywords)
-        # A wrapper, such as FSDP's, has no names of its own. It is found before anything is packed.
+        # A wrapper, such as FSDP's, hides the parameters' names. `why_all` keeps a model with one from being packed.
         names = parameter_names(stock_class(layer))
         if len(args) > len(names) or not (args or (names and names[0] in keywords)):
             self._has_begun = True
@@ -185,15 +186,13 @@ class PackedRun:
 
     def _pack_mask(self, mask: Any) -> Any:
         packing = self._packing
-        (batch, length), tokens = packing.shape, len(packing.index)
+        batch, length = packing.shape
         if not _is_described(mask, batch, length, length) or not np.array_equal(mask.padding, self._padding):
             return _NO_FORM
         left, right = mask.plan.intervals.left, mask.plan.intervals.right
         if self._has_gaps and left is not None and left < length - 1:  # Closing the gaps would change distances.
             return _NO_FORM
-        window = None if left is None else (left, right)
-        documents = Mask(causal=right == 0, window=window, cu_seqlens=packing.cu_seqlens, keep=packing.is_key)
-        return PlannedMask(documents.plan_unwatched(tokens, tokens), 1)
+        return PlannedMask(packing.plan(causal=right == 0, window=None if left is None else (left, right)), 1)
 
     def _cache_of_padded(self, cache: Any, packing: Any) -> Any:
         """A cache that is given packed keys and values, and stores them in the usual shape with zeros between."""

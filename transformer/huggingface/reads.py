@@ -1,8 +1,6 @@
 """What a model's call tells the stacks of layers below it: which padded positions of their results are read."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fusedformer.kernels.runtime.scoped import Scoped
 from fusedformer.packing import Packing, to_host
 
 
@@ -19,9 +18,9 @@ class Reads:
 
     stacks: list[Any]  # The last gives the model's result.
     why_all: Callable[[], str]  # Why every position may be read. It is slow, so it is asked only if there is padding.
-    first: bool = False  # position 0
-    marks: Tensor | None = None  # bool [batch, length]
-    predicting: bool = False  # the padded position before a real token, unless that takes the whole batch
+    first: bool = False  # Position 0 is read.
+    marks: Tensor | None = None  # bool [batch, length], True at the other positions that are read
+    predicting: bool = False  # The padded position before a real token is read, unless that needs all the others.
     ends_at_marks: bool = False  # There is no mask, and whatever follows a row's last mark is padding.
     is_asked: bool = True  # If the user did not ask, padding is dropped only where that surely saves time.
 
@@ -38,17 +37,9 @@ class Reads:
         return real_on_host
 
 
-_current = ContextVar[Reads | None]("reads", default=None)
+_current = Scoped[Reads]()
+reading = _current.set_for_this_thread
 
 
 def current_reads() -> Reads | None:
-    return None if torch.compiler.is_compiling() else _current.get()
-
-
-@contextmanager
-def reading(reads: Reads) -> Iterator[None]:
-    token = _current.set(reads)
-    try:
-        yield
-    finally:
-        _current.reset(token)
+    return None if torch.compiler.is_compiling() else _current.get_for_this_thread()

@@ -132,7 +132,7 @@ def _try_rotary(home: str, *inputs: Tensor) -> Any:
 
 @functools.cache
 def _rotary_fraction(home: str) -> float:
-    """How little of a head the family's function can rotate as ours does: 0.5 or 1. 0 if it interleaves, say."""
+    """0.5 if the family's rotary function equals ours on part of a head, 1 if on a whole head only, and else 0."""
     for width in 4, 8:
         inputs = _probe(width)
         with backend("torch"):

@@ -38,7 +38,7 @@ MAKE_MASKS = (
 
 
 def stock_name(config: Any) -> str:
-    """ "sdpa" has no soft cap and no sinks, so a model with either is held to "eager"."""
+    """The attention that ours stands in for. A model with a soft cap or sinks needs "eager", as "sdpa" has neither."""
     if attention_of(config) == EAGER_NAME or config.__dict__.get("attn_logit_softcapping"):
         return "eager"
     return "eager" if _eager_mentions(home_of(config), "sinks") else "sdpa"

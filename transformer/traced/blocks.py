@@ -76,10 +76,12 @@ class FusedNorm(Fused):
         return Norm(weight.float() + offset if weight is not None and offset else weight, None, eps, kind)
 
     def _fused(self, *args: Any, **keywords: Any) -> Tensor | None:
-        if (x := only_tensor(args, keywords)) is None or (norm := self.read_norm(x.shape[-1], x.dtype)) is None:
+        if (x := only_tensor(args, keywords)) is None:
             return None
         if (normed := take_normed(self, x)) is not None:
             return normed
+        if (norm := self.read_norm(x.shape[-1], x.dtype)) is None:
+            return None
         if norm.kind == "rms" and not self.layout.offset and few_tokens(x):
             return F.rms_norm(x, x.shape[-1:], norm.weight, norm.eps).to(x.dtype)
         return add_norm(x, None, norm.weight, eps=self.layout.eps, norm=norm.kind, out_dtype=x.dtype)

@@ -1,37 +1,28 @@
 """Lets a layer's last residual addition share a kernel with the norm that comes next, outside that layer."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fusedformer.kernels.runtime.scoped import Scoped
+
 
 @dataclass
 class Handover:
     """Lives for one call of a loop over layers, in which nothing else sees a layer's result."""
 
-    next_norms: dict[Any, Any]  # for each layer
+    next_norms: dict[Any, Any]  # For each layer, the norm that its result goes to.
     pending: tuple[Any, Tensor, Tensor] | None = None  # a norm, its coming input, and its result
 
 
-_current = ContextVar[Handover | None]("handover", default=None)
+_current = Scoped[Handover]()
+handing_over = _current.set_for_this_thread
 
 
 def current_handover() -> Handover | None:
-    return None if torch.compiler.is_compiling() else _current.get()
-
-
-@contextmanager
-def handing_over(handover: Handover) -> Iterator[None]:
-    token = _current.set(handover)
-    try:
-        yield
-    finally:
-        _current.reset(token)
+    return None if torch.compiler.is_compiling() else _current.get_for_this_thread()
 
 
 def take_normed(norm: Any, x: Any) -> Tensor | None:

@@ -5,7 +5,7 @@ A function mode is active only while that module's forward runs, and only on its
 
 import inspect
 from collections.abc import Callable, Iterator
-from contextvars import ContextVar
+from contextlib import nullcontext
 from functools import partial
 from types import FunctionType, ModuleType
 from typing import Any
@@ -18,6 +18,7 @@ from torch.overrides import TorchFunctionMode
 from fusedformer.kernels.attention.sdpa import scaled_dot_product_attention
 from fusedformer.kernels.runtime.backend import is_strided
 from fusedformer.kernels.runtime.compat import COMPILES_FUNCTION_MODES, bind_checkpointed_functions
+from fusedformer.kernels.runtime.scoped import Scoped
 from fusedformer.layer.patches import names_in
 from fusedformer.traced.classes import Fused
 
@@ -34,21 +35,20 @@ class _OnKernels(TorchFunctionMode):
         return function(*args, **kwargs)
 
 
-_is_intercepting = ContextVar("is_intercepting", default=False)
+_is_intercepting = Scoped[bool]()
 
 
 def _intercepted(function: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:
-    token = None if torch.compiler.is_compiling() else _is_intercepting.set(True)
-    try:
-        with _OnKernels():
-            return function(*args, **keywords)
-    finally:
-        if token is not None:
-            _is_intercepting.reset(token)
+    with nullcontext() if torch.compiler.is_compiling() else _is_intercepting.set_for_this_thread(True), _OnKernels():
+        return function(*args, **keywords)
 
 
-# A checkpoint inside the forward is repeated after the mode has ended, and must take the same path again.
-bind_checkpointed_functions(lambda function: partial(_intercepted, function) if _is_intercepting.get() else function)
+def _keep_intercepting(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A checkpoint inside the forward is repeated after the mode has ended, and must take the same path again."""
+    return partial(_intercepted, function) if _is_intercepting.get_for_this_thread() else function
+
+
+bind_checkpointed_functions(_keep_intercepting)
 
 
 def _is_ordinary(argument: Any) -> bool:
