@@ -45,8 +45,7 @@ def rotary_from_tables(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[
     trained = "the kernel has no gradient for cos and sin" if arguments.needs_grad(cos, sin) else ""
     if use_kernels("rotary", reason or trained):
         return _frozen_like(q, k, *ops.rotary_from_tables(q, k, cos, sin))
-    halves = [table[:, None].chunk(2, -1) for table in (cos, sin)]
-    return _turn_in_pytorch(q, *halves), _turn_in_pytorch(k, *halves)
+    return _turn_by_tables(q, k, cos, sin)
 
 
 @replayable
@@ -60,6 +59,8 @@ def rotary_into_cache(
     *,
     inv_freq: Tensor | None,
     sequences: Tensor | None = None,
+    tables: tuple[Tensor, Tensor] | None = None,
+    ring: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """As `rotary`, for inference; the same launch writes each token's rotated key and its value into a cache.
 
@@ -71,21 +72,33 @@ def rotary_into_cache(
         k_cache, v_cache: [sequences, kv heads, capacity, dim or value dim]. A token's position is its slot.
         inv_freq: None for no rotation; `q` and `k` then come back as they are.
         sequences: each token's row of the cache, shaped like `positions`, for packed tokens. By default its batch row.
+        tables: the `cos` and `sin` of `rotary_from_tables`, in place of `inv_freq`.
+        ring: a token's slot is its position modulo the capacity, as a sliding window needs. No two tokens of one call
+            may then share a slot.
     """
     _check(q, k, positions, inv_freq)
+    if tables is not None:
+        if inv_freq is not None:
+            raise ValueError("give inv_freq or tables, not both")
+        _check_tables(q, k, *tables)
     _check_cache(k, v, k_cache, v_cache, sequences)
     if arguments.needs_grad(q, k, v):
         raise RuntimeError("rotary_into_cache has no gradient: call it under torch.no_grad(), or use rotary")
-    reason = obstacle(q, k, v, positions, k_cache, v_cache, inv_freq, sequences) or _beyond_limits(q, v, inv_freq)
-    if use_kernels("rotary_into_cache", reason):
-        q_out, k_out = (None, None) if inv_freq is None else (torch.empty_like(q), torch.empty_like(k))
-        rotated = None if inv_freq is None else q
-        kernel.rotate(
-            rotated, k, v, kernel.Angles(positions, inv_freq), sequences, q_out, k_out, k_cache, v_cache, False
-        )
-        return (q, k) if q_out is None or k_out is None else (q_out, k_out)
+    tensors = (k, v, positions, k_cache, v_cache, inv_freq, sequences, *(tables or ()))
+    if use_kernels("rotary_into_cache", obstacle(q, *tensors) or _beyond_limits(q, v, inv_freq)):
+        angles = kernel.Angles(positions, inv_freq, *(tables or ()))
+        if inv_freq is None and tables is None:
+            kernel.rotate(None, k, v, angles, sequences, None, None, k_cache, v_cache, False, ring)
+            return q, k
+        q_out, k_out = torch.empty_like(q), torch.empty_like(k)
+        kernel.rotate(q, k, v, angles, sequences, q_out, k_out, k_cache, v_cache, False, ring)
+        return q_out, k_out
     if inv_freq is not None:
         q, k = _rotate_in_pytorch(q, k, positions, inv_freq)
+    elif tables is not None:
+        q, k = _turn_by_tables(q, k, *tables)
+    if ring:
+        positions = positions.where(positions < 0, positions % max(k_cache.shape[2], 1))
     if sequences is None:
         sequences = torch.arange(k.shape[0], device=k.device)[:, None]
     all_fit = _is_within(sequences, k_cache.shape[0]) and _is_within(positions, k_cache.shape[2])
@@ -169,6 +182,11 @@ def _rotate_in_pytorch(q: Tensor, k: Tensor, positions: Tensor, inv_freq: Tensor
     dtype = torch.promote_types(q.dtype, torch.float32)
     cos, sin = (angles.cos().to(dtype),) * 2, (angles.sin().to(dtype),) * 2
     return _turn_in_pytorch(q, cos, sin), _turn_in_pytorch(k, cos, sin)
+
+
+def _turn_by_tables(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    halves = [table[:, None].chunk(2, -1) for table in (cos, sin)]
+    return _turn_in_pytorch(q, *halves), _turn_in_pytorch(k, *halves)
 
 
 def _turn_in_pytorch(x: Tensor, cos: Sequence[Tensor], sin: Sequence[Tensor]) -> Tensor:

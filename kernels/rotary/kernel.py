@@ -16,7 +16,7 @@ PROGRAM_ELEMENTS = 4096  # of the tensor with the most heads: 32 a thread, enoug
 
 
 class Angles(NamedTuple):
-    """Either positions, with the frequencies if anything is rotated, or tables [batch or 1, length, 2 * pairs]."""
+    """Positions and frequencies, or tables [batch or 1, length, 2 * pairs]. A cache always needs the positions."""
 
     positions: Tensor | None
     inv_freq: Tensor | None
@@ -37,6 +37,7 @@ class RotaryConfig(NamedTuple):
     rest_tile: int  # covers the elements that are not rotated
     v_tile: int
     inverse: bool
+    ring: bool  # A position's slot in the cache is its remainder by the capacity.
 
 
 @triton.jit
@@ -141,7 +142,7 @@ def rotary_kernel(
     cos, sin = (1.0, 1.0), (0.0, 0.0)
     if tables is not None:
         cos, sin = _read_cos_sin(tables, batch, index, cfg)
-    else:
+    if positions is not None:
         position = tl.load(positions + batch * position_stride + index).to(tl.int64)
         if inv_freq is not None:
             cos, sin = _cos_sin(position, inv_freq, cfg)
@@ -162,6 +163,8 @@ def rotary_kernel(
             if sequences is not None:
                 row = tl.load(sequences + batch * sequence_stride + index).to(tl.int64)
             row, slot = row + tl.zeros_like(heads), position + tl.zeros_like(heads)
+            if cfg.ring:
+                slot = tl.where(slot < 0, slot, slot % tl.maximum(capacity, 1))
             fits = ((row >= 0) & (row < cache_rows) & (slot >= 0) & (slot < capacity),)
             targets = targets + (_heads(k_cache, row, slot, heads) + fits,)
             v_targets = (_heads(v_cache, row, slot, heads) + fits,)
@@ -197,6 +200,7 @@ def rotate(
     k_cache: Tensor | None,
     v_cache: Tensor | None,
     inverse: bool,
+    ring: bool,
 ) -> None:
     either = k if q is None else q
     assert either is not None
@@ -220,6 +224,7 @@ def rotate(
         rest_tile=next_power_of_2(dim - 2 * pairs),
         v_tile=next_power_of_2(v_dim),
         inverse=inverse,
+        ring=ring,
     )
     tensors = [_strided(x) for x in (q, k, v, q_out, k_out, k_cache, v_cache)]
     indices = (tables, contiguous(inv_freq), *_per_token(positions), *_per_token(sequences))

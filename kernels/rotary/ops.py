@@ -15,7 +15,7 @@ from .kernel import Angles, rotate
 def _rotated(q: Tensor | None, k: Tensor | None, angles: Angles, inverse: bool) -> tuple[Any, Any]:
     q_out, k_out = (x if x is None else torch.empty_like(x) for x in (q, k))
     if q is not None or k is not None:
-        rotate(q, k, None, angles, None, q_out, k_out, None, None, inverse)
+        rotate(q, k, None, angles, None, q_out, k_out, None, None, inverse, False)
     return q_out, k_out
 
 

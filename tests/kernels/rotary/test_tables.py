@@ -5,7 +5,7 @@ import torch
 
 import fusedformer as ff
 from fusedformer.kernels.rotary.api import rotary_from_tables
-from support.judge import DTYPES, check, on_kernels, randn
+from support.judge import DEVICE, DTYPES, check, on_kernels, randn
 
 
 def textbook(q, k, cos, sin):
@@ -87,3 +87,20 @@ def test_traced_at_one_length_and_run_at_another(tracer):
 def test_bad_arguments_are_named(name, shape):
     with pytest.raises(ValueError, match=f"^{name} must"):
         rotary_from_tables(**inputs() | {name: randn(*shape)})
+
+
+@pytest.mark.parametrize("backend", ["triton", "torch"])
+def test_tables_rotate_into_a_ring(backend):
+    q, k, v, cos, sin = randn(1, 4, 5, 16), randn(1, 2, 5, 16), randn(1, 2, 5, 8), randn(1, 5, 16), randn(1, 5, 16)
+    caches = torch.zeros(2, 2, 4, 16, device=DEVICE), torch.zeros(2, 2, 4, 8, device=DEVICE)
+    positions, rows = torch.tensor([[3, 4, 9, -4, 2], [0, 0, 1, 1, -1]], device=DEVICE)
+    with ff.backend(backend):
+        out = ff.rotary_into_cache(
+            q, k, v, positions, *caches, inv_freq=None, sequences=rows, tables=(cos, sin), ring=True
+        )
+    with ff.backend("torch"):
+        torch.testing.assert_close(out, rotary_from_tables(q, k, cos, sin))
+    for cache, new in zip(caches, (out[1], v), strict=True):
+        expected = torch.zeros_like(cache)
+        expected[[0, 0, 1], :, [3, 0, 1]] = new[0, :, :3].transpose(0, 1)
+        assert torch.equal(cache, expected)
