@@ -9,7 +9,8 @@ from unittest import mock
 from triton import knobs
 
 import fusedformer as ff
-from driver.cases import CASES, call, zeros
+from driver.cases import call, zeros
+from driver.catalog import CASES
 from driver.stand_in import cuda, launches_on_new_inputs, take_log
 from fusedformer.kernels.runtime import device, launch
 from fusedformer.kernels.runtime.replay.api import clear_replays

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from driver import scenarios, stand_in
-from driver.cases import CASES
+from driver.catalog import CASES
 
 ARCHS = (90, 80, 86, 100, 120) if os.environ.get("FUSEDFORMER_SWEEP") == "1" else (90,)
 
