@@ -1,6 +1,7 @@
 """A layer's weights and settings as plain data, read from modules that are plain. Nothing is cached between calls."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -81,6 +82,11 @@ def project(layer: Projection, x: Tensor) -> Tensor:
     if isinstance(layer, Dense):
         return linear(x, *layer)
     return linear(x, *Dense.of(layer)) if is_plain(layer, LINEARS) and not has_global_hooks() else layer(x)
+
+
+def project_each(layers: Sequence[Dense], x: Tensor) -> tuple[Tensor, ...]:
+    """Several projections of one input, each contiguous."""
+    return tuple(project(layer, x) for layer in layers)
 
 
 def cut(tensor: Tensor, rows: int) -> tuple[Tensor, ...]:
