@@ -17,7 +17,7 @@ from fusedformer.kernels.runtime.custom_op import exported_as
 from fusedformer.kernels.runtime.replay.api import replayable
 from fusedformer.kernels.runtime.tracing import is_exporting, is_traced, surely
 
-from . import dispatch, pytorch
+from . import dispatch, paged_cache, pytorch
 from .mask import Mask, MaskPlan, over_scores, tiles_of, up_to_date
 from .problem import MAX_LENGTH, Problem
 
@@ -38,6 +38,8 @@ class _Options(NamedTuple):
     relative_bias: Tensor | None
     return_lse: bool
     return_weights: Weights
+    block_table: Tensor | None = None
+    first_slots: Tensor | None = None
 
 
 def attention(
@@ -55,6 +57,7 @@ def attention(
     relative_bias: Tensor | None = None,
     return_lse: bool = False,
     return_weights: Weights = False,
+    block_table: Tensor | None = None,
 ) -> Any:
     """dropout(softmax(cap(q @ k.T * scale) + alibi + biases, over the keys that `mask` shows)) @ v.
 
@@ -63,10 +66,15 @@ def attention(
     [heads] or [batch, heads]. `relative_bias` [heads, 2R + 1] adds its element R + clamp(key position - query
     position, -R, R). A query that sees no key gives zeros.
 
+    With `block_table` [sequences, pages each], k and v are a paged cache [pages, kv heads, page size, dim], and S is
+    pages each * page size. A sequence is a batch entry, or one of the mask's documents. There is no gradient.
+
     Returns the output, followed on request by the natural-log float32 log-sum-exp [batch, heads, L] and by the
     weights after dropout: [batch, heads, L, S], or for "mean" their average over heads.
     """
     options = _Options(bias, scale, dropout_p, softcap, sinks, alibi_slopes, relative_bias, return_lse, return_weights)
+    if block_table is not None:
+        options = options._replace(block_table=block_table)
     results = _attend_separate(q, k, v, None, up_to_date(mask), options)
     return results if len(results) > 1 else results[0]
 
@@ -107,7 +115,9 @@ def _attend_packed(qkv: Tensor, mask: Any, options: _Options) -> tuple[Tensor, .
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, qkv: Tensor | None, mask: Any, options: _Options) -> tuple[Tensor, ...]:
     """`qkv` is the projection that q, k and v are views of, if there is one."""
-    problem = _problem(*checked_inputs(q, k, v), mask, options)
+    if options.block_table is not None:
+        return _attend_paged(*checked_inputs(q, k, v, is_paged=True), options.block_table, mask, options)
+    problem = _problem(*checked_inputs(q, k, v), k.shape[2], mask, options)
     lse, weights = options.return_lse, options.return_weights
     q, k, v, dropout_p = problem.q, problem.k, problem.v, problem.dropout.p
     reason, survivors = dispatch.why_kernels_cannot_run(problem), None
@@ -123,9 +133,7 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, qkv: Tensor | None, mask: Any, opti
         causal, packed = problem.intervals.right is not None, qkv is not None
         faster = dispatch.why_pytorch_is_faster(q, k, v, dense=True, causal=causal, packed=packed) if dense else ""
         if use_kernels("attention", reason, faster):
-            if is_exporting():
-                return tuple(_plan_and_attend(_seeded(problem), lse, bool(weights), weights == "mean"))
-            return _on_kernels(_seeded(problem), qkv, lse, weights)
+            return _export_or_launch(_seeded(problem), qkv, lse, weights)
         if reason and q.is_cuda and current_backend() == "auto" and not torch.compiler.is_compiling():
             warnings.warn(f"attention runs on PyTorch, whose memory may be quadratic in length: {reason}", stacklevel=4)
     result = pytorch.attend(problem, lse, bool(weights), survivors)
@@ -135,6 +143,22 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, qkv: Tensor | None, mask: Any, opti
 
 
 _attend_separate = replayable(_attend)
+
+
+def _attend_paged(q: Tensor, k: Tensor, v: Tensor, table: Tensor, mask: Any, options: _Options) -> tuple[Tensor, ...]:
+    problem, lse = _paged_problem(q, k, v, table, mask, options), options.return_lse
+    sequences = paged_cache.read_and_check(problem)
+    if q.numel() == 0 or v.numel() == 0 or table.numel() == 0:
+        note_path("attention", "an input is empty")
+    elif use_kernels("attention", dispatch.why_kernels_cannot_run(problem)):
+        return _export_or_launch(problem, None, lse, False)
+    return tuple(x for x in paged_cache.attend(problem, lse, sequences) if x is not None)
+
+
+def _export_or_launch(problem: Problem, qkv: Tensor | None, lse: bool, weights: Weights) -> tuple[Tensor, ...]:
+    if is_exporting():
+        return tuple(_plan_and_attend(problem, lse, bool(weights), weights == "mean"))
+    return _on_kernels(problem, qkv, lse, weights)
 
 
 def _seeded(problem: Problem) -> Problem:
@@ -165,7 +189,7 @@ def _on_kernels(problem: Problem, qkv: Tensor | None, lse: bool, weights: Weight
     return (out[..., :v_dim], *others)
 
 
-def checked_inputs(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def checked_inputs(q: Tensor, k: Tensor, v: Tensor, is_paged: bool = False) -> tuple[Tensor, Tensor, Tensor]:
     for name, x in ("q", q), ("k", k), ("v", v):
         arguments.check_floating(name, x)
         if x.dim() != 4:
@@ -177,6 +201,7 @@ def checked_inputs(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Ten
         arguments.check_device(name, x, device)
         arguments.check_dtype(name, x, dtype)
     (batch, heads, _, dim), (_, kv_heads, keys, _) = q.shape, k.shape
+    batch = k.shape[0] if is_paged else batch
     arguments.check_shape("k", k, (batch, kv_heads, keys, dim))
     arguments.check_shape("v", v, (batch, kv_heads, keys, v.shape[3]))
     if heads != kv_heads and (kv_heads == 0 or heads % kv_heads):
@@ -197,8 +222,8 @@ def _plan(mask: Mask | MaskPlan | None, bias: Tensor | None, queries: int, keys:
     return mask._replace(bias=over_scores("bias", bias, queries, keys))
 
 
-def _problem(q: Tensor, k: Tensor, v: Tensor, mask: Any, options: _Options) -> Problem:
-    (batch, heads, queries, dim), keys = q.shape, k.shape[2]
+def _problem(q: Tensor, k: Tensor, v: Tensor, keys: int, mask: Any, options: _Options) -> Problem:
+    batch, heads, queries, dim = q.shape
     scale, softcap, slopes = options.scale, options.softcap, options.alibi_slopes
     plan = _plan(mask, options.bias, queries, keys)
     plan.check_fits(batch, heads, queries, keys, q.device)
@@ -226,6 +251,41 @@ def _problem(q: Tensor, k: Tensor, v: Tensor, mask: Any, options: _Options) -> P
     dropout, tf32 = Dropout.of(options.dropout_p), q.dtype == torch.float32 and arguments.tf32_allowed()
     bias, keep, sinks, intervals, tiles = plan.bias, plan.keep, options.sinks, plan.intervals, plan.tiles
     return Problem(q, k, v, bias, keep, sinks, slopes, intervals, tiles, dropout, scale, softcap, tf32, table)
+
+
+def _paged_problem(q: Tensor, k: Tensor, v: Tensor, table: Tensor, mask: Any, options: _Options) -> Problem:
+    arguments.check_integers("block_table", table)
+    arguments.check_device("block_table", table, q.device)
+    if table.dim() != 2:
+        raise ValueError(f"block_table must be [sequences, pages each], got {list(table.shape)}")
+    if surely((keys := table.shape[1] * k.shape[2]) > MAX_LENGTH):
+        raise ValueError(f"lengths are limited to {MAX_LENGTH}, but block_table has room for {keys} keys a sequence")
+    # The documents' keys do not lie along one axis, so no length of the cache bounds their boundaries.
+    if isinstance(mask, Mask) and mask.cu_seqlens is not None:
+        _refuse_with_pages("documents and a block_table", keep=mask.keep, bias=options.bias)
+        keys = q.shape[2] if mask.cu_seqlens_k is None else MAX_LENGTH
+    elif isinstance(mask, MaskPlan) and mask.intervals.cu_queries is not None:
+        keys = mask.keys
+    problem = _problem(q, k, v, keys, mask, options)
+    _refuse_with_pages(
+        "a block_table", dropout_p=problem.dropout.p or None, return_weights=options.return_weights or None
+    )
+    rows, documents = q.shape[0], problem.intervals.cu_queries
+    if documents is not None:
+        rows, lengths = documents.shape[0] - 1, problem.intervals.key_lengths
+        _refuse_with_pages("documents and a block_table", keep=problem.keep, bias=problem.bias, key_lengths=lengths)
+    if table.shape[0] != rows:
+        raise ValueError(f"block_table must have a row for each of the {rows} sequences, got {list(table.shape)}")
+    softcap = problem.softcap if isinstance(problem.softcap, Tensor) else None
+    if needs_grad(q, k, v, problem.bias, problem.sinks, problem.slopes, problem.relative_bias, softcap):
+        raise RuntimeError("attention with a block_table has no gradient: call it under torch.no_grad()")
+    return problem._replace(block_table=table, first_slots=options.first_slots)
+
+
+def _refuse_with_pages(what: str, **given: Any) -> None:
+    for name, value in given.items():
+        if value is not None:
+            raise ValueError(f"{name} cannot be combined with {what}")
 
 
 def _check_relative_bias(table: Tensor, heads: int, device: torch.device) -> None:

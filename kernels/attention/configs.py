@@ -91,7 +91,10 @@ def _default(kernel: Kernel, row_bytes: int, problem: Problem, gpu: Target) -> T
         rows, columns = 16 if kernel == "decode" else 64, 16 if is_tight and kernel != "forward" else 32
         return Tile(rows, columns, 4, 1 if kernel == "dbias" else 2, tma=kernel == "dbias", separate=row_bytes > 256)
     if kernel == "decode":
-        return Tile(64, 64 if row_bytes <= 256 else 32, 4, 3 if roomy else 2)
+        tile = Tile(64, 64 if row_bytes <= 256 else 32, 4, 3 if roomy else 2)
+        # In a paged cache each key has an address of its own, which leaves wide rows no registers for a second loop.
+        is_tight = problem.block_table is not None and row_bytes > 128
+        return tile._replace(one_loop=True, hoist=False) if is_tight else tile
     if kernel == "dbias":
         if row_bytes > 256:
             return Tile(64, 32, 4, 1) if roomy else Tile(32, 16, 4, 1)

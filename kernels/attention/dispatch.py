@@ -27,7 +27,8 @@ _UNMEASURED = {64: Threshold(0), 128: Threshold(128)}  # For head dims up to 64,
 
 def why_kernels_cannot_run(problem: Problem) -> str:
     q, v, bias = problem.q, problem.v, problem.bias
-    if reason := obstacle(q, problem.k, v, bias, problem.keep, problem.sinks, problem.slopes, problem.relative_bias):
+    others = problem.keep, problem.sinks, problem.slopes, problem.relative_bias, problem.block_table
+    if reason := obstacle(q, problem.k, v, bias, *others):
         return reason
     if q.shape[3] > MAX_HEAD_DIM or v.shape[3] > MAX_HEAD_DIM:
         return f"head dims are limited to {MAX_HEAD_DIM}"

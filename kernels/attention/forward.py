@@ -13,8 +13,9 @@ from fusedformer.kernels.runtime.device import Target, kernel_target
 from .configs import Tile, choose_tile, is_split
 from .memory import load_resident, load_rows, load_streamed, row_numbers, row_pointers, store_rows
 from .mma import add_weighted, for_streaming, operand, row_products
+from .paging import lacks_pages, pages_at
 from .params import Sweep, count_slots, empty_rows, readable, scales_first, view
-from .problem import Problem, Softmax
+from .problem import EVERYTHING, Problem, Softmax
 from .schedule import decode_sizes, locate, work_tile
 from .scores import LOG2_E, dropped, head_rng, score_tile
 from .softmax import finite, online_softmax_step
@@ -46,7 +47,7 @@ def attention_forward(problem: Problem, want_lse: bool, save: bool) -> list[Tens
     fold, splits, chunk, partials, streamed = 1, 1, 0, None, (problem.k, problem.v)
     decodes = queries <= _DECODE_QUERIES and problem.dropout.seed is None and problem.intervals.cu_queries is None
     # Decoding reads each key once, so it splits float32 inside the dots. Other kernels would not repeat its scores.
-    if decodes and not (is_split(problem) and softmax.row_max is not None):
+    if problem.block_table is not None or (decodes and not (is_split(problem) and softmax.row_max is not None)):
         tile, fold, splits, chunk = _decode_schedule(problem, gpu)
     else:
         tile, streamed = choose_tile("forward", problem, gpu), for_streaming(problem, *streamed)
@@ -57,20 +58,29 @@ def attention_forward(problem: Problem, want_lse: bool, save: bool) -> list[Tens
     results = (view(out), softmax, lse, partials, no_specialize(splits))
     sweep.launch(attention_fwd, batch * heads // fold * splits, *results, no_specialize(chunk))
     if splits > 1:
+        if problem.block_table is not None:  # Every token has partial results, so none has to find its document.
+            sweep = sweep._replace(problem=problem._replace(intervals=EVERYTHING, block_table=None))
         sweep._replace(tile=Tile(1, 16, 4, 1), slots=queries, fold=1).launch(combine_splits, batch * heads, *results)
     return filled
 
 
 def _decode_schedule(problem: Problem, gpu: Target) -> tuple[Tile, int, int, int]:
-    """The tile, the heads to fold, the number of splits and the tiles in each."""
+    """The tile, the heads to fold, the number of splits and the tiles in each. Paged calls all take it."""
     tile = choose_tile("decode", problem, gpu)
-    (batch, heads, queries, _), (_, kv_heads, keys, _) = problem.q.shape, problem.k.shape
+    (batch, heads, queries, _), kv_heads, keys = problem.q.shape, problem.k.shape[1], problem.key_count()
+    if problem.intervals.cu_queries is not None:  # The host knows only the documents' mean length.
+        batch = max(min(problem.intervals.cu_queries.shape[0] - 1, queries), 1)
+        queries = ceil_div(queries, batch)
     plan, left, right = problem.tiles.by_query, problem.intervals.left, problem.intervals.right
     fold = heads // kv_heads if plan is None or plan.shape[1] == 1 else 1
     rows = min(max(next_power_of_2(queries * fold), 16), tile.m)
     programs = batch * heads // fold * ceil_div(queries * fold, rows)
     reach = keys if left is None or right is None else min(keys, left + right + queries + tile.n)
     splits = max(min(ceil_div(tile.occupancy * gpu.sm_count, programs), reach // _MIN_SPLIT_KEYS, MAX_SPLITS.value), 1)
+    if (
+        problem.block_table is not None
+    ):  # A table may be far wider than its sequences, so the kernel divides their keys.
+        return tile._replace(m=rows, tma=False, lag=False), fold, splits, ceil_div(_MIN_SPLIT_KEYS, tile.n)
     chunk = ceil_div(reach, splits * tile.n)
     return tile._replace(m=rows), fold, ceil_div(reach, chunk * tile.n), chunk
 
@@ -122,6 +132,8 @@ def attention_fwd(
 
     A program holds `cfg.m` queries, and streams their visible keys through an online softmax. With `partials` it is
     split-KV (Flash-Decoding): it takes `chunk` tiles of keys, and `combine_splits` finishes the rows.
+
+    With a block table, k and v are [pages, kv heads, page size, dim], and `chunk` is only the least that a split takes.
     """
     sizes, program = decode_sizes(sizes), tl.program_id(0)
     if partials is not None:
@@ -140,8 +152,11 @@ def attention_fwd(
     band = band_of(sequence, cfg)
     first, inner, inner_end, end = tile_bounds(band, row, row_end, cfg)
     if partials is not None:
-        first = tl.minimum(first + split * decode(chunk), end)
-        end = tl.minimum(first + decode(chunk), end)
+        chunk = (
+            decode(chunk) if inputs.pages is None else tl.maximum(tl.cdiv(end - first, decode(splits)), decode(chunk))
+        )
+        first = tl.minimum(first + split * chunk, end)
+        end = tl.minimum(first + chunk, end)
     ranges = tile_ranges(inputs, sequence, head, row, (first, inner, inner_end, end), cfg)
     rng, kv_head = head_rng(inputs, sequence, head), head // cfg.group
     tile = load_resident(inputs, (batch, row_heads, sequence.q_start + rows), rows < sequence.queries, cfg, 0)
@@ -153,12 +168,14 @@ def attention_fwd(
     for MASKED in tl.static_range(1 if cfg.one_loop else 0, 2):
         if ranges[MASKED].steps > 0:  # If the loop could be empty, ptxas would serialize its tensor-core products.
             following = column_at(inputs, ranges[MASKED], 0, cfg)
+            next_pages = pages_at(inputs, sequence, following, cfg)
             last, p, rescale = following, tl.zeros((cfg.m, cfg.n), tl.float32), tl.full((cfg.m,), 1.0, tl.float32)
             for step in tl.range(ranges[MASKED].steps, disable_licm=not cfg.hoist):
                 column, following = following, column_at(inputs, ranges[MASKED], step + 1, cfg)
-                k = load_streamed(inputs, k_descriptor, (sequence, kv_head, column), cfg, MASKED, 0)
+                pages, next_pages = next_pages, pages_at(inputs, sequence, following, cfg)
+                k = load_streamed(inputs, k_descriptor, (sequence, kv_head, column, pages), cfg, MASKED, 0)
                 v_column = last if cfg.lag else column
-                v = load_streamed(inputs, v_descriptor, (sequence, kv_head, v_column), cfg, MASKED, 1)
+                v = load_streamed(inputs, v_descriptor, (sequence, kv_head, v_column, pages), cfg, MASKED, 1)
                 products = row_products(q, k, cfg)
                 if cfg.lag:  # The previous tile's product runs on the tensor cores during this tile's softmax.
                     acc = add_weighted(acc * rescale[:, None], p, v, cfg)
@@ -175,6 +192,8 @@ def attention_fwd(
                 v = load_streamed(inputs, v_descriptor, (sequence, kv_head, last), cfg, MASKED, 1)
                 acc = add_weighted(acc * rescale[:, None], p, v, cfg)
 
+    if inputs.pages is not None:  # The host cannot check the table without waiting, so a bad one gives NaN.
+        row_sum = tl.where(lacks_pages(inputs, sequence, first, end, cfg), float("nan"), row_sum)
     if partials is None:
         _finish((acc, row_max, row_sum), inputs, (sequence, heads, queries), (out, softmax, lse), cfg)
     else:

@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 
+from .paging import slots_at
+
 
 @triton.jit
 def row_pointers(view: tl.tuple, batch: tl.tensor, head: tl.tensor, rows: tl.tensor) -> tl.tensor:
@@ -44,8 +46,11 @@ def load_resident(
 def load_streamed(
     inputs: tl.tuple, descriptor: tl.tensor, at: tl.tuple, cfg: tl.constexpr, MASKED: tl.constexpr, SECOND: tl.constexpr
 ) -> tuple:
-    """The operand of `cfg.n` rows from `at`, which is (sequence, head, column). It is zero past the sequence's end."""
-    sequence, head, column = at
+    """The operand of `cfg.n` rows from `at`, which is (sequence, head, column). It is zero past the sequence's end.
+
+    For a paged cache, `at` ends with the tile's entries in the block table.
+    """
+    sequence, head, column = at[0], at[1], at[2]
     BLOCK: tl.constexpr = cfg.v_block if SECOND else cfg.dim_block
     DIM: tl.constexpr = BLOCK if cfg.split else cfg.v_dim if SECOND else cfg.dim
     STRIDE: tl.constexpr = cfg.second_stride if SECOND else cfg.first_stride
@@ -57,7 +62,11 @@ def load_streamed(
     rows = row_pointers(view, sequence.batch, head, start) + lanes * (STRIDE if STRIDE else (view.row >> 3) * 8)
     parts: tl.tuple = ()
     for PART in tl.static_range(2 if cfg.split else 1):
-        if descriptor is None or (MASKED and RAGGED):
+        if inputs.pages is not None:
+            slots, is_read = slots_at(inputs, sequence, column, at[3], cfg, MASKED)
+            within = lanes[:, None] % cfg.page_run * (STRIDE if STRIDE else (view.row >> 3) * 8)
+            parts += (load_rows(row_pointers(view, at[3], head, slots) + within, is_read, DIM, BLOCK),)
+        elif descriptor is None or (MASKED and RAGGED):
             parts += (load_rows(rows[:, None] + PART * BLOCK, live[:, None], DIM, BLOCK),)
         else:
             parts += (tl.reshape(descriptor.load([sequence.batch, head, start, PART * BLOCK]), (cfg.n, BLOCK)),)

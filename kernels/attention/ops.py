@@ -86,7 +86,7 @@ class _Attention(torch.autograd.Function):
         (by_query, by_key, hidden_bits, *vectors), (*needed, _, _) = mask, ctx.needs_input_grad
         intervals, tiles = Intervals._make([*ctx.bounds, *vectors]), Tiles(by_query, by_key, hidden_bits)
         dropout, softmax = Dropout(ctx.dropout_p, seed), Softmax(row_max, log_sum)
-        rest = bias, None, sinks, slopes, intervals, tiles, dropout, *ctx.numbers, table
+        rest = bias, None, sinks, slopes, intervals, tiles, dropout, *ctx.numbers, table, None, None
         problem = Problem._make([*_split(q, k, v), *rest])
         if d_lse is not None:  # Merging log-sum-exps sends NaN to the rows that see nothing.
             d_lse = d_lse.masked_fill(lse == -torch.inf, 0)

@@ -31,6 +31,15 @@ class View(NamedTuple):
     row: int
 
 
+class Pages(NamedTuple):
+    """A paged cache. The two numbers are `no_specialize`d."""
+
+    table: Tensor
+    stride: int  # between the table's rows
+    count: int  # of pages in k and v
+    first_slots: Tensor | None
+
+
 class Inputs(NamedTuple):
     """None switches a feature off at compile time."""
 
@@ -51,6 +60,7 @@ class Inputs(NamedTuple):
     softcap: float | None
     relative_bias: Tensor | None
     reach: int | None  # its R, `no_specialize`d
+    pages: Pages | None
 
 
 class Sizes(NamedTuple):
@@ -96,6 +106,8 @@ class AttentionConfig(NamedTuple):
     span: int  # streamed tiles for each tile of the plan
     first_stride: int  # row strides of the two streamed tensors, or 0 to read them at run time
     second_stride: int
+    page_size: int  # 0 where a sequence has only one page, or the cache none, so that the size decides no variant
+    page_run: int  # Runs of this many keys of a tile share a page.
 
 
 def aligned(x: Tensor) -> Tensor:
@@ -168,6 +180,15 @@ def _fixed_stride(x: Tensor, heads: int) -> int:
     return row if row % dim == 0 and row <= min(3 * heads * dim, _MAX_FIXED_STRIDE) else 0
 
 
+def _pages(problem: Problem) -> Pages | None:
+    if (table := problem.block_table) is None:
+        return None
+    table = table if table.stride(1) == 1 else table.contiguous()
+    return Pages(
+        table, no_specialize(table.stride(0)), no_specialize(problem.k.shape[0]), contiguous(problem.first_slots)
+    )
+
+
 class Sweep(NamedTuple):
     """One pass of a kernel over the scores. Each program holds a tile of rows, and streams the columns past it."""
 
@@ -209,11 +230,13 @@ class Sweep(NamedTuple):
             softcap=problem.softcap,
             relative_bias=contiguous(problem.relative_bias),
             reach=None if problem.relative_bias is None else no_specialize(problem.relative_bias.shape[1] // 2),
+            pages=_pages(problem),
         )
 
     def _sizes(self) -> Sizes:
         problem, intervals, (by_query, by_key, _) = self.problem, self.problem.intervals, self.problem.tiles
-        (batch, heads, queries, dim), (_, kv_heads, keys, v_dim) = problem.q.shape, problem.v.shape
+        (batch, heads, queries, dim), (_, kv_heads, _, v_dim) = problem.q.shape, problem.v.shape
+        keys = problem.key_count()
         streamed_rows = queries * (heads // kv_heads) if self.by_key else keys // (heads // kv_heads) + 1
         streamed_bytes = streamed_rows * (dim + v_dim) * problem.q.element_size()
         plan_batch, plan_heads, plan_q_tiles, _ = (1, 1, 1, 1) if by_query is None else by_query.shape
@@ -242,6 +265,7 @@ class Sweep(NamedTuple):
         bias_batch, bias_heads, bias_queries, bias_keys = (1, 1, 1, 1) if problem.bias is None else problem.bias.shape
         split, lists = first.dtype != problem.q.dtype, tiles.by_query if by_key else tiles.by_key
         is_exact = INTERPRETED or split or problem.q.dtype != torch.float32
+        page_size = problem.k.shape[2] if problem.key_count() > problem.k.shape[2] else 0
         return AttentionConfig(
             by_key=by_key,
             dim=dim,
@@ -264,4 +288,6 @@ class Sweep(NamedTuple):
             span=1 if lists is None else PLAN_TILE // self.tile.n if lists.shape[2] > 1 else 2**24,
             first_stride=_fixed_stride(first, heads),
             second_stride=_fixed_stride(second, heads),
+            page_size=page_size,
+            page_run=math.gcd(page_size, self.tile.n),
         )

@@ -37,6 +37,9 @@ class Intervals(NamedTuple):
             )
 
 
+EVERYTHING = Intervals(None, None, None, None, None, None, None)
+
+
 class Tiles(NamedTuple):
     """A mask tensor's live tiles; `block_mask.py` gives the layouts. All None without a plan."""
 
@@ -63,6 +66,13 @@ class Problem(NamedTuple):
     softcap: float | None
     tf32: bool
     relative_bias: Tensor | None  # [heads, 2R + 1], by the key's position less the query's, from -R to R
+    # [sequences, pages each]. With it, k and v are [pages, kv heads, page size, dim], and S is the room in one row.
+    block_table: Tensor | None = None
+    first_slots: Tensor | None = None  # [batch], where each sequence has a single page: the slot of its first key
+
+    def key_count(self) -> int:
+        """S."""
+        return self.k.shape[2] * (1 if self.block_table is None else self.block_table.shape[1])
 
 
 class Softmax(NamedTuple):

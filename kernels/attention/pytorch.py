@@ -33,22 +33,25 @@ class _Block(NamedTuple):
     intervals: Intervals  # the mask within them
 
 
-def attend(problem: Problem, lse: bool, weights: bool = False, survivors: Tensor | None = None) -> Result:
+def attend(
+    problem: Problem, lse: bool, weights: bool = False, survivors: Tensor | None = None, is_clean: bool = False
+) -> Result:
     """Split the scores into the blocks that can hold a visible one, and compute each densely.
 
-    With `weights`, the bool `survivors` [batch, heads, L, S] may stand in for a draw of dropout.
+    With `weights`, the bool `survivors` [batch, heads, L, S] may stand in for a draw of dropout. `is_clean` says that
+    the keys past each length hold no NaN, and are too few to be worth cutting off.
     """
     q, k, intervals = problem.q, problem.k, problem.intervals
     keys, table = k.shape[2], problem.relative_bias
     if table is not None and (needs_grad(table) or problem.bias is not None):  # Sums need float32.
         problem = problem._replace(relative_bias=table.to(torch.promote_types(table.dtype, torch.float32)))
-    if not weights and problem.keep is None and (runs := _runs(problem)):
+    if not (weights or is_clean) and problem.keep is None and (runs := _runs(problem)):
         return _attend_runs(problem, runs, lse)
     blocks: list[_Block] = []
     if not (weights or q.is_meta or torch.compiler.is_compiling() or torch.jit.is_tracing()):
         blocks = _documents(problem) if intervals.cu_queries is not None else _row_blocks(problem, lse)
     for lengths in intervals.key_lengths, None if blocks or intervals.cu_keys is None else intervals.cu_keys[-1:]:
-        if lengths is not None:  # later keys may hold NaN
+        if lengths is not None and not is_clean:  # later keys may hold NaN
             unused = (torch.arange(keys, device=k.device) >= lengths[:, None])[:, None, :, None]
             problem = problem._replace(k=problem.k.masked_fill(unused, 0), v=problem.v.masked_fill(unused, 0))
     if not blocks:

@@ -10,6 +10,7 @@ import triton.language as tl
 
 from fusedformer.kernels.common.no_specialize import decode
 
+from .paging import claimed_keys
 from .params import Sizes
 
 
@@ -67,13 +68,13 @@ def locate(
 ) -> tuple:
     """A slot's sequence, and its first row there; a spare slot starts past the sequence's end.
 
-    With BY_COLUMN, slots are tiles of the columns instead.
+    A query is `cfg.fold` rows. With BY_COLUMN, slots are tiles of the columns instead.
     """
     BY_KEY: tl.constexpr = cfg.by_key or BY_COLUMN
     ROWS: tl.constexpr = cfg.n if BY_COLUMN else cfg.m
     number, q_start, queries, k_start, key_room = batch, batch * 0, sizes.queries, batch * 0, sizes.keys
     if inputs.cu_queries is not None:
-        # Document d owns the slots from start(d) // ROWS + d on. That rises with d, so a wide search finds it.
+        # Document d owns the slots from first row(d) // ROWS + d on. That rises with d, so a wide search finds it.
         WIDTH: tl.constexpr = 128
         # With 32 lanes each warp finds the document for itself. The kernel for dK and dV spills on Triton 3.8 if the
         # warps share the search, and the forward needs more registers on 3.6 if they do not.
@@ -86,7 +87,7 @@ def locate(
             found = number + tl.zeros((LANES,), tl.int32)
             for first in tl.static_range(0, WIDTH, LANES):
                 candidates = number + (first + tl.arange(0, LANES)) * step
-                precedes = _boundary(cu, candidates, sizes.documents, length) // ROWS + candidates <= slot
+                precedes = _boundary(cu, candidates, sizes.documents, length) * cfg.fold // ROWS + candidates <= slot
                 found = tl.where(precedes & (candidates <= sizes.documents), candidates, found)
             number = tl.max(found)
             step //= WIDTH
@@ -94,7 +95,9 @@ def locate(
         k_start = _boundary(inputs.cu_keys, number, sizes.documents, sizes.keys)
         queries = tl.maximum(_boundary(inputs.cu_queries, number + 1, sizes.documents, sizes.queries) - q_start, 0)
         key_room = tl.maximum(_boundary(inputs.cu_keys, number + 1, sizes.documents, sizes.keys) - k_start, 0)
-        slot = tl.maximum(slot - (k_start if BY_KEY else q_start) // ROWS - number, 0)
+        slot = tl.maximum(slot - (k_start if BY_KEY else q_start) * cfg.fold // ROWS - number, 0)
+        if inputs.pages is not None:  # Each document's keys count from the start of its own row of the table.
+            k_start, key_room = k_start * 0, clamp(claimed_keys(inputs, sizes, number), 0, sizes.keys)
     keys = key_room
     if inputs.cu_queries is not None:
         keys = tl.where(number < sizes.documents, keys, 0)
@@ -104,4 +107,10 @@ def locate(
         offset = clamp(tl.load(inputs.offsets + batch), -(2**29), 2**29)
     else:
         offset = sizes.offset if cfg.has_offset else key_room - queries
+    if inputs.pages is not None:
+        if inputs.pages.first_slots is not None:
+            k_start = clamp(tl.load(inputs.pages.first_slots + batch), 0, sizes.keys)
+            keys = tl.minimum(keys, sizes.keys - k_start)
+        if cfg.has_high:  # The pages past the last query's reach need not exist.
+            keys = clamp(offset + queries + sizes.right, 0, keys)
     return SeqlenInfo(sizes, batch, number, q_start, queries, k_start, keys, key_room, offset), slot * ROWS

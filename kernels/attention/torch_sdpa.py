@@ -27,9 +27,10 @@ def call_sdpa(
     if grouped and torch.jit.is_tracing():  # ONNX export from such a trace does not take `enable_gqa`
         k, v = (x[:, :, None].expand(-1, -1, q.shape[1] // k.shape[1], -1, -1).flatten(1, 2) for x in (k, v))
         grouped = False
-    if grouped and q.is_cpu and mask is None and not causal and surely(q.shape[2] == 1):  # read each KV head once
+    is_shared = mask is None or mask.dim() < 3 or mask.shape[-3] == 1
+    if grouped and q.is_cpu and is_shared and not causal and surely(q.shape[2] == 1):  # read each KV head once
         folded = q.reshape(q.shape[0], k.shape[1], q.shape[1] // k.shape[1], q.shape[3])
-        return call_sdpa(folded, k, v, None, dropout_p, False, scale).reshape(*q.shape[:3], v.shape[3])
+        return call_sdpa(folded, k, v, mask, dropout_p, False, scale).reshape(*q.shape[:3], v.shape[3])
     out = torch_sdpa(q, k, v, mask, dropout_p, causal, scale=scale, enable_gqa=grouped)
     if dropout_p or not (out.requires_grad and can_sync(out)):
         return out
