@@ -32,6 +32,7 @@ class Path(NamedTuple):
 _backend = Scoped[Backend]()
 _traced_backend: Backend | None = None  # of a block inside a function that torch.compile is tracing
 _paths = Scoped[list[Path]]()
+_capturing = Scoped[bool]()
 
 
 @contextmanager
@@ -114,11 +115,23 @@ def is_strided(tensor: Tensor) -> bool:
     return type(tensor) in (Tensor, torch.nn.Parameter) and not tensor.is_nested
 
 
+@contextmanager
+def capturing() -> Iterator[None]:
+    """For a capture of ours and the eager runs beside it, which must take the same path."""
+    with _capturing.set_for_this_thread(True), disable_replay():
+        yield
+
+
+def is_capturing() -> bool:
+    """If so, Python's time does not count."""
+    return not torch.compiler.is_compiling() and _capturing.get_for_this_thread() is not None
+
+
 def can_sync(tensor: Tensor) -> bool:
     """Whether this tensor's values may steer Python."""
     if is_traced() or type(tensor) is not Tensor or tensor.is_meta:
         return False
-    if compat.in_func_transform() or torch.jit.is_tracing():
+    if compat.in_func_transform() or torch.jit.is_tracing() or is_capturing():
         return False
     return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
 
@@ -157,7 +170,7 @@ def obstacle(first: Tensor, *others: Tensor | None) -> str:
 
 def is_launch_bound(x: Tensor, tokens: int, width: int) -> bool:
     """Whether a layer of this size, when it is not replayed, runs sooner on PyTorch's operators."""
-    if torch.compiler.is_compiling() or not x.is_cuda or current_backend() != "auto":
+    if torch.compiler.is_compiling() or not x.is_cuda or current_backend() != "auto" or is_capturing():
         return False
     cost = 8 if x.dtype == torch.float32 and autocast_dtype(x) is None else 1
     return tokens < _FEW_TOKENS or tokens * width**2 * cost < _LITTLE_WORK

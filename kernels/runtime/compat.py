@@ -23,6 +23,8 @@ _C: Any = torch._C
 
 TorchDispatchMode = _python_dispatch.TorchDispatchMode
 tree_leaves, tree_map_only = _pytree.tree_leaves, _pytree.tree_map_only
+tree_flatten, tree_unflatten = _pytree.tree_flatten, _pytree.tree_unflatten
+is_wrapper, to_copy = _python_dispatch.is_traceable_wrapper_subclass, torch.ops.aten._to_copy
 without_dispatch_modes, without_autocast = _python_dispatch._disable_current_modes, _C._DisableAutocast
 below_autograd, below_version_counters = _C._AutoDispatchBelowAutograd, _C._AutoDispatchBelowADInplaceOrView
 count_dispatch_modes, in_func_transform = _C._len_torch_dispatch_stack, _C._are_functorch_transforms_active
@@ -32,6 +34,7 @@ TRACING_TENSORS = (FakeTensor, FunctionalTensor)  # `torch.export` puts these in
 LAYER_BLOCKS = ("_sa_block", "_mha_block", "_ff_block")  # The methods that a torch.nn layer's forward calls.
 CALL_METHODS = ("forward", "__call__", "_call_impl", "__getattr__")  # What calling any module goes through.
 FX_TRACER = "torch.fx._symbolic_trace"  # While `torch.export` traces, this wraps the methods of `nn.Module`.
+SHARDED_MARK = "_is_fsdp_managed_module"  # FSDP sets this on each module whose weights it moves.
 COMPILED_CHILD, REPLICA_MARK = "_orig_mod", "_is_replica"  # Attributes that torch.compile and DataParallel set.
 _SELECTIVE_MODES = (checkpoint._CachingTorchDispatchMode, checkpoint._CachedTorchDispatchMode)
 
@@ -53,6 +56,20 @@ def in_symbolic_mode() -> bool:
 
 def in_selective_mode() -> bool:
     return any(isinstance(mode, _SELECTIVE_MODES) for mode in _python_dispatch._get_current_dispatch_mode_stack())
+
+
+def is_checkpointing() -> bool:
+    """Whether this may be either pass of a checkpoint. The reentrant kind runs inside an `autograd.Function`."""
+    in_function = not _C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+    in_backward = _C._current_graph_task_id() != -1
+    return in_function or in_backward or _C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def plain_parts(tensor: Any) -> list[Tensor]:
+    """The tensor or, for a subclass such as a quantised weight, the tensors that it wraps."""
+    if not is_wrapper(tensor):
+        return [tensor]
+    return [part for name in tensor.__tensor_flatten__()[0] for part in plain_parts(getattr(tensor, name))]
 
 
 def is_lazy(tensor: Tensor) -> bool:
@@ -146,6 +163,7 @@ def _optional(path: str, public: Any = None) -> Any:
 current_device = _optional("_C._cuda_getDevice", torch.cuda.current_device)
 current_stream = _optional("_C._cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream)
 copy_each = _optional("_foreach_copy_", lambda targets, sources: list(map(Tensor.copy_, targets, sources)))
+_multiply_each = _optional("_foreach_mul", lambda tensors, factor: [x * factor for x in tensors])
 matmul_precision = _optional("_C._get_fp32_precision_getter", lambda *_: torch.backends.cuda.matmul.fp32_precision)
 SDPA_SWITCHES = [
     _optional(f"_C._get_{name}_sdp_enabled", getattr(torch.backends.cuda, f"{name}_sdp_enabled"))
@@ -162,6 +180,10 @@ identity_of, base_of, schema_of, bare_call = map(attrgetter, ("_cdata", "_base",
 for _path in "Tensor._cdata", "Tensor._base", "ops.aten.add.Tensor._schema", "ops.aten.add.Tensor._op":
     _optional(_path)
 _count_function_modes, _default_device = _optional("_C._len_torch_function_stack"), _optional("utils._device")
+
+
+def clone_each(tensors: Any) -> list[Tensor]:
+    return list(_multiply_each(list(tensors), 1))
 
 
 def has_function_modes() -> bool:
@@ -197,6 +219,17 @@ def load_on_gpu(compiled: Any) -> None:
 def launcher_of(compiled: Any, programs: int, stream: Any) -> tuple[Any, tuple[Any, ...]]:
     """The function that launches a loaded kernel, and the arguments that precede the kernel's own."""
     return compiled.run, (programs, 1, 1, stream, compiled.function, compiled.packed_metadata, None, None, None)
+
+
+def with_first_statements(kernel: Any, statements: str) -> Any:
+    """A copy of a jit function whose body begins with these statements."""
+    from triton import jit
+
+    copy, lines = jit(kernel.fn, do_not_specialize=kernel.do_not_specialize), kernel.src.splitlines()
+    first = kernel.parse().body[0].body[0]
+    lines.insert(first.lineno - 1, " " * first.col_offset + statements)
+    copy._unsafe_update_src("\n".join(lines))
+    return copy
 
 
 def compile_c(source: str, folder: str) -> None:

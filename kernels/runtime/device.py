@@ -13,6 +13,7 @@ from typing import NamedTuple
 import torch
 
 from .compat import HAS_TRITON, compile_c
+from .scoped import Scoped
 from .tracing import disable_replay
 
 INTERPRETED = HAS_TRITON and os.environ.get("TRITON_INTERPRET") == "1"
@@ -100,3 +101,17 @@ def pretend(gpu: Target) -> Iterator[None]:
             yield
     finally:
         _pretended = previous
+
+
+_dependent = Scoped[bool]()
+
+
+@contextmanager
+def dependent_launches() -> Iterator[None]:
+    """Use programmatic dependent launch, from sm_90 on: a kernel is set up while the one before it still runs."""
+    with _dependent.set_for_this_thread(True), disable_replay():
+        yield
+
+
+def launches_are_dependent() -> bool:
+    return _dependent.get_for_this_thread() is not None

@@ -12,7 +12,7 @@ import triton.language as tl
 from triton import knobs
 
 from . import compat
-from .device import INTERPRETED
+from .device import INTERPRETED, launches_are_dependent
 from .scoped import Scoped
 from .tracing import disable_replay
 
@@ -29,6 +29,7 @@ class Launch(NamedTuple):
     warps: int
     stages: int
     registers: int | None
+    dependent: bool = False
 
     @property
     def name(self) -> str:
@@ -36,7 +37,8 @@ class Launch(NamedTuple):
 
     @property
     def options(self) -> dict[str, Any]:
-        return {"num_warps": self.warps, "num_stages": self.stages, "maxnreg": self.registers, "enable_fp_fusion": True}
+        options = {"num_warps": self.warps, "num_stages": self.stages, "maxnreg": self.registers}
+        return options | {"enable_fp_fusion": True} | ({"launch_pdl": True} if self.dependent else {})
 
 
 class _Constants(str):
@@ -100,6 +102,8 @@ def launch(
     if programs >= 2**31:
         raise ValueError(f"the input needs {programs} programs of {kernel.fn.__name__}; the limit is 2**31 - 1")
     this = Launch(kernel, programs, args, warps, stages, registers or None)
+    if launches_are_dependent():
+        this = this._replace(kernel=kernel if INTERPRETED else _waiting(kernel), dependent=True)
     if (recording := _recording.get()) is not None:
         recording.launches.append(this)
         if not recording.execute:
@@ -111,6 +115,12 @@ def launch(
     else:
         with torch.cuda.device(device):
             run(this, device.index)
+
+
+@functools.cache
+def _waiting(kernel: Any) -> Any:
+    """The kernel for a dependent launch. Before any access it waits for the one before, and lets the next be set up."""
+    return compat.with_first_statements(kernel, "tl.extra.cuda.gdc_wait(); tl.extra.cuda.gdc_launch_dependents()")
 
 
 def is_direct() -> bool:

@@ -1,4 +1,4 @@
-"""On a GPU these replay real graphs. Without one, only the recorder is replaced."""
+"""On a GPU these replay real graphs. Without one, those of the stand-in."""
 
 import copy
 import gc
@@ -13,9 +13,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 import fusedformer as ff
-from fusedformer import graphs
+from fusedformer.graphs import store
 from fusedformer.kernels.attention import dispatch
 from fusedformer.packing import bucket
+from support.graphs import graphs
 from support.judge import DEVICE, on_kernels, randn
 from support.modules import (
     WIDTH,
@@ -30,34 +31,22 @@ from support.modules import (
     served_by_threads,
 )
 
-
-class Rerunner:
-    """Like a graph, repeats what it recorded on the same buffers and writes the same output."""
-
-    def __init__(self, device):
-        self.follow_last_replay = lambda: None
-
-    def record(self, call):
-        dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None
-
-        def rerun():  # on PyTorch's operators, to save the interpreter's time: the warm-up ran the kernels
-            with ff.backend("torch"), torch.autocast("cpu", dtype, dtype is not None, cache_enabled=False):
-                return call()
-
-        output = rerun().fill_(torch.nan)
-        return lambda: output.copy_(rerun()), output
+pytestmark = pytest.mark.filterwarnings("error:.*runs without CUDA graphs")
 
 
 @pytest.fixture(autouse=True)
-def captures(monkeypatch):
+def captures(request):
     """A list that grows by one with each capture."""
-    if DEVICE == "cpu":
-        monkeypatch.setattr(graphs, "can_capture", lambda x: True)
-        monkeypatch.setattr(graphs, "Recorder", Rerunner)
-    made, record = [], graphs.Recorder.record
-    monkeypatch.setattr(graphs.Recorder, "record", lambda *args: made.append(None) or record(*args))
-    with torch.no_grad():
+    with graphs(kernels=request.node.name in ON_KERNELS) as made, torch.no_grad():
         yield made
+
+
+ON_KERNELS = (
+    "test_ragged_batches_share_a_graph_and_outputs_stay_valid",
+    "test_a_left_padded_batch_replays_with_its_first_positions",
+    "test_what_is_not_small_inference_runs_eagerly",
+    "test_attention_that_is_only_faster_in_pytorch_is_captured",
+)
 
 
 def graphed(layers=1, drop_padding=False, **options):
@@ -176,7 +165,7 @@ def test_settings_that_choose_kernels_get_their_own_graph(captures):
         torch.backends.cuda.matmul.allow_fp16_accumulation = False
     assert len(captures) == 3
     with FlopCounterMode(display=False):
-        assert not graphs.can_replay(src)
+        assert not store.can_replay(src)
 
 
 def test_a_left_padded_batch_replays_with_its_first_positions(captures):
@@ -187,7 +176,7 @@ def test_a_left_padded_batch_replays_with_its_first_positions(captures):
 
 
 @pytest.mark.interpreter
-def test_captures_take_turns_and_leave_the_collector_running(monkeypatch):
+def test_captures_take_turns_and_leave_the_collector_running():
     inside, overlaps = [], []
     other_is_inside = threading.Event()
 
@@ -199,11 +188,11 @@ def test_captures_take_turns_and_leave_the_collector_running(monkeypatch):
         inside.pop()
         return x + 1
 
+    @torch.no_grad()
     def capture():
-        graphs.Graphs().run(nn.Identity(), lambda: function, (), torch.ones(2))
+        store.Graphs().run(nn.Identity(), lambda: function, (), torch.ones(2))
 
     threads = [threading.Thread(target=capture) for _ in range(2)]
-    monkeypatch.setattr(graphs.Graphs, "_replay", lambda *_: None)  # Replays may overlap.
     for thread in threads:
         thread.start()
     for thread in threads:
@@ -258,7 +247,7 @@ def test_attention_that_is_only_faster_in_pytorch_is_captured(captures, monkeypa
 
 
 def test_the_number_of_graphs_is_bounded(captures, monkeypatch):
-    monkeypatch.setattr(graphs, "MAX_GRAPHS", 1)
+    monkeypatch.setattr(store, "MAX_GRAPHS", 1)
     model = graphed()
     for length in 3, 4, 3:
         assert_right(model, randn(1, length, WIDTH), randn(length, length))
@@ -268,7 +257,7 @@ def test_the_number_of_graphs_is_bounded(captures, monkeypatch):
 def test_token_counts_round_up_to_few_sizes():
     counts = {tokens: bucket(tokens, 1, for_graph=True)[0] for tokens in range(ff.nn.replay.MAX_TOKENS + 1)}
     assert all(tokens <= size <= min(max(128, 1.5 * tokens), tokens + 512) for tokens, size in counts.items())
-    assert len(set(counts.values())) <= graphs.MAX_GRAPHS
+    assert len(set(counts.values())) <= store.MAX_GRAPHS
 
 
 @pytest.mark.gpu

@@ -1,4 +1,4 @@
-"""Reads prompts on the host, where checking and packing them costs no launches, and returns results in their form."""
+"""Reads prompts on the host, where checking them costs no launches, and returns results in their form."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fusedformer.packing import index_tokens, to_host
+from fusedformer.packing import to_host
 
-from .layout import Layout, check_padding, check_tokens
+from .layout import check_padding, check_tokens
 
 Tokens = Tensor | Sequence[Sequence[int]] | Sequence[Tensor]
 
@@ -23,30 +23,21 @@ class Prompts:
             check_tokens(name, tokens)
             check_padding("padding", padding, tokens)
             if padding is None:
-                self._tokens, self._padding = to_host(tokens)[0], np.zeros(tokens.shape, bool)
+                self.tokens, self.padding = to_host(tokens)[0], np.zeros(tokens.shape, bool)
             else:
-                self._tokens, self._padding = to_host(tokens, padding)
+                self.tokens, self.padding = to_host(tokens, padding)
         elif padding is not None:
             raise ValueError(f"padding goes with a tensor; as a list, {name} holds real tokens only")
         else:
-            self._tokens, self._padding = _padded(name, tokens)
-        is_real = ~self._padding
-        self.lengths, real = is_real.sum(1), self._tokens[is_real]
+            self.tokens, self.padding = _padded(name, tokens)
+        is_real = ~self.padding
+        self.lengths, real = is_real.sum(1), self.tokens[is_real]
         lengths = self.lengths.tolist()
         if 0 in lengths:
             raise ValueError(f"every sequence of {name} needs a token; number {lengths.index(0)} has none")
         if real.size and not (real.min() >= 0 and real.max() < vocab_size):
             raise ValueError(f"{name} must be from 0 to {vocab_size - 1}, got {real.min()} to {real.max()}")
-        self.batch, self.longest, self.count = len(lengths), max(lengths, default=0), real.size
-
-    def packed(self, device: torch.device, for_graph: bool) -> Tensor:
-        """One upload for `unpacked`: `cu_seqlens`, then each token's id, position and row of the cache."""
-        cu_seqlens, index = index_tokens(self._padding, False, for_graph)
-        positions, rows = (~self._padding).cumsum(1) - 1, index // self._padding.shape[1]
-        rows[self.count :] = -1  # Spare tokens are not cached.
-        gap = np.zeros(len(cu_seqlens) % 2, np.int64)  # It aligns what follows to 16 bytes.
-        flat = np.concatenate([cu_seqlens, gap, self._tokens.ravel()[index], positions.ravel()[index], rows])
-        return torch.from_numpy(flat).to(device, non_blocking=True)
+        self.batch, self.longest = len(lengths), max(lengths, default=0)
 
     def followed_by(self, steps: list[list[int]], stop_tokens: frozenset[int]) -> Any:
         """The prompts as they were given, with each step's tokens after them."""
@@ -54,15 +45,10 @@ class Prompts:
         if isinstance(self._given, Tensor):
             return torch.cat([self._given, torch.from_numpy(new).to(self._given)], 1)
         results = []
-        for prompt, length, row in zip(self._tokens.tolist(), self.lengths, new.tolist(), strict=True):
+        for prompt, length, row in zip(self.tokens.tolist(), self.lengths, new.tolist(), strict=True):
             end = next((index + 1 for index, token in enumerate(row) if token in stop_tokens), None)
             results.append(prompt[:length] + row[:end])
         return results
-
-
-def unpacked(flat: Tensor, documents: int) -> tuple[Tensor, Layout]:
-    ids, positions, rows = flat[documents // 2 * 2 + 2 :].view(3, -1)
-    return ids[None], Layout(positions, flat[: documents + 1], rows)
 
 
 def _padded(name: str, sequences: Any) -> tuple[np.ndarray, np.ndarray]:

@@ -6,14 +6,12 @@ from typing import Any
 
 from torch import Tensor
 
-from fusedformer.graphs import Function
+from fusedformer.graphs.store import MAX_TOKENS, Function
 from fusedformer.layer.weights import Norm
 from fusedformer.nn.masks import Masks, Ragged, extent
 from fusedformer.nn.padding import Reads, packing_for, with_read_queries
 from fusedformer.nn.stack import read_stack
 from fusedformer.packing import bucket
-
-MAX_TOKENS = 16384  # beyond this the GPU's work outlasts the launches
 
 
 def replay(encoder: Any, src: Tensor, masks: Masks, reads: Reads | None, batch_first: bool) -> Tensor | None:

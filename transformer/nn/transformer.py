@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import has_torch_function
 
-from fusedformer.graphs import Graphs, can_replay
+from fusedformer.graphs.store import Graphs, can_replay
 from fusedformer.layer.plain import has_global_hooks, is_plain
 from fusedformer.nn.attention import MultiheadAttention
 from fusedformer.nn.dropin import DropIn, become, runs_stock

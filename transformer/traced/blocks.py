@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fusedformer.kernels.norm.api import add_norm
-from fusedformer.kernels.runtime.backend import is_launch_bound, is_strided
+from fusedformer.kernels.runtime.backend import is_capturing, is_launch_bound, is_strided
 from fusedformer.layer.patches import why_patched
 from fusedformer.layer.plain import has_global_hooks
 from fusedformer.layer.weights import Norm, weight_of
@@ -21,7 +21,7 @@ from fusedformer.traced.tracer import broken_guard
 def few_tokens(x: Tensor) -> bool:
     """Whether [batch, length, ...] is a step of generation, or otherwise too small to repay a Triton launch."""
     if x.dim() >= 3 and x.shape[1] == 1:
-        return True
+        return not is_capturing()
     return not torch.compiler.is_compiling() and is_launch_bound(x, x.shape[:-1].numel(), x.shape[-1])
 
 

@@ -1,0 +1,1 @@
+"""The decoding loop that `ff.models` and Hugging Face models share."""

@@ -1,0 +1,74 @@
+"""What a model keeps between `generate` calls, so that its CUDA graphs stay valid."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusedformer.graphs import store
+from fusedformer.graphs.snapshot import GraphHolder
+from fusedformer.kernels.runtime.arguments import ceil_div
+
+Part = tuple[tuple[int, ...], torch.dtype]  # the shape and dtype of one tensor
+_ALIGNMENT = 256
+
+
+class Workspace:
+    """One buffer that caches of any shape are cut from, and the graphs that hold its address."""
+
+    def __init__(self, dependent: bool = False) -> None:
+        """With `dependent`, a step's kernels use programmatic dependent launch."""
+        self._buffer = torch.empty(0, dtype=torch.uint8)
+        self._views: list[Tensor] = []
+        self.request: Any = None  # what the views were cut for
+        self.prefills, self.steps = store.Graphs(runs_root=True), store.Graphs(runs_root=True, dependent=dependent)
+
+    def cut(self, parts: tuple[Part, ...], device: torch.device) -> list[Tensor]:
+        """Tensors that hold anything. The same request gives the same addresses, until a larger one comes."""
+        if len(self.steps) >= store.MAX_GRAPHS:
+            self.steps.clear()  # A step's capture pays for itself within one call.
+        if self.request != (parts, device):
+            self.request, self._views = None, []  # They would keep an outgrown buffer.
+            with torch.inference_mode(False):  # Later calls may run outside that mode.
+                self._views = self._cut(parts, device)
+            self.request = parts, device
+        return self._views
+
+    def _cut(self, parts: tuple[Part, ...], device: torch.device) -> list[Tensor]:
+        sizes = [ceil_div(math.prod(shape) * dtype.itemsize, _ALIGNMENT) * _ALIGNMENT for shape, dtype in parts]
+        if len(self._buffer) < sum(sizes) or self._buffer.device != device:
+            self.prefills.clear()
+            self.steps.clear()
+            self._buffer = torch.empty(0, dtype=torch.uint8)  # It is freed first, so that the two never coexist.
+            self._buffer = torch.empty(sum(sizes), dtype=torch.uint8, device=device)
+        pieces = zip(self._buffer[: sum(sizes)].split(sizes), parts, strict=True)
+        return [piece.view(dtype)[: math.prod(shape)].view(shape) for piece, (shape, dtype) in pieces]
+
+
+class SpareWorkspace(GraphHolder):
+    """Holds at most one idle workspace. A copy or an unpickled one starts empty."""
+
+    def __init__(self) -> None:
+        self._idle: list[Workspace] = []
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), ()
+
+    def release(self) -> None:
+        self._idle = []  # A borrower returns its workspace to the old list.
+
+    @contextmanager
+    def borrow(self, dependent: bool = False) -> Iterator[Workspace]:
+        """Calls that overlap, from threads or open streams, each get their own."""
+        idle = self._idle
+        try:
+            workspace = idle.pop()
+        except IndexError:
+            workspace = Workspace(dependent)
+        try:
+            yield workspace
+        finally:
+            idle[:] = [workspace]

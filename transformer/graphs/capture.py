@@ -1,0 +1,196 @@
+"""Captures calls as CUDA graphs, and keeps a graph only if its first replay gives what the eager call gave."""
+
+import gc
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fusedformer.kernels.attention.dispatch import DENSE_IS_FASTER
+from fusedformer.kernels.runtime import compat
+from fusedformer.kernels.runtime.backend import Path, capturing, record_paths
+from fusedformer.kernels.runtime.device import dependent_launches, target
+
+# Held to capture a graph, to free one and to sample. A capture synchronises the device, pauses the garbage collector
+# and takes over the random generator. Take a `Graphs`' own lock first.
+CAPTURING = threading.RLock()
+
+Call = Callable[[], Sequence[Tensor]]
+_ATEN = torch.ops.aten
+_INDEXING = (_ATEN.index, _ATEN.index_put, _ATEN.index_put_)
+
+
+class CaptureError(RuntimeError):
+    """The calls have to run eagerly, which is worth a warning."""
+
+
+class Recording(NamedTuple):
+    replay: Callable[[], None]
+    outputs: Sequence[Tensor]
+
+
+class Recorder:
+    """All that touches CUDA. Its graphs share one memory pool: each output is copied before the next replay."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._pool = torch.cuda.graph_pool_handle()
+        self._capture_stream = torch.cuda.Stream(device)
+        self._last_stream = torch.cuda.current_stream(device)
+
+    def record(self, call: Call) -> Recording:
+        graph = torch.cuda.CUDAGraph()
+        torch.cuda.synchronize(self._device)
+        # Not `torch.cuda.graph`, which would empty the allocator's cache in the middle of serving.
+        with torch.cuda.device(self._device), torch.cuda.stream(self._capture_stream):
+            graph.capture_begin(self._pool, capture_error_mode="thread_local")
+            try:
+                outputs = call()
+            finally:
+                graph.capture_end()
+        return Recording(graph.replay, outputs)
+
+    def follow_last_replay(self) -> None:
+        """Keep replays in order when the caller changes stream."""
+        if compat.current_stream(self._device.index) != self._last_stream.cuda_stream:
+            stream = torch.cuda.current_stream(self._device)
+            stream.wait_stream(self._last_stream)
+            self._last_stream = stream
+
+
+class Pool:
+    """The memory that one module's graphs share on one device."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device, self.recorder = device, Recorder(device)
+        self.gradients: dict[str, Tensor] = {}  # Every backward graph leaves the weights' gradients here.
+        self.turn = 0  # Counts the replays. Each overwrites the activations that the one before has left.
+
+    def take_turn(self) -> int:
+        self.recorder.follow_last_replay()
+        self.turn += 1
+        return self.turn
+
+
+def capture(pool: Pool, calls: Sequence[Call], dependent: bool = False) -> list[Recording] | None:
+    """A graph for each call, or None where attention is not on the kernels. The calls run several times, in order.
+
+    With `dependent`, each kernel is launched while the one before it still runs, unless that fails the check.
+    """
+    device = pool.device
+    with CAPTURING, capturing():
+        pool.take_turn()
+        before = rng_state(device)
+        with record_paths() as paths, SyncGuard(device) as guard:  # This also compiles the kernels.
+            expected = [x.clone() for call in calls for x in call()]
+        # Other threads may draw random numbers, so the generator is only put back for calls that draw some too.
+        rewind = (lambda: set_rng_state(device, before)) if guard.draws else lambda: None
+        try:
+            if not stays_on_the_kernels(paths):
+                return None
+            if dependent and (gpu := target(device)) is not None and gpu.arch >= 90:
+                with dependent_launches():
+                    if not isinstance(result := _record(pool, calls, expected, rewind, warm_up=True), str):
+                        return result
+            if isinstance(result := _record(pool, calls, expected, rewind, warm_up=False), str):
+                raise CaptureError(result)
+            return result
+        finally:
+            rewind()
+
+
+def stays_on_the_kernels(paths: list[Path]) -> bool:
+    """Unable to read the masks, PyTorch's path would compute every score. It is only faster where there are none."""
+    return all(path.op != "attention" or path.reason in ("", DENSE_IS_FASTER) for path in paths)
+
+
+def _record(
+    pool: Pool, calls: Sequence[Call], expected: list[Tensor], rewind: Callable[[], None], warm_up: bool
+) -> list[Recording] | str:
+    """The graphs, or what went wrong."""
+    try:
+        for call in calls if warm_up else ():
+            call()
+        with _without_collection():
+            recordings = [pool.recorder.record(call) for call in calls]
+    except RuntimeError as error:
+        return f"its capture failed: {error}"
+    rewind()
+    results = []
+    for replay, outputs in recordings:
+        replay()
+        results += [x.clone() for x in outputs]
+    is_right = len(results) == len(expected) and all(map(_agree, results, expected))
+    return recordings if is_right else "its first replay did not match the eager call"
+
+
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """Freeing some other graph would void the capture."""
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if collecting:
+            gc.enable()
+
+
+def _agree(result: Tensor, expected: Tensor) -> bool:
+    """As a rule they are equal. But cuBLAS may sum in another order during a capture, and atomics always may."""
+    if result.shape != expected.shape or not result.is_floating_point():
+        return torch.equal(result, expected)
+    if not torch.equal(result.isfinite(), expected.isfinite()):
+        return False
+    tolerance = max(4 * torch.finfo(result.dtype).eps, 1e-4)
+    result, expected = (x.float().nan_to_num(0, 0, 0) for x in (result, expected))
+    return bool((result - expected).norm() <= tolerance * expected.norm())
+
+
+class SyncGuard(compat.EagerDispatchMode):
+    """Raises before an operator that would wait for the device. In a real capture that leaves CUDA in a bad state."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self._device, self.draws = device, False  # `draws`: whether an operator has used the random generator
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if self._syncs(operator, args, kwargs):
+            raise CaptureError(f"{operator} would wait for the GPU")
+        self.draws |= torch.Tag.nondeterministic_seeded in operator.tags
+        return operator(*args, **kwargs)
+
+    def _syncs(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+        kind, devices = operator.overloadpacket, {x.device.type for x in args if isinstance(x, Tensor)}
+        if kind in (compat.to_copy, _ATEN.copy_) and kwargs.get("device") is not None:
+            devices.add(kwargs["device"].type)
+        if self._device.type not in devices:
+            return False
+        if kind in (compat.to_copy, _ATEN.copy_):
+            return len(devices) > 1
+        if kind is _ATEN.lift_fresh:  # `torch.tensor` has copied from the host.
+            return "cpu" not in devices
+        if kind in _INDEXING:
+            is_fill = kind is not _ATEN.index and args[2].numel() == 1  # PyTorch turns this into `masked_fill_`.
+            indices = [x for x in args[1] if x is not None]
+            return any((x.dtype == torch.bool and not is_fill) or x.device != args[0].device for x in indices)
+        is_sized = kwargs.get("output_size") is not None
+        return torch.Tag.data_dependent_output in operator.tags or (
+            torch.Tag.dynamic_output_shape in operator.tags and not is_sized
+        )
+
+
+def rng_state(device: torch.device) -> Tensor:
+    """This waits for no GPU: its generator is a seed and a counter on the host."""
+    return torch.get_rng_state() if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
+
+
+def set_rng_state(device: torch.device, state: Tensor) -> None:
+    if device.type == "cpu":
+        torch.set_rng_state(state)
+    else:
+        torch.get_device_module(device).set_rng_state(state, device)

@@ -1,0 +1,150 @@
+"""Keeps one module's graphs, finds the one for a call, and drops them all when the module changes."""
+
+import threading
+import warnings
+from collections.abc import Callable, Hashable
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fusedformer.kernels.runtime import compat
+from fusedformer.kernels.runtime.arguments import autocast_dtype
+from fusedformer.kernels.runtime.backend import can_sync, kernel_settings, obstacle
+from fusedformer.layer.plain import has_global_hooks
+
+from .capture import CAPTURING, CaptureError, Pool
+from .inference import InferenceGraph
+from .snapshot import GraphHolder, Snapshot
+from .training import TrainingGraph
+
+MAX_GRAPHS = 48  # for each module. Further shapes run eagerly: evicting would capture again and again
+MAX_TOKENS = 16384  # Beyond this, or this many tokens * width**2, the GPU's work outlasts the launches.
+MAX_WORK = 2**33
+_MAX_SEEN = 1024
+
+Function = Callable[..., Any]
+
+
+def can_capture(x: Tensor) -> bool:
+    return x.is_cuda and not obstacle(x)
+
+
+def can_replay(x: Tensor, training: bool = False) -> bool:
+    """Whether a call on `x` runs on the kernels, and nothing else traces, captures or repeats it.
+
+    It must be inference, or with `training` have gradients on.
+    """
+    if torch.is_grad_enabled() != training or not can_sync(x) or not can_capture(x) or not x.numel():
+        return False
+    # A checkpoint's two passes must run alike, and a dispatch mode would see none of a replay's operators.
+    return not compat.is_checkpointing() and not compat.count_dispatch_modes() and not has_global_hooks()
+
+
+def is_small(tokens: int, width: int) -> bool:
+    return tokens <= MAX_TOKENS and tokens * width**2 <= MAX_WORK
+
+
+def _cublas_settings() -> Hashable:
+    """A graph freezes these too, whereas a replay calls cuBLAS anew."""
+    matmul = torch.backends.cuda.matmul
+    reductions = matmul.allow_fp16_reduced_precision_reduction, matmul.allow_bf16_reduced_precision_reduction
+    return matmul.allow_fp16_accumulation, reductions
+
+
+class Graphs(GraphHolder):
+    """A copy or an unpickled one starts empty."""
+
+    def __init__(self, runs_root: bool = False, dependent: bool = False) -> None:
+        self._runs_root, self._dependent = runs_root, dependent  # See `Snapshot` and `capture`.
+        self._lock = threading.RLock()  # The graphs share buffers.
+        self._graphs: dict[Hashable, Function | None] = {}  # None: this call cannot be captured
+        self._seen: set[Hashable] = set()  # calls with gradients that have come once
+        self._snapshot: Snapshot | None = None
+        self._pools: dict[torch.device, Pool] = {}
+        self.failure = ""  # Why a capture has failed. No other is tried until the module changes.
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Graphs, (self._runs_root, self._dependent)
+
+    def __len__(self) -> int:
+        return sum(graph is not None for graph in list(self._graphs.values()))  # Another thread may add one.
+
+    def clear(self) -> None:
+        with self._lock, CAPTURING if self._graphs else nullcontext():
+            self._graphs, self._snapshot, self._pools, self.failure = {}, None, {}, ""
+
+    def check_weights(self) -> None:
+        """Drop the graphs if a weight has moved. This must precede each `run`, and can precede the caller's sync."""
+        if (snapshot := self._snapshot) is not None and not snapshot.weights_in_place():
+            self.clear()
+
+    def run(self, module: nn.Module, prepare: Callable[[], Function | None], variant: Hashable, *inputs: Tensor) -> Any:
+        """`prepare()(*inputs)` in fresh tensors, or None if the caller has to run eagerly.
+
+        `prepare` is only called to capture. It returns None if a child of `module` has to be called, and otherwise a
+        function that depends on nothing but those children, `variant` and the inputs, and never syncs with the host.
+        It may run more than once for one call, so whatever else it writes must come out the same when repeated.
+        With gradients on, it returns one tensor and reads the weights anew each time.
+        """
+        if compat.REPLICA_MARK in vars(module) or compat.SHARDED_MARK in vars(module):  # The weights last one call.
+            return None
+        device, training = inputs[0].device, torch.is_grad_enabled()
+        layouts = [(x.shape, x.dtype, training and x.requires_grad) for x in inputs]
+        key = (variant, training, device, kernel_settings(device.type), _cublas_settings(), *layouts)
+        with self._lock:
+            if (snapshot := self._snapshot) is not None:
+                # Reading the old weights is safe, so the GPU starts now and the slower check runs beside it.
+                result = graph(*inputs) if (graph := self._graphs.get(key)) is not None else None
+                if not snapshot.modules_unchanged(module):
+                    del graph, result  # so that `clear` frees them with the others
+                    self.clear()
+                elif key in self._graphs or self.failure or len(self._graphs) >= MAX_GRAPHS:
+                    return result
+            if (training and not self._has_come_before(key)) or (function := prepare()) is None:
+                return None
+            graph = self._graphs[key] = self._capture(module, function, inputs)
+            self._snapshot = self._snapshot or Snapshot(module, self._runs_root)  # A first run may fill some caches.
+            return None if graph is None else graph(*inputs)
+
+    def run_on_tree(self, module: nn.Module, prepare: Callable[[], Function | None], variant: Any, tree: Any) -> Any:
+        """As `run`, for a function of one nested argument. Its leaves that are no tensors must be hashable."""
+        leaves, structure = compat.tree_flatten(tree)
+        tensors = {id(x): x for x in leaves if isinstance(x, Tensor)}
+        places = {identity: place for place, identity in enumerate(tensors)}
+        slots = tuple((Tensor, places[id(x)]) if isinstance(x, Tensor) else (type(x), x) for x in leaves)
+
+        def on_tensors() -> Function | None:
+            function = prepare()
+            return function and (lambda *inputs: function(compat.tree_unflatten(_filled(slots, inputs), structure)))
+
+        return self.run(module, on_tensors, (variant, structure, slots), *tensors.values())
+
+    def _has_come_before(self, key: Hashable) -> bool:
+        """Capturing a backward costs several steps, which a shape that comes only once would not repay."""
+        has_come = key in self._seen
+        self._seen = {key} if len(self._seen) > _MAX_SEEN else self._seen | {key}
+        return has_come
+
+    def _capture(self, module: nn.Module, function: Function, inputs: tuple[Tensor, ...]) -> Function | None:
+        device, training = inputs[0].device, torch.is_grad_enabled()
+        pool = self._pools[device] = self._pools.get(device) or Pool(device)
+        # Autocast's cached casts would outlive neither its block nor an update of the weights.
+        dtype = autocast_dtype(inputs[0])
+        uncached = torch.autocast(device.type, dtype, enabled=dtype is not None, cache_enabled=False)
+        with torch.inference_mode(False), torch.set_grad_enabled(training), uncached:
+            buffers = [x.detach().clone(memory_format=torch.contiguous_format) for x in inputs]
+            try:
+                if not training:
+                    return InferenceGraph.of(pool, function, buffers, self._dependent)
+                buffers = [buffer.requires_grad_(x.requires_grad) for buffer, x in zip(buffers, inputs, strict=True)]
+                return TrainingGraph(pool, buffers).capture(module, function)
+            except CaptureError as error:
+                self.failure = str(error)
+        warnings.warn(f"{type(module).__name__} runs without CUDA graphs, because {self.failure}", stacklevel=2)
+        return None
+
+
+def _filled(slots: tuple[tuple[type, Any], ...], inputs: tuple[Tensor, ...]) -> list[Any]:
+    return [inputs[value] if kind is Tensor else value for kind, value in slots]
