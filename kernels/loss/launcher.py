@@ -1,0 +1,82 @@
+"""One chunk's launches, and the buffers that all chunks share."""
+
+import functools
+
+import torch
+from torch import Tensor
+
+from fusedformer.kernels.gemm.grouped import Groups
+from fusedformer.kernels.gemm.launcher import launch_gemm
+from fusedformer.kernels.runtime.arguments import ceil_div
+from fusedformer.kernels.runtime.device import kernel_target
+from fusedformer.kernels.runtime.launch import launch
+
+from .problem import ROW_TILE, Chunk, Head, Options
+from .products import loss_product
+from .softmax import COLUMNS, STATISTICS_ROWS, Coefficients, Transform, loss_gradient, loss_logits, loss_statistics
+from .tiles import choose
+
+
+class KernelSteps:
+    """For each chunk, call `losses` and then the products that are wanted. Tiles with no token are skipped."""
+
+    def __init__(self, head: Head, options: Options, rows: int) -> None:
+        weight = head.weight
+        self._head, self._smoothing = head, options.smoothing or None
+        self._transform = Transform(None if options.scale == 1 else options.scale, options.softcap)
+        self._class_total = head.class_weight.sum() if options.smoothing and head.class_weight is not None else None
+        # The float32 split scales by the largest value in each row, so there the skipped rows must be finite.
+        allocate = weight.new_zeros if weight.element_size() == 4 else weight.new_empty
+        self._buffer = self._logits = allocate((rows, ceil_div(len(weight), COLUMNS.value) * COLUMNS.value))
+        self._live = weight.new_empty(0)
+
+    def losses(self, chunk: Chunk, differentiate: bool, d_bias: Tensor | None) -> Tensor:
+        """float32 [rows]. With `differentiate` the logits become their gradient, whose sum is added to `d_bias`."""
+        (weight, bias, class_weight), rows, device = self._head, len(chunk.x), chunk.x.device
+        logits = self._logits = self._buffer[:rows]
+        live = self._live = ((chunk.live + (ROW_TILE - 1)) & -ROW_TILE).int()[None]
+        smoothed = class_weight if self._smoothing else None
+        work, tile = choose("logits", weight)
+        subtiles = ceil_div(len(weight), tile.n) * tile.parts
+        partials = logits.new_empty((3 if self._smoothing else 2, subtiles, rows), dtype=torch.float32)
+        extras = bias, smoothed, self._transform, partials
+        launch_gemm(loss_logits, work, tile, (chunk.x, weight, None), (logits,), extras, groups=Groups(live))
+
+        losses, *fields = logits.new_empty((5, rows), dtype=torch.float32)
+        coefficients, sizes = Coefficients(*fields), (logits.shape[1], len(weight))
+        tokens = chunk.labels, chunk.factors, live
+        weights = class_weight, self._class_total, self._smoothing
+        arguments = logits, partials, *tokens, *weights, self._transform, losses, coefficients, rows, subtiles, *sizes
+        launch(loss_statistics, rows // STATISTICS_ROWS.value, device, *arguments)
+        if differentiate:
+            arguments = logits, chunk.labels, live, smoothed, self._transform, coefficients, d_bias, *sizes
+            launch(loss_gradient, logits.shape[1] // COLUMNS.value, device, *arguments, warps=8)
+        return losses
+
+    def input_gradient(self) -> Tensor:
+        """float32 [rows, width]. It has few tiles and a long sum, so split-K cuts that to fill the SMs."""
+        weight, rows = self._head.weight, len(self._logits)
+        (vocabulary, width), (work, tile) = weight.shape, choose("d_x", weight)
+        steps = ceil_div(vocabulary, tile.k)
+        splits = _splits(ceil_div(rows, tile.m) * ceil_div(width, tile.n), steps, kernel_target(weight).sm_count)
+        length = ceil_div(steps, splits) * tile.k
+        bounds = torch.arange(0, (splits + 1) * length, length, dtype=torch.int32, device=weight.device)
+        partials = weight.new_empty((splits, rows, width), dtype=torch.float32)
+        operands = self._logits[:, :vocabulary], weight.T, None
+        launch_gemm(loss_product, work, tile, operands, (partials,), (False,), groups=Groups(self._live), bounds=bounds)
+        return partials.sum(0)
+
+    def add_weight_gradient(self, chunk: Chunk, total: Tensor) -> None:
+        """The first chunk overwrites `total`. A later one with no token has no rows of `total` in use."""
+        weight, live = self._head.weight, self._live
+        work, tile = choose("d_weight", weight)
+        in_use = live.clamp(int(chunk.is_first), 1) * (ceil_div(len(weight), tile.m) * tile.m)
+        operands = self._logits[:, : len(weight)].T, chunk.x.T, None
+        how = {"groups": Groups(in_use), "bounds": torch.nn.functional.pad(live, (1, 0))}
+        launch_gemm(loss_product, work, tile, operands, (total,), (not chunk.is_first,), **how)  # type: ignore[arg-type]
+
+
+@functools.cache
+def _splits(tiles: int, steps: int, sm_count: int) -> int:
+    """The fewest waves times steps. A tile's start and end cost about as much as 16 steps."""
+    return min(range(1, 9), key=lambda splits: ceil_div(tiles * splits, sm_count) * (ceil_div(steps, splits) + 16))
