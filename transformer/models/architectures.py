@@ -8,17 +8,23 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fusedformer.kernels.runtime.arguments import check_device
-from fusedformer.layer.weights import project
+from fusedformer.kernels.loss.api import head_loss, operand_dtype
+from fusedformer.kernels.loss.problem import Head, Options, sum_dtype
+from fusedformer.kernels.runtime.arguments import autocast_dtype, check_device, check_integers, check_shape
+from fusedformer.layer.plain import has_global_hooks, is_plain
+from fusedformer.layer.weights import LINEARS, project, weight_and_bias
 
 from .blocks import Stack
 from .cache import SpareWorkspace
 from .config import Config, as_count
 from .generate import Generation
-from .layout import Batch, check_padding, check_tokens
+from .layout import Batch, Layout, check_padding, check_tokens
 from .prompts import Prompts, Tokens
+
+_IGNORED = -100  # the label that takes no part in a loss
 
 
 class Model(nn.Module):
@@ -34,13 +40,21 @@ class Model(nn.Module):
     def embed(self, tokens: Tensor) -> Tensor:
         return self.embedding(tokens) * self.config.d_model**0.5 if self.scaled else self.embedding(tokens)
 
-    def _batch(self, x: Tensor, padding: Tensor | None, name: str = "tokens", padding_name: str = "padding") -> Batch:
+    def _batch(
+        self, x: Tensor, padding: Tensor | None, name: str = "tokens", padding_name: str = "padding", labels: Any = None
+    ) -> Batch:
+        """With `labels`, each of the batch's tokens is a pair of an id and its label."""
         if name != "embeddings":
             check_tokens(name, x)
         check_padding(padding_name, padding, x)
         self._check_length(name, x.shape[1])
         if not self.embedding.weight.is_meta:  # offloaded weights are
             check_device(name, x, self.embedding.weight.device)
+        if labels is not None:
+            check_integers("labels", labels)
+            check_shape("labels", labels, x.shape)
+            check_device("labels", labels, x.device)
+            x = torch.stack([x.long(), labels.long()], -1)
         return Batch(x, padding)
 
     def _check_length(self, name: str, length: int) -> None:
@@ -83,6 +97,27 @@ class LanguageModel(Model):
         self.release_cache()  # `to`, `cpu` and `half` come through here
         return super()._apply(fn, recurse)
 
+    def _decode(self, batch: Batch, label_smoothing: float, *context: Any) -> Tensor:
+        """The logits or, for a batch with labels, the loss. `context` goes to the decoder."""
+        has_labels = batch.x.dim() == 3
+        hidden = self.decoder(self.embed(batch.x[..., 0] if has_labels else batch.x), batch.layout, *context)
+        if not has_labels:
+            return batch.restore(project(self.head, hidden))
+        x, targets = hidden.flatten(0, 1), _next_labels(batch.x[..., 1], batch.layout).flatten()
+        if is_plain(self.head, LINEARS) and not has_global_hooks():
+            options = Options(operand_dtype(x, autocast_dtype(x)), _IGNORED, label_smoothing)
+            return head_loss(x, Head(*weight_and_bias(self.head)), targets, options, "mean")
+        logits = self.head(hidden).flatten(0, 1)
+        return F.cross_entropy(logits.to(sum_dtype(logits.dtype)), targets, label_smoothing=label_smoothing)
+
+
+def _next_labels(labels: Tensor, layout: Layout) -> Tensor:
+    """For each token, the label of the next one in its own sequence."""
+    if layout.cu_seqlens is not None:  # A bucket's spare tokens follow the last sequence.
+        is_spare = torch.arange(labels.shape[1], device=labels.device) >= layout.cu_seqlens[-1]
+        labels = labels.masked_fill(is_spare | (layout.positions == 0), _IGNORED)
+    return F.pad(labels, (0, 1), value=_IGNORED)[:, 1:]
+
 
 class CausalLM(LanguageModel):
     """A decoder-only language model, such as GPT-2 or Llama."""
@@ -90,10 +125,20 @@ class CausalLM(LanguageModel):
     def __init__(self, config: Config) -> None:
         super().__init__(config, cross=False)
 
-    def forward(self, tokens: Tensor, padding: Tensor | None = None) -> Tensor:
-        """Ids [batch, length] to the logits of each next token, [batch, length, vocab_size]."""
-        batch = self._batch(tokens, padding)
-        return batch.restore(project(self.head, self.decoder(self.embed(batch.x), batch.layout)))
+    def forward(
+        self,
+        tokens: Tensor,
+        padding: Tensor | None = None,
+        *,
+        labels: Tensor | None = None,
+        label_smoothing: float = 0.0,
+    ) -> Tensor:
+        """Ids [batch, length] to the logits of each next token, [batch, length, vocab_size].
+
+        With `labels`, which as a rule are the tokens themselves, it returns the mean cross-entropy in float32 instead.
+        Each token is held to the label of the next real one, unless that is -100.
+        """
+        return self._decode(self._batch(tokens, padding, labels=labels), label_smoothing)
 
     def generate(self, tokens: Tokens, max_new_tokens: int = 20, *, padding: Tensor | None = None, **how: Any) -> Any:
         """The prompts followed by their continuations. Never applies dropout.
@@ -142,18 +187,33 @@ class Seq2SeqLM(LanguageModel):
         self.encoder = Stack(config, config.num_encoder_layers or config.num_layers, causal=False)
 
     def forward(
-        self, source: Tensor, target: Tensor, source_padding: Tensor | None = None, target_padding: Tensor | None = None
+        self,
+        source: Tensor,
+        target: Tensor,
+        source_padding: Tensor | None = None,
+        target_padding: Tensor | None = None,
+        *,
+        labels: Tensor | None = None,
+        label_smoothing: float = 0.0,
     ) -> Tensor:
-        """The logits of the token after each of `target`'s, [batch, target length, vocab_size]."""
-        return self._logits(source, target, source_padding, target_padding, None)
+        """The logits of the token after each of `target`'s, [batch, target length, vocab_size].
+
+        With `labels`, shaped like `target`, it returns the loss as `CausalLM` does.
+        """
+        targets, *context = self._encode(source, target, source_padding, target_padding, labels)
+        return self._decode(targets, label_smoothing, *context)
 
     def cross_attention(self, source: Tensor, target: Tensor) -> Tensor:
         """The weights for a batch without padding, [layers, batch, heads, target length, source length]."""
         weights: list[Tensor] = []
-        self._logits(source, target, None, None, weights)
+        targets, *context = self._encode(source, target, None, None, None)
+        self._decode(targets, 0.0, *context, None, weights)
         return torch.stack(weights)
 
-    def _logits(self, source: Tensor, target: Tensor, source_padding: Any, target_padding: Any, weights: Any) -> Tensor:
+    def _encode(
+        self, source: Tensor, target: Tensor, source_padding: Any, target_padding: Any, labels: Tensor | None
+    ) -> tuple[Batch, Tensor, Layout]:
+        """The target's batch, and the encoder's result with its layout."""
         check_tokens("source", source)
         check_tokens("target", target)
         _check_pairs(len(source), "target", len(target))
@@ -162,10 +222,8 @@ class Seq2SeqLM(LanguageModel):
         if target_padding is None and source_padding is not None:
             target_padding = torch.zeros_like(target, dtype=torch.bool)
         sources = self._batch(source, source_padding, "source", "source_padding")
-        targets = self._batch(target, target_padding, "target", "target_padding")
-        memory = self.encoder(self.embed(sources.x), sources.layout)
-        hidden = self.decoder(self.embed(targets.x), targets.layout, memory, sources.layout, None, weights)
-        return targets.restore(project(self.head, hidden))
+        targets = self._batch(target, target_padding, "target", "target_padding", labels)
+        return targets, self.encoder(self.embed(sources.x), sources.layout), sources.layout
 
     def generate(
         self,
