@@ -28,18 +28,20 @@ Weights = bool | Literal["mean"]
 _NO_MASK = Mask()
 
 
-class _Options(NamedTuple):
-    bias: Tensor | None
-    scale: float | None
-    dropout_p: float | Dropout
-    softcap: Any
-    sinks: Tensor | None
-    alibi_slopes: Tensor | None
-    relative_bias: Tensor | None
-    return_lse: bool
-    return_weights: Weights
+class Options(NamedTuple):
+    """The keywords of `attention`, and one field of `Problem` that only `fusedformer.flash_attn` sets."""
+
+    bias: Tensor | None = None
+    scale: float | None = None
+    dropout_p: float | Dropout = 0.0
+    softcap: Any = None
+    sinks: Tensor | None = None
+    alibi_slopes: Tensor | None = None
+    relative_bias: Tensor | None = None
+    return_lse: bool = False
+    return_weights: Weights = False
     block_table: Tensor | None = None
-    first_slots: Tensor | None = None
+    deterministic: bool = False
 
 
 def attention(
@@ -63,8 +65,8 @@ def attention(
 
     q is [batch, heads, L, dim]; k and v are [batch, kv heads, S, dim], with any strides. `bias` broadcasts to
     [batch, heads, L, S]. `sinks` [heads] are logits that only join the softmax's denominator. `alibi_slopes` is
-    [heads] or [batch, heads]. `relative_bias` [heads, 2R + 1] adds its element R + clamp(key position - query
-    position, -R, R). A query that sees no key gives zeros.
+    [heads], [batch, heads] or [documents, heads]. `relative_bias` [heads, 2R + 1] adds its element R + clamp(key
+    position - query position, -R, R). A query that sees no key gives zeros.
 
     With `block_table` [sequences, pages each], k and v are a paged cache [pages, kv heads, page size, dim], and S is
     pages each * page size. A sequence is a batch entry, or one of the mask's documents. There is no gradient.
@@ -72,10 +74,10 @@ def attention(
     Returns the output, followed on request by the natural-log float32 log-sum-exp [batch, heads, L] and by the
     weights after dropout: [batch, heads, L, S], or for "mean" their average over heads.
     """
-    options = _Options(bias, scale, dropout_p, softcap, sinks, alibi_slopes, relative_bias, return_lse, return_weights)
+    options = Options(bias, scale, dropout_p, softcap, sinks, alibi_slopes, relative_bias, return_lse, return_weights)
     if block_table is not None:
         options = options._replace(block_table=block_table)
-    results = _attend_separate(q, k, v, None, up_to_date(mask), options)
+    results = attend_separate(q, k, v, None, up_to_date(mask), options)
     return results if len(results) > 1 else results[0]
 
 
@@ -97,13 +99,13 @@ def self_attention(
 
     The three gradients are written straight into one tensor, which slicing by hand would copy together.
     """
-    options = _Options(bias, scale, dropout_p, softcap, sinks, alibi_slopes, relative_bias, return_lse, return_weights)
-    results = _attend_packed(qkv, up_to_date(mask), options)
+    options = Options(bias, scale, dropout_p, softcap, sinks, alibi_slopes, relative_bias, return_lse, return_weights)
+    results = attend_packed(qkv, up_to_date(mask), options)
     return results if len(results) > 1 else results[0]
 
 
 @replayable
-def _attend_packed(qkv: Tensor, mask: Any, options: _Options) -> tuple[Tensor, ...]:
+def attend_packed(qkv: Tensor, mask: Any, options: Options) -> tuple[Tensor, ...]:
     arguments.check_floating("qkv", qkv)
     if qkv.dim() != 5 or qkv.shape[2] != 3:
         raise ValueError(f"qkv must be [batch, length, 3, heads, dim], got {list(qkv.shape)}")
@@ -113,10 +115,11 @@ def _attend_packed(qkv: Tensor, mask: Any, options: _Options) -> tuple[Tensor, .
     return out.transpose(1, 2), *others
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, qkv: Tensor | None, mask: Any, options: _Options) -> tuple[Tensor, ...]:
+def _attend(q: Tensor, k: Tensor, v: Tensor, qkv: Tensor | None, mask: Any, options: Options) -> tuple[Tensor, ...]:
     """`qkv` is the projection that q, k and v are views of, if there is one."""
     if options.block_table is not None:
-        return _attend_paged(*checked_inputs(q, k, v, is_paged=True), options.block_table, mask, options)
+        problem = paged_problem(q, k, v, options.block_table, mask, options)
+        return attend_paged(problem, options.return_lse, paged_cache.read_and_check(problem))
     problem = _problem(*checked_inputs(q, k, v), k.shape[2], mask, options)
     lse, weights = options.return_lse, options.return_weights
     q, k, v, dropout_p = problem.q, problem.k, problem.v, problem.dropout.p
@@ -129,7 +132,8 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, qkv: Tensor | None, mask: Any, opti
             with torch.no_grad():
                 survivors = _on_kernels(_seeded(problem), None, False, True)[1] != 0
     else:
-        dense = not (reason or dropout_p or lse or weights) and pytorch.is_plain_sdpa(problem)
+        is_bound = options.deterministic and needs_grad(q, k, v)  # PyTorch's fused backward adds in any order.
+        dense = not (reason or dropout_p or lse or weights or is_bound) and pytorch.is_plain_sdpa(problem)
         causal, packed = problem.intervals.right is not None, qkv is not None
         faster = dispatch.why_pytorch_is_faster(q, k, v, dense=True, causal=causal, packed=packed) if dense else ""
         if use_kernels("attention", reason, faster):
@@ -142,13 +146,12 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, qkv: Tensor | None, mask: Any, opti
     return tuple(x for x in result if x is not None)
 
 
-_attend_separate = replayable(_attend)
+attend_separate = replayable(_attend)
 
 
-def _attend_paged(q: Tensor, k: Tensor, v: Tensor, table: Tensor, mask: Any, options: _Options) -> tuple[Tensor, ...]:
-    problem, lse = _paged_problem(q, k, v, table, mask, options), options.return_lse
-    sequences = paged_cache.read_and_check(problem)
-    if q.numel() == 0 or v.numel() == 0 or table.numel() == 0:
+def attend_paged(problem: Problem, lse: bool, sequences: paged_cache.Sequences | None) -> tuple[Tensor, ...]:
+    """`problem` is from `paged_problem`, and `sequences` from `paged_cache.read_and_check`."""
+    if problem.q.numel() == 0 or problem.v.numel() == 0 or problem.key_count() == 0:
         note_path("attention", "an input is empty")
     elif use_kernels("attention", dispatch.why_kernels_cannot_run(problem)):
         return _export_or_launch(problem, None, lse, False)
@@ -222,7 +225,7 @@ def _plan(mask: Mask | MaskPlan | None, bias: Tensor | None, queries: int, keys:
     return mask._replace(bias=over_scores("bias", bias, queries, keys))
 
 
-def _problem(q: Tensor, k: Tensor, v: Tensor, keys: int, mask: Any, options: _Options) -> Problem:
+def _problem(q: Tensor, k: Tensor, v: Tensor, keys: int, mask: Any, options: Options) -> Problem:
     batch, heads, queries, dim = q.shape
     scale, softcap, slopes = options.scale, options.softcap, options.alibi_slopes
     plan = _plan(mask, options.bias, queries, keys)
@@ -240,8 +243,9 @@ def _problem(q: Tensor, k: Tensor, v: Tensor, keys: int, mask: Any, options: _Op
     if options.sinks is not None:
         arguments.check_operand("sinks", options.sinks, (heads,), q.device)
     if slopes is not None:
-        has_batch = getattr(slopes, "ndim", 1) == 2
-        arguments.check_operand("alibi_slopes", slopes, (batch, heads) if has_batch else (heads,), q.device)
+        has_batch, documents = getattr(slopes, "ndim", 1) == 2, plan.intervals.cu_queries
+        rows = documents.shape[0] - 1 if has_batch and documents is not None and slopes.shape[0] > 1 else batch
+        arguments.check_operand("alibi_slopes", slopes, (rows, heads) if has_batch else (heads,), q.device)
         plan.intervals.check_positions(queries, keys, "alibi_slopes")
         slopes = slopes if has_batch else slopes[None]
     if (table := options.relative_bias) is not None:
@@ -250,10 +254,14 @@ def _problem(q: Tensor, k: Tensor, v: Tensor, keys: int, mask: Any, options: _Op
     scale = float(scale) if scale is not None else 1 / math.sqrt(dim) if dim else 1.0
     dropout, tf32 = Dropout.of(options.dropout_p), q.dtype == torch.float32 and arguments.tf32_allowed()
     bias, keep, sinks, intervals, tiles = plan.bias, plan.keep, options.sinks, plan.intervals, plan.tiles
-    return Problem(q, k, v, bias, keep, sinks, slopes, intervals, tiles, dropout, scale, softcap, tf32, table)
+    numbers = scale, softcap, tf32
+    return Problem(
+        q, k, v, bias, keep, sinks, slopes, intervals, tiles, dropout, *numbers, table, options.deterministic
+    )
 
 
-def _paged_problem(q: Tensor, k: Tensor, v: Tensor, table: Tensor, mask: Any, options: _Options) -> Problem:
+def paged_problem(q: Tensor, k: Tensor, v: Tensor, table: Tensor, mask: Any, options: Options) -> Problem:
+    q, k, v = checked_inputs(q, k, v, is_paged=True)
     arguments.check_integers("block_table", table)
     arguments.check_device("block_table", table, q.device)
     if table.dim() != 2:
@@ -279,7 +287,7 @@ def _paged_problem(q: Tensor, k: Tensor, v: Tensor, table: Tensor, mask: Any, op
     softcap = problem.softcap if isinstance(problem.softcap, Tensor) else None
     if needs_grad(q, k, v, problem.bias, problem.sinks, problem.slopes, problem.relative_bias, softcap):
         raise RuntimeError("attention with a block_table has no gradient: call it under torch.no_grad()")
-    return problem._replace(block_table=table, first_slots=options.first_slots)
+    return problem._replace(block_table=table)
 
 
 def _refuse_with_pages(what: str, **given: Any) -> None:

@@ -50,7 +50,7 @@ def attention_backward(
 
     tile, key_tile, dq_accum = choose_tile("dq", problem, gpu), choose_tile("dkv", problem, gpu), None
     if key_tile.one_pass and gpu.has_tma and gradients.q is not None and gradients.k is not None and d_table is None:
-        if out.element_size() == 2 and not torch.are_deterministic_algorithms_enabled():
+        if out.element_size() == 2 and not (problem.deterministic or torch.are_deterministic_algorithms_enabled()):
             tile, dq_accum = _ROWS_ONLY, torch.empty(problem.q.shape, dtype=torch.float32, device=out.device)
     over_queries = Sweep(problem, tile, count_slots(problem, queries, tile.m), by_query, streamed)
     results = (view(gradients.q), None) if dq_accum is None else (None, view(dq_accum))

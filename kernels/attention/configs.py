@@ -71,6 +71,9 @@ def choose_tile(kernel: Kernel, problem: Problem, gpu: Target) -> Tile:
     tile = _default(kernel, row_bytes, problem, gpu)
     if problem.relative_bias is not None:  # Its indices would fill the registers, if they were kept between steps.
         tile = tile._replace(hoist=False)
+    if problem.block_table is not None and row_bytes > 128:
+        # In a paged cache each key has an address of its own, which leaves wide rows no registers for a second loop.
+        tile = tile._replace(n=tile.n if row_bytes <= 256 else 16, one_loop=True, hoist=False)
     tile = tuned(gpu, key, tile)
     plan, planned = problem.tiles.by_query, max(tile.m, tile.n)
     if plan is not None and plan.shape[2] == 1 and problem.q.shape[2] > PLAN_TILE:
@@ -91,10 +94,7 @@ def _default(kernel: Kernel, row_bytes: int, problem: Problem, gpu: Target) -> T
         rows, columns = 16 if kernel == "decode" else 64, 16 if is_tight and kernel != "forward" else 32
         return Tile(rows, columns, 4, 1 if kernel == "dbias" else 2, tma=kernel == "dbias", separate=row_bytes > 256)
     if kernel == "decode":
-        tile = Tile(64, 64 if row_bytes <= 256 else 32, 4, 3 if roomy else 2)
-        # In a paged cache each key has an address of its own, which leaves wide rows no registers for a second loop.
-        is_tight = problem.block_table is not None and row_bytes > 128
-        return tile._replace(one_loop=True, hoist=False) if is_tight else tile
+        return Tile(64, 64 if row_bytes <= 256 else 32, 4, 3 if roomy else 2)
     if kernel == "dbias":
         if row_bytes > 256:
             return Tile(64, 32, 4, 1) if roomy else Tile(32, 16, 4, 1)

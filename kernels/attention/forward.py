@@ -15,13 +15,13 @@ from .memory import load_resident, load_rows, load_streamed, row_numbers, row_po
 from .mma import add_weighted, for_streaming, operand, row_products
 from .paging import lacks_pages, pages_at
 from .params import Sweep, count_slots, empty_rows, readable, scales_first, view
-from .problem import EVERYTHING, Problem, Softmax
+from .problem import EVERYTHING, MAX_SPLITS, Problem, Softmax
 from .schedule import decode_sizes, locate, work_tile
 from .scores import LOG2_E, dropped, head_rng, score_tile
 from .softmax import finite, online_softmax_step
 from .tile_ranges import ScoreTile, band_of, column_at, tile_bounds, tile_ranges
 
-MAX_SPLITS = tl.constexpr(128)
+_MAX_SPLITS = tl.constexpr(MAX_SPLITS)
 _DECODE_QUERIES = 32
 _MIN_SPLIT_KEYS = 128
 
@@ -76,11 +76,11 @@ def _decode_schedule(problem: Problem, gpu: Target) -> tuple[Tile, int, int, int
     rows = min(max(next_power_of_2(queries * fold), 16), tile.m)
     programs = batch * heads // fold * ceil_div(queries * fold, rows)
     reach = keys if left is None or right is None else min(keys, left + right + queries + tile.n)
-    splits = max(min(ceil_div(tile.occupancy * gpu.sm_count, programs), reach // _MIN_SPLIT_KEYS, MAX_SPLITS.value), 1)
-    if (
-        problem.block_table is not None
-    ):  # A table may be far wider than its sequences, so the kernel divides their keys.
-        return tile._replace(m=rows, tma=False, lag=False), fold, splits, ceil_div(_MIN_SPLIT_KEYS, tile.n)
+    splits = max(min(ceil_div(tile.occupancy * gpu.sm_count, programs), reach // _MIN_SPLIT_KEYS, MAX_SPLITS), 1)
+    if problem.block_table is not None:
+        # A table may be far wider than its sequences, so the kernel divides each one's own keys among the splits.
+        tile = tile._replace(m=rows, tma=False, lag=False)
+        return tile, fold, problem.splits or splits, ceil_div(_MIN_SPLIT_KEYS, tile.n)
     chunk = ceil_div(reach, splits * tile.n)
     return tile._replace(m=rows), fold, ceil_div(reach, chunk * tile.n), chunk
 
@@ -223,7 +223,7 @@ def combine_splits(
     batch, head, slot = work_tile(tl.program_id(0), sizes, sizes.heads, cfg)
     sequence, query = locate(inputs, sizes, batch, slot, cfg)
     partials += row_numbers(sequence, head, query) * splits * WIDTH
-    every = tl.arange(0, MAX_SPLITS)
+    every = tl.arange(0, _MAX_SPLITS)
     row_max = tl.max(tl.load(partials + every * WIDTH + cfg.v_dim, mask=every < splits, other=float("-inf")))
     acc, row_sums = tl.zeros((cfg.n, cfg.v_block), tl.float32), tl.zeros((cfg.n, 1), tl.float32)
     for start in range(0, splits, cfg.n):

@@ -78,6 +78,7 @@ class _Attention(torch.autograd.Function):
         ctx.save_for_backward(q, k, v, bias, sinks, table, problem.slopes, seed, out, lse, *softmax, *mask)
         ctx.bounds = intervals.left, intervals.right, intervals.offset
         ctx.dropout_p, ctx.numbers = dropout_p, (problem.scale, problem.softcap, problem.tf32)
+        ctx.deterministic = problem.deterministic
         return out if lse is None else (out, lse)
 
     @staticmethod
@@ -86,8 +87,8 @@ class _Attention(torch.autograd.Function):
         (by_query, by_key, hidden_bits, *vectors), (*needed, _, _) = mask, ctx.needs_input_grad
         intervals, tiles = Intervals._make([*ctx.bounds, *vectors]), Tiles(by_query, by_key, hidden_bits)
         dropout, softmax = Dropout(ctx.dropout_p, seed), Softmax(row_max, log_sum)
-        rest = bias, None, sinks, slopes, intervals, tiles, dropout, *ctx.numbers, table, None, None
-        problem = Problem._make([*_split(q, k, v), *rest])
+        rest = bias, None, sinks, slopes, intervals, tiles, dropout, *ctx.numbers, table, ctx.deterministic
+        problem = Problem(*_split(q, k, v), *rest)
         if d_lse is not None:  # Merging log-sum-exps sends NaN to the rows that see nothing.
             d_lse = d_lse.masked_fill(lse == -torch.inf, 0)
         if torch.is_grad_enabled():

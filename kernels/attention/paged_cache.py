@@ -88,7 +88,7 @@ def attend(problem: Problem, lse: bool, sequences: Sequences | None) -> Result:
     if sequences is None:
         return _attend_without_reading(problem, lse)
     is_packed, parts, token = problem.intervals.cu_queries is not None, [], 0
-    for rows in _groups(sequences, k.shape[1] * k.shape[3]):
+    for rows in _groups(sequences, k.shape[1] * k.shape[3], problem.key_count() == k.shape[2]):
         count, queries = rows.stop - rows.start, int(sequences.queries[rows.start])
         if not is_packed:
             parts.append(_attend_group(problem, q[rows], rows, sequences, lse))
@@ -105,14 +105,15 @@ def attend(problem: Problem, lse: bool, sequences: Sequences | None) -> Result:
     return Result(out, torch.cat(sums, 2 if is_packed else 0) if lse else None, None)
 
 
-def _groups(sequences: Sequences, width: int) -> Iterator[slice]:
+def _groups(sequences: Sequences, width: int, has_one_page: bool) -> Iterator[slice]:
     """Runs of sequences with equally many queries, which are so alike in length that padding them beats more calls."""
     queries, lengths = sequences.queries.tolist(), ((sequences.end - sequences.first) * width).tolist()
     start, longest = 0, 0
     for index, length in enumerate(lengths):
         members, widest = index - start, max(longest, length)
         padding = ((widest - longest) * members + widest - length) * queries[index]
-        is_full = padding > _WORTH_A_CALL or widest * (members + 1) > _MOST_GATHERED
+        copying = widest if has_one_page else 0  # Alone, a sequence is read where it lies.
+        is_full = padding + copying > _WORTH_A_CALL or widest * (members + 1) > _MOST_GATHERED
         if members and (is_full or queries[index] != queries[start]):
             yield slice(start, index)
             start, widest = index, length

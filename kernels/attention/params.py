@@ -37,7 +37,6 @@ class Pages(NamedTuple):
     table: Tensor
     stride: int  # between the table's rows
     count: int  # of pages in k and v
-    first_slots: Tensor | None
 
 
 class Inputs(NamedTuple):
@@ -61,6 +60,7 @@ class Inputs(NamedTuple):
     relative_bias: Tensor | None
     reach: int | None  # its R, `no_specialize`d
     pages: Pages | None
+    first_slots: Tensor | None
 
 
 class Sizes(NamedTuple):
@@ -184,9 +184,7 @@ def _pages(problem: Problem) -> Pages | None:
     if (table := problem.block_table) is None:
         return None
     table = table if table.stride(1) == 1 else table.contiguous()
-    return Pages(
-        table, no_specialize(table.stride(0)), no_specialize(problem.k.shape[0]), contiguous(problem.first_slots)
-    )
+    return Pages(table, no_specialize(table.stride(0)), no_specialize(problem.k.shape[0]))
 
 
 class Sweep(NamedTuple):
@@ -231,6 +229,7 @@ class Sweep(NamedTuple):
             relative_bias=contiguous(problem.relative_bias),
             reach=None if problem.relative_bias is None else no_specialize(problem.relative_bias.shape[1] // 2),
             pages=_pages(problem),
+            first_slots=contiguous(problem.first_slots),
         )
 
     def _sizes(self) -> Sizes:

@@ -9,6 +9,7 @@ from fusedformer.kernels.common.dropout import Dropout
 MAX_LENGTH = 2**27  # positions and window bounds then add up within int32
 MAX_HEAD_DIM = 256
 MAX_BIAS_ROW = 2**24  # offsets inside one tile of a bias are 32-bit
+MAX_SPLITS = 128
 PLAN_TILE = 64  # a kernel's tile lies within one of these
 
 
@@ -58,7 +59,7 @@ class Problem(NamedTuple):
     bias: Tensor | None  # four axes that broadcast to [batch, heads, L, S]
     keep: Tensor | None  # likewise, and bool. The kernels read `tiles` in its place
     sinks: Tensor | None  # [heads]
-    slopes: Tensor | None  # [1 or batch, heads]
+    slopes: Tensor | None  # [1 or sequences, heads], where a sequence is a batch entry or a document
     intervals: Intervals
     tiles: Tiles
     dropout: Dropout
@@ -66,9 +67,11 @@ class Problem(NamedTuple):
     softcap: float | None
     tf32: bool
     relative_bias: Tensor | None  # [heads, 2R + 1], by the key's position less the query's, from -R to R
+    deterministic: bool = False  # as if `torch.use_deterministic_algorithms` were on
     # [sequences, pages each]. With it, k and v are [pages, kv heads, page size, dim], and S is the room in one row.
     block_table: Tensor | None = None
     first_slots: Tensor | None = None  # [batch], where each sequence has a single page: the slot of its first key
+    splits: int = 0  # of each sequence's keys, with a block table; 0 leaves them to the schedule
 
     def key_count(self) -> int:
         """S."""

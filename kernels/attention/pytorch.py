@@ -31,6 +31,7 @@ class _Block(NamedTuple):
     rows: slice
     columns: slice
     intervals: Intervals  # the mask within them
+    document: int = 0
 
 
 def attend(
@@ -60,10 +61,12 @@ def attend(
     q_parts = q.split_with_sizes([block.rows.stop - block.rows.start for block in blocks], 2)
     k_parts, v_parts = (_key_parts(x, [block.columns for block in blocks]) for x in (problem.k, problem.v))
     parts = []
-    for (rows, columns, local), q_part, k_part, v_part in zip(blocks, q_parts, k_parts, v_parts, strict=True):
+    for (rows, columns, local, document), q_part, k_part, v_part in zip(blocks, q_parts, k_parts, v_parts, strict=True):
         bias, keep = _cut(problem.bias, rows, columns), _cut(problem.keep, rows, columns)
         part = problem._replace(q=q_part, k=k_part, v=v_part, bias=bias, keep=keep, intervals=local)
         if intervals.cu_queries is not None:
+            if (slopes := problem.slopes) is not None:
+                part = part._replace(slopes=slopes[None, min(document, slopes.shape[0] - 1)])
             parts.append(attend(part, lse))
         elif _is_narrow(intervals) or not (torch.is_grad_enabled() and compat.may_hook_saved_tensors() and can_sync(q)):
             parts.append(_attend_block(part, lse))
@@ -118,8 +121,8 @@ def _documents(problem: Problem) -> list[_Block]:
     # The tokens past the last document are one more, with no keys.
     q_bounds, k_bounds = [*q_bounds, problem.q.shape[2]], [*k_bounds, k_bounds[-1]]
     return [
-        _block(intervals, slice(*rows), slice(*columns), intervals.offset, intervals.offsets)
-        for rows, columns in zip(itertools.pairwise(q_bounds), itertools.pairwise(k_bounds), strict=True)
+        _block(intervals, slice(*rows), slice(*columns), intervals.offset, intervals.offsets)._replace(document=number)
+        for number, (rows, columns) in enumerate(zip(*map(itertools.pairwise, (q_bounds, k_bounds)), strict=True))
         if rows[0] < rows[1] or columns[0] < columns[1]
     ]
 
@@ -278,7 +281,7 @@ def _attend_explicitly(problem: Problem, position: Any, lse: bool, weights: bool
         scores = torch.tanh(scores / problem.softcap) * problem.softcap
     if problem.slopes is not None:
         distance = (position - torch.arange(keys, device=q.device)).abs()
-        scores = scores - problem.slopes.to(dtype)[:, :, None, None] * distance
+        scores = scores - _slopes_by_query(problem, problem.slopes.to(dtype)) * distance
     if problem.bias is not None:
         scores = scores + problem.bias.to(dtype)
     if problem.keep is not None:
@@ -291,6 +294,15 @@ def _attend_explicitly(problem: Problem, position: Any, lse: bool, weights: bool
     p = F.dropout(p, problem.dropout.p) if survivors is None else p * survivors * problem.dropout.gain
     out = (p.reshape(batch, kv_heads, rows, keys) @ v).view(batch, heads, queries, v_dim).to(problem.q.dtype)
     return Result(out, _log_sum_exp(scores) if lse else None, p.to(out.dtype) if weights else None)
+
+
+def _slopes_by_query(problem: Problem, slopes: Tensor) -> Tensor:
+    """[batch or 1, heads, L or 1, 1]."""
+    if (boundaries := problem.intervals.cu_queries) is None or slopes.shape[0] == 1:
+        return slopes[:, :, None, None]
+    rows = torch.arange(problem.q.shape[2], device=slopes.device)
+    documents = torch.searchsorted(boundaries.contiguous(), rows, right=True) - 1
+    return slopes[documents.clamp(0, slopes.shape[0] - 1)].T[None, :, :, None]
 
 
 def _softmax(scores: Tensor) -> Tensor:

@@ -108,8 +108,8 @@ def locate(
     else:
         offset = sizes.offset if cfg.has_offset else key_room - queries
     if inputs.pages is not None:
-        if inputs.pages.first_slots is not None:
-            k_start = clamp(tl.load(inputs.pages.first_slots + batch), 0, sizes.keys)
+        if inputs.first_slots is not None:
+            k_start = clamp(tl.load(inputs.first_slots + batch), 0, sizes.keys)
             keys = tl.minimum(keys, sizes.keys - k_start)
         if cfg.has_high:  # The pages past the last query's reach need not exist.
             keys = clamp(offset + queries + sizes.right, 0, keys)

@@ -8,6 +8,7 @@ from fusedformer.kernels.common.philox import init_rng, keep_tile
 from .masking import apply_mask
 from .memory import row_pointers
 from .relative import add_relative
+from .schedule import clamp
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 
@@ -59,7 +60,9 @@ def score_tile(
     if inputs.slopes is not None:
         columns = column + tl.arange(0, cfg.n)[None, :]
         i, j = (columns, rows) if cfg.by_key else (rows, columns)
-        slope = tl.load(inputs.slopes + sequence.batch * sequence.sizes.slope_stride + head).to(tl.float32)
+        # The tokens past the last document count as one more, which has no slopes.
+        number = sequence.batch if inputs.cu_keys is None else clamp(sequence.number, 0, sequence.sizes.documents - 1)
+        slope = tl.load(inputs.slopes + number * sequence.sizes.slope_stride + head).to(tl.float32)
         distance = tl.abs((i + sequence.offset - j).to(tl.float32))
         addend -= slope * (tl.trans(distance) if TURNED else distance)
     # The explicit fma rounds the score here. Otherwise the compiler would fuse the product into `score - row_max`, and

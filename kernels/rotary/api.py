@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from fusedformer.kernels.runtime import arguments
@@ -17,19 +18,22 @@ MAX_HEAD_DIM = 1024
 
 
 @replayable
-def rotary(q: Tensor, k: Tensor, positions: Tensor, *, inv_freq: Tensor) -> tuple[Tensor, Tensor]:
+def rotary(
+    q: Tensor, k: Tensor, positions: Tensor, *, inv_freq: Tensor, interleaved: bool = False
+) -> tuple[Tensor, Tensor]:
     """Rotate queries and keys by their positions, as Llama does: element `i` pairs with element `i + len(inv_freq)`.
 
     Args:
         q, k: [batch, heads, length, dim], any strides. Their head counts may differ. The results are laid out alike.
         positions: int32 or int64, [length], [1, length] or [batch, length].
         inv_freq: [pairs], the radians that each pair turns per position. Elements from `2 * pairs` on pass through.
+        interleaved: element `2 * i` pairs with `2 * i + 1` instead, as in GPT-J.
     """
     arguments.check_floating("inv_freq", inv_freq)
     _check(q, k, positions, inv_freq)
     if use_kernels("rotary", obstacle(q, k, positions, inv_freq) or _beyond_limits(q, q, inv_freq)):
-        return _frozen_like(q, k, *ops.rotary(q, k, positions, inv_freq))
-    return _rotate_in_pytorch(q, k, positions, inv_freq)
+        return _frozen_like(q, k, *ops.rotary(q, k, positions, inv_freq, bool(interleaved)))
+    return _rotate_in_pytorch(q, k, positions, inv_freq, interleaved)
 
 
 @replayable
@@ -61,6 +65,8 @@ def rotary_into_cache(
     sequences: Tensor | None = None,
     tables: tuple[Tensor, Tensor] | None = None,
     ring: bool = False,
+    interleaved: bool = False,
+    block_table: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """As `rotary`, for inference; the same launch writes each token's rotated key and its value into a cache.
 
@@ -72,35 +78,52 @@ def rotary_into_cache(
         k_cache, v_cache: [sequences, kv heads, capacity, dim or value dim]. A token's position is its slot.
         inv_freq: None for no rotation; `q` and `k` then come back as they are.
         sequences: each token's row of the cache, shaped like `positions`, for packed tokens. By default its batch row.
-        tables: the `cos` and `sin` of `rotary_from_tables`, in place of `inv_freq`.
+        tables: the `cos` and `sin` of `rotary_from_tables`, in place of `inv_freq`. Or each is [positions, pairs],
+            and a token takes the row of its position, or NaN if there is none.
         ring: a token's slot is its position modulo the capacity, as a sliding window needs. No two tokens of one call
             may then share a slot.
+        block_table: [sequences, pages each], as for `attention`. The caches are then [pages, kv heads, page size, dim].
     """
     _check(q, k, positions, inv_freq)
+    by_position = tables is not None and getattr(tables[0], "ndim", 0) == 2
     if tables is not None:
         if inv_freq is not None:
             raise ValueError("give inv_freq or tables, not both")
-        _check_tables(q, k, *tables)
-    _check_cache(k, v, k_cache, v_cache, sequences)
+        if by_position:
+            _check_tables_by_position(q, *tables)
+        elif interleaved:
+            raise ValueError("interleaved needs inv_freq, or tables of [positions, pairs]")
+        else:
+            _check_tables(q, k, *tables)
+    _check_cache(k, v, k_cache, v_cache, sequences, block_table)
+    if ring and block_table is not None:
+        raise ValueError("a cache with a block_table cannot be a ring")
     if arguments.needs_grad(q, k, v):
         raise RuntimeError("rotary_into_cache has no gradient: call it under torch.no_grad(), or use rotary")
-    tensors = (k, v, positions, k_cache, v_cache, inv_freq, sequences, *(tables or ()))
+    tensors = (k, v, positions, k_cache, v_cache, inv_freq, sequences, block_table, *(tables or ()))
     if use_kernels("rotary_into_cache", obstacle(q, *tensors) or _beyond_limits(q, v, inv_freq)):
-        angles = kernel.Angles(positions, inv_freq, *(tables or ()))
+        cos, sin = tables or (None, None)
+        angles, cache = kernel.Angles(positions, inv_freq, cos, sin, bool(interleaved)), (k_cache, v_cache, block_table)
         if inv_freq is None and tables is None:
-            kernel.rotate(None, k, v, angles, sequences, None, None, k_cache, v_cache, False, ring)
+            kernel.rotate(None, k, v, angles, sequences, None, None, *cache, False, ring)
             return q, k
         q_out, k_out = torch.empty_like(q), torch.empty_like(k)
-        kernel.rotate(q, k, v, angles, sequences, q_out, k_out, k_cache, v_cache, False, ring)
+        kernel.rotate(q, k, v, angles, sequences, q_out, k_out, *cache, False, ring)
         return q_out, k_out
     if inv_freq is not None:
-        q, k = _rotate_in_pytorch(q, k, positions, inv_freq)
+        q, k = _rotate_in_pytorch(q, k, positions, inv_freq, interleaved)
+    elif tables is not None and by_position:
+        rows = [(_rows_at(table, positions)[..., None, :, :],) * 2 for table in tables]
+        q, k = (_turn_in_pytorch(x, rows[0], rows[1], interleaved) for x in (q, k))
     elif tables is not None:
         q, k = _turn_by_tables(q, k, *tables)
     if ring:
         positions = positions.where(positions < 0, positions % max(k_cache.shape[2], 1))
     if sequences is None:
         sequences = torch.arange(k.shape[0], device=k.device)[:, None]
+    if block_table is not None:
+        page_size = max(k_cache.shape[2], 1)
+        sequences, positions = _pages_at(block_table, sequences, positions // page_size), positions % page_size
     all_fit = _is_within(sequences, k_cache.shape[0]) and _is_within(positions, k_cache.shape[2])
     for new, cache in (k, k_cache), (v, v_cache):
         if all_fit:
@@ -158,16 +181,31 @@ def _check_tables(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> None:
         arguments.check_operand(name, table, (1 if cos.shape[0] == 1 else batch, length, cos.shape[2]), q.device)
 
 
-def _check_cache(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, sequences: Tensor | None) -> None:
+def _check_tables_by_position(q: Tensor, cos: Tensor, sin: Tensor) -> None:
+    for name, table in ("cos", cos), ("sin", sin):
+        arguments.check_operand(name, table, cos.shape, q.device)
+    if cos.shape[0] == 0 or not 0 < cos.shape[1] <= q.shape[3] // 2:
+        raise ValueError(f"cos must be [positions, pairs] with 1 to {q.shape[3] // 2} pairs, got {list(cos.shape)}")
+
+
+def _check_cache(
+    k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, sequences: Tensor | None, block_table: Tensor | None
+) -> None:
     for name, tensor in (("v", v), ("k_cache", k_cache), ("v_cache", v_cache)):
         _check_heads(name, tensor, k)
     batch, heads, length, dim = k.shape
-    rows, capacity = batch if sequences is None else k_cache.shape[0], k_cache.shape[2]
+    rows, capacity = batch if sequences is None and block_table is None else k_cache.shape[0], k_cache.shape[2]
     arguments.check_shape("v", v, (batch, heads, length, v.shape[3]))
     arguments.check_shape("k_cache", k_cache, (rows, heads, capacity, dim))
     arguments.check_shape("v_cache", v_cache, (rows, heads, capacity, v.shape[3]))
     if sequences is not None:
         _check_per_token("sequences", sequences, k)
+    if block_table is not None:
+        arguments.check_integers("block_table", block_table)
+        arguments.check_device("block_table", block_table, k.device)
+        if block_table.dim() != 2 or (sequences is None and block_table.shape[0] != batch):
+            shape = f"[{batch if sequences is None else 'sequences'}, pages each]"
+            raise ValueError(f"block_table must have shape {shape}, got {list(block_table.shape)}")
 
 
 def _beyond_limits(q: Tensor, v: Tensor, inv_freq: Tensor | None) -> str:
@@ -176,12 +214,14 @@ def _beyond_limits(q: Tensor, v: Tensor, inv_freq: Tensor | None) -> str:
     return "the kernel has no gradient for inv_freq" if arguments.needs_grad(inv_freq) else ""
 
 
-def _rotate_in_pytorch(q: Tensor, k: Tensor, positions: Tensor, inv_freq: Tensor) -> tuple[Tensor, Tensor]:
+def _rotate_in_pytorch(
+    q: Tensor, k: Tensor, positions: Tensor, inv_freq: Tensor, interleaved: bool
+) -> tuple[Tensor, Tensor]:
     exact = torch.float32 if q.is_mps else torch.float64  # Apple's GPUs have no float64
     angles = positions[..., None, :, None].to(exact) * inv_freq.to(exact)
     dtype = torch.promote_types(q.dtype, torch.float32)
     cos, sin = (angles.cos().to(dtype),) * 2, (angles.sin().to(dtype),) * 2
-    return _turn_in_pytorch(q, cos, sin), _turn_in_pytorch(k, cos, sin)
+    return _turn_in_pytorch(q, cos, sin, interleaved), _turn_in_pytorch(k, cos, sin, interleaved)
 
 
 def _turn_by_tables(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
@@ -189,11 +229,31 @@ def _turn_by_tables(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Ten
     return _turn_in_pytorch(q, *halves), _turn_in_pytorch(k, *halves)
 
 
-def _turn_in_pytorch(x: Tensor, cos: Sequence[Tensor], sin: Sequence[Tensor]) -> Tensor:
+def _turn_in_pytorch(x: Tensor, cos: Sequence[Tensor], sin: Sequence[Tensor], interleaved: bool = False) -> Tensor:
     """`cos` and `sin` each hold the factors for the first half of the result, then those for the second."""
     dtype, pairs = torch.promote_types(x.dtype, torch.float32), cos[0].shape[-1]
-    first, second, rest = x.to(dtype).split_with_sizes([pairs, pairs, x.shape[3] - 2 * pairs], -1)
-    return torch.cat([first * cos[0] - second * sin[0], second * cos[1] + first * sin[1], rest], -1).to(x.dtype)
+    if interleaved:
+        paired, rest = x.to(dtype).split_with_sizes([2 * pairs, x.shape[3] - 2 * pairs], -1)
+        first, second = paired.unflatten(-1, (pairs, 2)).unbind(-1)
+    else:
+        first, second, rest = x.to(dtype).split_with_sizes([pairs, pairs, x.shape[3] - 2 * pairs], -1)
+    turned = [first * cos[0] - second * sin[0], second * cos[1] + first * sin[1]]
+    return torch.cat([torch.stack(turned, -1).flatten(-2), rest] if interleaved else [*turned, rest], -1).to(x.dtype)
+
+
+def _rows_at(table: Tensor, positions: Tensor) -> Tensor:
+    if _is_within(positions, table.shape[0]):
+        return table[positions]
+    inside = positions.clamp(0, table.shape[0] - 1)
+    return table[inside].masked_fill((inside != positions)[..., None], torch.nan)
+
+
+def _pages_at(block_table: Tensor, rows: Tensor, entries: Tensor) -> Tensor:
+    """-1 where the table has no such entry."""
+    if _is_within(rows, block_table.shape[0]) and _is_within(entries, block_table.shape[1]):
+        return block_table[rows, entries]
+    bordered = F.pad(block_table, (0, 1, 0, 1), value=-1)  # Index -1 finds the border too.
+    return bordered[rows.clamp(-1, block_table.shape[0]), entries.clamp(-1, block_table.shape[1])]
 
 
 def _is_within(index: Tensor, size: int) -> bool:

@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from fusedformer.kernels.common.no_specialize import decode, no_specialize
 from fusedformer.kernels.runtime.arguments import ceil_div, contiguous, next_power_of_2
 from fusedformer.kernels.runtime.custom_op import custom_op
 from fusedformer.kernels.runtime.launch import constants, launch
@@ -16,12 +17,16 @@ PROGRAM_ELEMENTS = 4096  # of the tensor with the most heads: 32 a thread, enoug
 
 
 class Angles(NamedTuple):
-    """Positions and frequencies, or tables [batch or 1, length, 2 * pairs]. A cache always needs the positions."""
+    """Positions and frequencies, or tables. A cache always needs the positions.
+
+    Tables are [batch or 1, length, 2 * pairs], or [positions, pairs] to be looked up by position.
+    """
 
     positions: Tensor | None
     inv_freq: Tensor | None
     cos: Tensor | None = None
     sin: Tensor | None = None
+    interleaved: bool = False  # Element 2i pairs with 2i + 1, and not i with i + pairs.
 
 
 class RotaryConfig(NamedTuple):
@@ -38,6 +43,8 @@ class RotaryConfig(NamedTuple):
     v_tile: int
     inverse: bool
     ring: bool  # A position's slot in the cache is its remainder by the capacity.
+    interleaved: bool
+    by_position: bool  # The tables have a row for each position, not for each token.
 
 
 @triton.jit
@@ -76,11 +83,19 @@ def _rotate(source: tl.tuple, targets: tl.tuple, cos: tl.tuple, sin: tl.tuple, c
     """`cos` and `sin` each hold the factors for the first half of the result, then those for the second."""
     if cfg.pairs > 0:
         pointers, stride, live = source
-        columns = tl.arange(0, cfg.pair_tile)[None, :]
-        inside = live & (columns < cfg.pairs)
-        first, second = _halves((pointers, stride), columns, inside, cfg)
-        _put(targets, columns, first * cos[0] - second * sin[0], inside)
-        _put(targets, columns + cfg.pairs, second * cos[1] + first * sin[1], inside)
+        if cfg.interleaved:  # Whole rows are read and written, and their pairs are taken apart in registers.
+            columns = tl.arange(0, 2 * cfg.pair_tile)[None, :]
+            inside = live & (columns < 2 * cfg.pairs)
+            rows = tl.load(pointers + columns * stride, inside, other=0.0).to(tl.float32)
+            first, second = tl.split(tl.reshape(rows, (rows.shape[0], cfg.pair_tile, 2)))
+            turned = tl.join(first * cos[0] - second * sin[0], second * cos[1] + first * sin[1])
+            _put(targets, columns, tl.reshape(turned, rows.shape), inside)
+        else:
+            columns = tl.arange(0, cfg.pair_tile)[None, :]
+            inside = live & (columns < cfg.pairs)
+            first, second = _halves((pointers, stride), columns, inside, cfg)
+            _put(targets, columns, first * cos[0] - second * sin[0], inside)
+            _put(targets, columns + cfg.pairs, second * cos[1] + first * sin[1], inside)
     _copy(source, targets, 2 * cfg.pairs, cfg.dim, cfg.rest_tile)
 
 
@@ -112,6 +127,28 @@ def _read_cos_sin(tables: tl.tuple, batch: tl.tensor, index: tl.tensor, cfg: tl.
     return cos, sin
 
 
+@triton.jit
+def _look_up(table: tl.tuple, position: tl.tensor, cfg: tl.constexpr) -> tuple:
+    """A position's row, for both halves of the result. A position that the table lacks gives NaN."""
+    pointer, rows, row_stride, stride = table
+    columns = tl.arange(0, cfg.pair_tile)[None, :]
+    exists = (position >= 0) & (position < decode(rows))
+    row = tl.load(
+        pointer + position * row_stride + columns * tl.cast(stride, tl.int64), exists & (columns < cfg.pairs), 0.0
+    )
+    row = tl.where(exists, row.to(tl.float32), float("nan"))
+    return row, row
+
+
+@triton.jit
+def _page_of(block_table: tl.tuple, row: tl.tensor, position: tl.tensor, page_size: tl.tensor) -> tl.tensor:
+    """The page that holds a position of a sequence, or -1 if the table has no entry for it."""
+    pointer, rows, width, row_stride, stride = block_table
+    entry = position // page_size
+    exists = (row >= 0) & (row < decode(rows)) & (position >= 0) & (entry < decode(width))
+    return tl.load(pointer + row * decode(row_stride) + entry * decode(stride), exists, -1).to(tl.int64)
+
+
 @triton.jit(do_not_specialize=["length", "position_stride", "sequence_stride", "cache_rows", "capacity"])
 def rotary_kernel(
     q: tl.tuple,
@@ -121,6 +158,7 @@ def rotary_kernel(
     k_out: tl.tuple,
     k_cache: tl.tuple,
     v_cache: tl.tuple,
+    block_table: tl.tuple,
     tables: tl.tuple,
     inv_freq: tl.tensor,
     positions: tl.tensor,
@@ -135,17 +173,19 @@ def rotary_kernel(
     """RoPE on q and k [batch, heads, length, dim], and the append of k and v to caches [rows, heads, capacity, dim].
 
     The angles come from `positions` [batch, length] and `inv_freq` [pairs], or from `tables` of their cosines and
-    sines, each [batch, 1, length, 2 * pairs].
+    sines, each [batch, 1, length, 2 * pairs] or [positions, pairs]. With a `block_table` the caches' rows are pages.
     """
     token, group = tl.program_id(0) // cfg.groups, (tl.program_id(0) % cfg.groups).to(tl.int64)
     batch, index = (token // length).to(tl.int64), (token % length).to(tl.int64)
     cos, sin = (1.0, 1.0), (0.0, 0.0)
-    if tables is not None:
+    if tables is not None and not cfg.by_position:
         cos, sin = _read_cos_sin(tables, batch, index, cfg)
     if positions is not None:
         position = tl.load(positions + batch * position_stride + index).to(tl.int64)
         if inv_freq is not None:
             cos, sin = _cos_sin(position, inv_freq, cfg)
+        if cfg.by_position:
+            cos, sin = _look_up(tables[0], position, cfg), _look_up(tables[1], position, cfg)
 
     if q is not None:
         heads = group * cfg.q_tile + tl.arange(0, cfg.q_tile)[:, None]
@@ -162,6 +202,9 @@ def rotary_kernel(
             row = batch
             if sequences is not None:
                 row = tl.load(sequences + batch * sequence_stride + index).to(tl.int64)
+            if block_table is not None:
+                page_size = tl.maximum(capacity, 1)
+                row, position = _page_of(block_table, row, position, page_size), position % page_size
             row, slot = row + tl.zeros_like(heads), position + tl.zeros_like(heads)
             if cfg.ring:
                 slot = tl.where(slot < 0, slot, slot % tl.maximum(capacity, 1))
@@ -177,7 +220,9 @@ def _strided(tensor: Tensor | None) -> tuple[Any, ...] | None:
 
 
 def _table(table: Tensor) -> tuple[Any, ...]:
-    """As `_strided`, for [batch or 1, length, width] that all heads share."""
+    """As `_strided`, for [batch or 1, length, width] that all heads share. A table by position gives its length too."""
+    if table.dim() == 2:
+        return table, no_specialize(table.shape[0]), *table.stride()
     return table, table.stride(0) if table.shape[0] > 1 else 0, 0, *table.stride()[1:]
 
 
@@ -199,6 +244,7 @@ def rotate(
     k_out: Tensor | None,
     k_cache: Tensor | None,
     v_cache: Tensor | None,
+    block_table: Tensor | None,
     inverse: bool,
     ring: bool,
 ) -> None:
@@ -207,9 +253,13 @@ def rotate(
     batch, _, length, dim = either.shape
     q_heads, k_heads = (0 if x is None else x.shape[1] for x in (q, k))
     v_dim = 0 if v is None else v.shape[3]
-    positions, inv_freq, cos, sin = angles
+    positions, inv_freq, cos, sin, interleaved = angles
     tables = None if cos is None or sin is None else (_table(cos), _table(sin))
-    pairs = cos.shape[2] // 2 if cos is not None else 0 if inv_freq is None else inv_freq.shape[0]
+    by_position = cos is not None and cos.dim() == 2
+    if cos is not None:
+        pairs = cos.shape[1] if by_position else cos.shape[2] // 2
+    else:
+        pairs = 0 if inv_freq is None else inv_freq.shape[0]
     groups = ceil_div(max(q_heads, k_heads, 1), PROGRAM_ELEMENTS // next_power_of_2(max(dim, v_dim)))
     config = RotaryConfig(
         groups=groups,
@@ -225,8 +275,13 @@ def rotate(
         v_tile=next_power_of_2(v_dim),
         inverse=inverse,
         ring=ring,
+        interleaved=interleaved,
+        by_position=by_position,
     )
     tensors = [_strided(x) for x in (q, k, v, q_out, k_out, k_cache, v_cache)]
-    indices = (tables, contiguous(inv_freq), *_per_token(positions), *_per_token(sequences))
+    pages = (
+        None if block_table is None else (block_table, *map(no_specialize, block_table.shape + block_table.stride()))
+    )
+    indices = (pages, tables, contiguous(inv_freq), *_per_token(positions), *_per_token(sequences))
     bounds = (length, 0, 0) if k_cache is None else (length, k_cache.shape[0], k_cache.shape[2])
     launch(rotary_kernel, batch * length * groups, either.device, *tensors, *indices, *bounds, constants(config))

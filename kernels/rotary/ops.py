@@ -15,13 +15,13 @@ from .kernel import Angles, rotate
 def _rotated(q: Tensor | None, k: Tensor | None, angles: Angles, inverse: bool) -> tuple[Any, Any]:
     q_out, k_out = (x if x is None else torch.empty_like(x) for x in (q, k))
     if q is not None or k is not None:
-        rotate(q, k, None, angles, None, q_out, k_out, None, None, inverse, False)
+        rotate(q, k, None, angles, None, q_out, k_out, None, None, None, inverse, False)
     return q_out, k_out
 
 
 @exported_as("rotary")
-def rotary(q: Tensor, k: Tensor, positions: Tensor, inv_freq: Tensor) -> tuple[Tensor, Tensor]:
-    return _turn(q, k, Angles(positions, inv_freq), False)
+def rotary(q: Tensor, k: Tensor, positions: Tensor, inv_freq: Tensor, interleaved: bool) -> tuple[Tensor, Tensor]:
+    return _turn(q, k, Angles(positions, inv_freq, interleaved=interleaved), False)
 
 
 @exported_as("rotary_from_tables")
@@ -41,14 +41,23 @@ class _Rotary(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, q: Tensor | None, k: Tensor | None, inverse: bool, positions: Any, inv_freq: Any, cos: Any, sin: Any
+        ctx: Any,
+        q: Tensor | None,
+        k: Tensor | None,
+        inverse: bool,
+        positions: Any,
+        inv_freq: Any,
+        cos: Any,
+        sin: Any,
+        interleaved: bool,
     ) -> tuple[Tensor, Tensor]:
-        ctx.inverse = inverse
+        ctx.inverse, ctx.interleaved = inverse, interleaved
         ctx.save_for_backward(positions, inv_freq, cos, sin)
         ctx.set_materialize_grads(False)
-        return _rotated(q, k, Angles(positions, inv_freq, cos, sin), inverse)
+        return _rotated(q, k, Angles(positions, inv_freq, cos, sin, interleaved), inverse)
 
     @staticmethod
     def backward(ctx: Any, dq: Tensor | None, dk: Tensor | None) -> tuple[Any, ...]:
         dq, dk = dq if ctx.needs_input_grad[0] else None, dk if ctx.needs_input_grad[1] else None
-        return *_turn(dq, dk, Angles(*ctx.saved_tensors), not ctx.inverse), None, None, None, None, None
+        angles = Angles._make([*ctx.saved_tensors, ctx.interleaved])
+        return *_turn(dq, dk, angles, not ctx.inverse), None, None, None, None, None, None

@@ -4,6 +4,7 @@ import torch
 
 import fusedformer as ff
 from compile.cases_attention import lengths, meta
+from fusedformer.flash_attn import flash_attn_with_kvcache
 
 
 def call(
@@ -22,16 +23,23 @@ def call(
     )
 
 
+def flash_step(page_size, **options):
+    caches, (k, v), (cos, sin) = meta(2, 50, page_size, 2, 128), meta(2, 2, 1, 2, 128), meta(2, 4096, 48)
+    flash_attn_with_kvcache(meta(2, 1, 8, 128), *caches, k, v, cos, sin, lengths(), **options)
+
+
 CASES = {
+    "flash-attn's step, left padding": lambda: flash_step(3001, cache_leftpad=lengths()),
+    "flash-attn's step, pages": lambda: flash_step(16, block_table=meta(2, 40, dtype=torch.int32)),
     "decoding, pages of 16": lambda: call(16),
     "decoding, pages of 256": lambda: call(256, dim=64),
-    "one page each": lambda: call(3001, width=1),
     "packed, pages of 16": lambda: call(16, 2001, documents=9),
     "packed, odd pages, window": lambda: call(17, 2001, documents=9, heads=6, window=(100, 0)),
     "packed, score features": lambda: call(
         48, 200, documents=9, dim=64, softcap=30.0, sinks=meta(8), alibi_slopes=meta(8)
     ),
-    "packed, dim 256": lambda: call(32, 2001, documents=9, dim=256),
+    "packed, dim 256": lambda: call(32, 2001, documents=9, dim=256, softcap=30.0),
+    "packed, soft cap, dim 128": lambda: call(16, 2001, documents=9, window=(100, 0), softcap=30.0),
     "packed, float32": lambda: call(32, 2001, documents=9, dim=64, dtype=torch.float32),
 }
 PORTABLE = ["packed, dim 256"]

@@ -123,7 +123,7 @@ def test_any_layout_of_the_table_and_the_pages(attend):
 
 
 def test_pages_past_32_bit_offsets():
-    dense, paged = batched(16, 2, ff.Mask(), batch=1, heads=1, kv_heads=1)
+    _, paged = batched(16, 2, ff.Mask(), batch=1, heads=1, kv_heads=1)
     far = torch.empty(2**31 + 512, dtype=torch.float16, device=DEVICE).as_strided((3, 1, 16, 32), (2**30, 0, 32, 1))
     far.copy_(paged["k"])
     with on_kernels():
@@ -133,7 +133,7 @@ def test_pages_past_32_bit_offsets():
 @pytest.mark.interpreter
 @pytest.mark.counts_calls
 def test_a_packed_decode_reads_each_key_once_for_its_group_of_heads():
-    dense, paged = packed(16, [1] * 12, [64] * 12, heads=8, kv_heads=1)
+    _, paged = packed(16, [1] * 12, [64] * 12, heads=8, kv_heads=1)
     with count_dot_work() as work, on_kernels() as launches:
         ff.attention(**paged)
     assert work.total == 12 * 2 * 16 * 64 * 32 and len(launches) == 1  # For each sequence, two products of 16 rows.

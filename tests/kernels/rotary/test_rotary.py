@@ -159,8 +159,8 @@ def test_torch_compile_with_dynamic_shapes():
 
 def test_the_operator_passes_opcheck():
     q, k, v, q_out, k_out, k_cache, v_cache = (randn(1, 2, 2, 8) for _ in range(7))
-    arguments = (q, k, v, indices([1, 0]), frequencies(4), None, None, None, q_out, k_out, k_cache, v_cache, False)
-    torch.library.opcheck(torch.ops.fusedformer.rotate, arguments)
+    arguments = (q, k, v, indices([1, 0]), frequencies(4), None, None, False, None, q_out, k_out, k_cache, v_cache)
+    torch.library.opcheck(torch.ops.fusedformer.rotate, (*arguments, None, False, False))
 
 
 @pytest.mark.parametrize(
