@@ -31,7 +31,7 @@ _STACKS = (TransformerEncoder, TransformerDecoder)
 _LAYERS = (TransformerEncoderLayer, TransformerDecoderLayer)
 
 
-def fuse(model: Model, *, drop_padding: bool = False, cuda_graphs: bool = False) -> Model:
+def fuse(model: Model, *, drop_padding: bool = False, cuda_graphs: bool = False, fuse_loss: bool = False) -> Model:
     """Run the model's Transformer modules on the fused kernels. Works in place, and returns the model.
 
     Parameters, `state_dict` keys and hooks stay as they are. Calling it again replaces the options.
@@ -40,7 +40,10 @@ def fuse(model: Model, *, drop_padding: bool = False, cuda_graphs: bool = False)
         drop_padding: compute only real tokens and the padded ones that the model reads, in training too. The others
             come back as zeros, before any final norm. Without it that happens only where PyTorch would do the same,
             and in a Hugging Face classifier.
-        cuda_graphs: replay small inference calls of an encoder as CUDA graphs.
+        cuda_graphs: replay as CUDA graphs the calls that would wait for Python: an encoder's, a stack's forward and
+            backward in training, and each step of a Hugging Face model's `generate`.
+        fuse_loss: in training with `labels`, a Hugging Face language model computes its loss with no logits, and
+            returns None in their place.
     """
     _check_model(model)
     for module in model.modules():
@@ -49,7 +52,7 @@ def fuse(model: Model, *, drop_padding: bool = False, cuda_graphs: bool = False)
     for _, module in reversed(list(_hand_written(model))):  # A module is recognised after those inside it.
         classes.adopt(module, (FusedNorm, FusedMlp, FusedAttention))
     if fusing := huggingface.fusing_in_use():
-        fusing.fuse(model, drop_padding, cuda_graphs)
+        fusing.fuse(model, drop_padding, cuda_graphs, fuse_loss)
     notes = explain(model)
     if not any(note.fused for note in notes):
         warnings.warn(f"fuse left this {type(model).__name__} as it was: {notes}", stacklevel=2)
@@ -90,6 +93,7 @@ class Note(NamedTuple):
 class Explanation(list[Note]):
     def __init__(self) -> None:
         self.padding: dict[str, str] = {}  # For each model or stack by name: why it computes its padding, or "".
+        self.graphs: dict[str, str] = {}  # For each that keeps CUDA graphs: why it does not use them, or "".
 
     def __repr__(self) -> str:
         """Modules that differ only in their numbers and names, such as those of equal layers, share a line."""
@@ -99,6 +103,8 @@ class Explanation(list[Note]):
         lines = [str(note._replace(name=_summarize(names))) for note, names in groups.items()]
         for name, reason in self.padding.items():
             lines.append(f"padding of {name or '(model)'}: {f'computed, because {reason}' if reason else 'dropped'}")
+        for name, reason in self.graphs.items():
+            lines.append(f"CUDA graphs of {name or '(model)'}: {f'off, because {reason}' if reason else 'on'}")
         return "\n".join(lines) or "it has no module that fuse knows"
 
 
@@ -132,12 +138,15 @@ def explain(model: nn.Module) -> Explanation:
             notes.append(Note(name, type(module).__name__, fused, reason))
             if isinstance(module, _STACKS) and module.drop_padding and module not in sources:
                 notes.padding[name] = why_padding_is_computed(module)
+            if isinstance(module, _STACKS) and module.graphs is not None:
+                notes.graphs[name] = module.graphs.failure or why_layers_are_called(module.layers, module.layer_kind)
         elif module in hand_written and isinstance(module, classes.Fused):
             kind = f"{'attention of ' if isinstance(module, FusedAttention) else ''}{type(module).__name__}"
             notes.append(Note(name, kind, True, module.why_stock()))
     if fusing := huggingface.fusing_in_use():
         notes.extend(map(Note._make, fusing.explain(model)))
         notes.padding.update(fusing.explain_padding(model))
+        notes.graphs.update(fusing.explain_graphs(model))
     return notes
 
 
@@ -191,7 +200,6 @@ def _fuse_torch_modules(model: nn.Module, drop_padding: bool, cuda_graphs: bool)
             dropping += [module] if module.drop_padding else []
         if isinstance(module, _STACKS):
             in_a_stack.update(module.modules())
-        if isinstance(module, TransformerEncoder):
             module.graphs = Graphs() if cuda_graphs else None
         # In a subclass, PyTorch's inference shortcut would skip the fused attention and any overridden block.
         elif isinstance(module, nn.TransformerEncoder) and any(map(overridden_block, module.layers)):

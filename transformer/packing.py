@@ -17,10 +17,12 @@ from torch import Tensor
 from fusedformer.kernels.attention.mask import Mask, MaskPlan
 from fusedformer.kernels.runtime import compat
 from fusedformer.kernels.runtime.arguments import ceil_div, next_power_of_2
+from fusedformer.kernels.runtime.backend import can_sync
 
 # A float padding mask hides a key at or below this: the -1e4 of older BERT code, as bfloat16 rounds it.
 HIDDEN = -9984.0
 BUCKETED_DEVICES = ("cuda",)  # Only there does a shape that comes back gain a replay.
+_HOST_COPY = "fusedformer_host_copy"  # an attribute of the tensors that `upload` makes
 
 
 def bucket(tokens: int, documents: int, for_graph: bool) -> tuple[int, int]:
@@ -118,16 +120,36 @@ def is_on_the_right(padding: np.ndarray) -> bool:
     return np.count_nonzero(resumes) == np.count_nonzero(resumes[length - 1 :: length])
 
 
+def is_on_the_host(mask: Tensor, device: torch.device) -> bool:
+    """Whether a mask for tokens on this device has yet to go there."""
+    return mask.is_cpu and device.type == "cuda"
+
+
+def upload(mask: Any, device: torch.device) -> Any:
+    """A mask that is still on the host, on the device. It keeps a copy, so that reading it costs no sync."""
+    if type(mask) is not Tensor or not is_on_the_host(mask, device):
+        return mask
+    if not can_sync(mask) or mask.requires_grad:
+        return mask.to(device)
+    copy = mask.clone()  # The caller may reuse pinned memory before the transfer has ended.
+    uploaded = copy.to(device, non_blocking=True, copy=True)
+    setattr(uploaded, _HOST_COPY, copy)
+    return uploaded
+
+
+def nearest(tensor: Tensor) -> Tensor:
+    """The tensor, or the copy on the host that `upload` has kept."""
+    return vars(tensor).get(_HOST_COPY, tensor)
+
+
 def to_host(*tensors: Tensor) -> list[np.ndarray]:
-    """Copy tensors of one device to the host with a single sync. Floats arrive as float32."""
-    joined = tensors[0] if len(tensors) == 1 else torch.cat([tensor.flatten() for tensor in tensors])
-    if joined.is_floating_point():
-        joined = joined.detach().float()  # NumPy has no bfloat16
-    values, arrays = joined.cpu().numpy().reshape(-1), []
-    for tensor in tensors:
-        array, values = values[: tensor.numel()].reshape(tensor.shape), values[tensor.numel() :]
-        arrays.append(array.astype(bool, copy=False) if tensor.dtype == torch.bool else array)
-    return arrays
+    """Copy tensors to the host with at most one sync. Floats arrive as float32."""
+    tensors = tuple(map(nearest, tensors))
+    if remote := [x for x in tensors if not x.is_cpu]:
+        joined = remote[0] if len(remote) == 1 else torch.cat([x.flatten() for x in remote])
+        parts = iter(joined.cpu().flatten().split_with_sizes([x.numel() for x in remote]))
+        tensors = tuple(x if x.is_cpu else next(parts).view(x.shape).to(x.dtype) for x in tensors)
+    return [(x.detach().float() if x.is_floating_point() else x).numpy() for x in tensors]  # NumPy has no bfloat16.
 
 
 def map_nested(function: Callable[[Tensor, Tensor], Tensor], x: Tensor) -> Tensor:

@@ -71,7 +71,7 @@ def _replay_ms(launches: list[Launch], repeats: int) -> float:
     for _ in range(5):
         compat.spin_gpu(cycles)
         start.record()
-        for kernel, programs, args, warps, stages, registers in launches * repeats:
+        for kernel, programs, args, warps, stages, registers, _ in launches * repeats:
             launch(kernel, programs, device, *args, warps=warps, stages=stages, registers=registers or 0)
         end.record()
         queued_in_time = not start.query()

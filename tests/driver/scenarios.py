@@ -41,6 +41,18 @@ def direct_and_replayed(name):
 
 
 @ff.backend("triton")
+def plain_and_dependent(name):
+    """The driver's two logs, and the PTX of each kernel that was launched as a dependent."""
+    run = CASES[name]()
+    take_log()
+    run()
+    plain = take_log()
+    with device.dependent_launches(), launch.record_launches() as launches:
+        run()
+    return plain, take_log(), [launch.compiled_for(each, None).asm["ptx"] for each in launches]
+
+
+@ff.backend("triton")
 def first_calls_together(threads):
     """The kernels that were launched. Like a server's, the threads are new and have no CUDA context yet."""
     run, together = CASES["encoder layer"](), threading.Barrier(threads)

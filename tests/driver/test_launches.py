@@ -1,6 +1,7 @@
 """The launch path of a GPU, up to the driver: compiled kernels, Triton's launcher, tensor maps and replays."""
 
 import os
+import re
 
 import pytest
 import torch
@@ -38,6 +39,18 @@ def test_the_driver_gets_what_tritons_own_launch_gives_it(case, run):
 def test_the_driver_gets_the_same_from_a_replay(case, run):
     direct, replayed, not_replayed = run(scenarios.direct_and_replayed, case)
     assert replayed == direct and not_replayed < len(direct)
+
+
+@pytest.mark.parametrize("case", ["rotary from tables", "attention, decoding", "encoder layer"])
+def test_a_dependent_launch_waits_before_it_touches_memory(case, run, request):
+    if int(request.node.callspec.params["run"]) < 90:
+        pytest.skip("programmatic dependent launch needs sm_90")
+    plain, dependent, kernels = run(scenarios.plain_and_dependent, case)
+    counts = [[int(x) for x in re.findall(r"attributes=(\d+)", " ".join(log))] for log in (plain, dependent)]
+    assert kernels and counts[1] == [count + 1 for count in counts[0]]
+    for ptx in kernels:
+        accesses = re.findall(r"griddepcontrol\.\w+|(?:ld|st|atom|red)\.global|cp\.async", ptx)
+        assert accesses[:2] == ["griddepcontrol.wait", "griddepcontrol.launch_dependents"] and accesses[2:]
 
 
 def test_launch_hooks_hear_every_launch(run):

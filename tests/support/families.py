@@ -16,6 +16,7 @@ from fusedformer.huggingface import heads
 from fusedformer.huggingface.models import FusedModel
 from fusedformer.huggingface.names import NAME
 from fusedformer.packing import Packing
+from support.graphs import graphs
 from support.judge import DEVICE
 
 WIDTH, HEADS, VOCABULARY, LENGTH = 32, 2, 96, 12
@@ -303,3 +304,39 @@ def check_packing(family):
         if task in ("causal", "seq2seq") and _decodes(stock):
             inputs = text(stock, "left")
             assert_same(greedy(fused, inputs), greedy(stock, inputs))
+
+
+def check_graphs(family):
+    """Holds the family's models, with CUDA graphs, to their stock selves. Returns the kinds of graph that ran."""
+    replayed = set()
+    for kind in model_classes(family):
+        task = heads.task_of(kind, kind.config_class())
+        if task is None or kind.__name__.endswith(("MultipleChoice", "PreTraining")):
+            continue
+        is_capped = vars(kind.config_class()).get("attn_logit_softcapping")
+        stock = build(kind, "sdpa" if kind._supports_sdpa and not is_capped else "eager")
+        if getattr(stock.config, "_experts_implementation", None) == "grouped_mm":  # On a CPU that one syncs.
+            stock.set_experts_implementation("batched_mm")
+        fused = ff.fuse(copy.deepcopy(stock), drop_padding=True, cuda_graphs=True)
+        with graphs() as captures:
+            if task == "causal" and _decodes(stock):
+                inputs = text(stock, "left")
+                assert_same(greedy(fused, inputs), greedy(stock, inputs))
+                replayed |= {"generate"} if captures else set()
+            ((method, inputs),) = calls_for(stock, "right")
+            inputs |= {"use_cache": False} if "use_cache" in inspect.signature(stock.forward).parameters else {}
+            real = inputs.get("decoder_attention_mask", inputs["attention_mask"]).bool()
+
+            def at_real_positions(result, real=real):
+                return [x[real] if x.shape[:2] == real.shape else x for x in floats(result[0])]
+
+            for training in False, True:
+                with (
+                    torch.set_grad_enabled(training),
+                    torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH),
+                ):
+                    before, expected = len(captures), answers(stock, [(method, inputs)], at_real_positions)
+                    for _ in range(3):
+                        assert_same(answers(fused, [(method, inputs)], at_real_positions), expected)
+                replayed |= {"training" if training else "inference"} if len(captures) > before else set()
+    return replayed

@@ -15,6 +15,8 @@ from torch.utils._pytree import tree_leaves
 import fusedformer as ff
 from fusedformer.graphs import capture, store
 from fusedformer.kernels.attention import mask, pytorch
+from fusedformer.kernels.feedforward.pytorch import Weights, feed_forward
+from fusedformer.kernels.moe import pytorch as moe
 from fusedformer.kernels.runtime import launch
 from fusedformer.kernels.runtime.backend import can_sync, is_capturing
 from support.judge import DEVICE
@@ -92,6 +94,26 @@ def _refused_in_a_capture(name):
     return mock.patch.object(torch.Tensor, name, guarded)
 
 
+def _on_pytorch():
+    """PyTorch's path reads documents' boundaries and experts' tokens on the host. In a capture these do it densely."""
+    documents, experts = pytorch._documents, moe.experts
+
+    def every_expert(mixture, activation, packed):
+        x, indices, weights, w_in, w_gate, w_out = mixture[:6]
+        w_gate, w_in = w_in.tensor_split(2, 1) if packed else (w_gate, w_in)
+        parts = zip(w_in, w_out, [None] * len(w_in) if w_gate is None else w_gate, strict=True)
+        shares = [(weights * (indices == expert)).sum(1, keepdim=True) for expert in range(len(w_in))]
+        results = [feed_forward(x, Weights(*part), activation, 0.0) for part in parts]
+        return sum(share * y for share, y in zip(shares, results, strict=True)).to(x.dtype)
+
+    return [
+        ff.backend("torch"),
+        mock.patch.object(capture, "stays_on_the_kernels", lambda paths: True),
+        mock.patch.object(pytorch, "_documents", lambda problem: [] if is_capturing() else documents(problem)),
+        mock.patch.object(moe, "experts", lambda *args: (every_expert if is_capturing() else experts)(*args)),
+    ]
+
+
 @contextmanager
 def graphs(kernels=False):
     """Yields a list that gains each capture: without a GPU, its `Graph`.
@@ -99,7 +121,7 @@ def graphs(kernels=False):
     Without a GPU or `kernels`, calls run on PyTorch's operators, which saves the interpreter's time.
     """
     made, recorder = [], capture.Recorder if DEVICE == "cuda" else Recorder
-    record, documents = recorder.record, pytorch._documents  # The second reads their boundaries on the host.
+    record = recorder.record
 
     def counted(self, call):
         recording = record(self, call)
@@ -113,14 +135,9 @@ def graphs(kernels=False):
                 mock.patch.object(capture, "Recorder", Recorder),
                 mock.patch.object(store, "can_capture", lambda x: not kernels or not store.obstacle(x)),
                 mock.patch.object(mask, "_free_to_read", can_sync),
-                *map(_refused_in_a_capture, ("tolist", "cpu")),
+                *map(_refused_in_a_capture, ("tolist", "numpy")),
             ]
-            if not kernels:
-                patches += [
-                    ff.backend("torch"),
-                    mock.patch.object(capture, "stays_on_the_kernels", lambda paths: True),
-                    mock.patch.object(pytorch, "_documents", lambda x: [] if is_capturing() else documents(x)),
-                ]
+            patches += [] if kernels else _on_pytorch()
             for patch in patches:
                 stack.enter_context(patch)
         yield made
@@ -136,6 +153,6 @@ def count_syncs():
         return lambda tensor, *args, **keywords: syncs.update([name]) or method(tensor, *args, **keywords)
 
     with ExitStack() as stack:
-        for name in "tolist", "cpu", "item", "__bool__", "__int__", "nonzero":
+        for name in "tolist", "numpy", "item", "__bool__", "__int__", "nonzero":
             stack.enter_context(mock.patch.object(torch.Tensor, name, counting(name)))
         yield syncs

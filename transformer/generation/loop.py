@@ -69,7 +69,7 @@ class Decoding(ABC):
     def run_prefill(self, *prompts: tuple[np.ndarray, np.ndarray]) -> Tensor:
         """Each prompt is its tokens and its padding, [batch, length]."""
         batch = len(prompts[0][0])
-        small = self.replays and sum(np.count_nonzero(~padding) for _, padding in prompts) <= MAX_PREFILL_TOKENS
+        small = self.replays and sum(int((~padding).sum()) for _, padding in prompts) <= MAX_PREFILL_TOKENS
         documents = bucket(0, batch, True)[1] if small else batch
         packed = [pack_prompts(*prompt, self.device, small) for prompt in prompts]
 
@@ -93,7 +93,7 @@ class Decoding(ABC):
             return Checked(self.choose(results, tensors[-1] if draws else None), results[0]) if chooses else results
 
         result = None
-        if graphs is not None:
+        if graphs is not None and not self.workspace.failure:
             graphs.check_weights()
             variant = self.workspace.request, self.choice
             result = graphs.run(self.model, lambda: function if self.can_capture() else None, variant, *inputs, *draws)

@@ -26,6 +26,10 @@ class Workspace:
         self.request: Any = None  # what the views were cut for
         self.prefills, self.steps = store.Graphs(runs_root=True), store.Graphs(runs_root=True, dependent=dependent)
 
+    @property
+    def failure(self) -> str:
+        return self.prefills.failure or self.steps.failure
+
     def cut(self, parts: tuple[Part, ...], device: torch.device) -> list[Tensor]:
         """Tensors that hold anything. The same request gives the same addresses, until a larger one comes."""
         if len(self.steps) >= store.MAX_GRAPHS:
@@ -56,6 +60,10 @@ class SpareWorkspace(GraphHolder):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), ()
+
+    @property
+    def failure(self) -> str:
+        return "".join(workspace.failure for workspace in self._idle)
 
     def release(self) -> None:
         self._idle = []  # A borrower returns its workspace to the old list.

@@ -1,13 +1,14 @@
 """One graph of a call without gradients."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from fusedformer.kernels.runtime.compat import tree_flatten, tree_unflatten
 
-from .capture import Pool, capture
+from .capture import CaptureError, Pool, capture
 
 
 class Checked(NamedTuple):
@@ -17,7 +18,8 @@ class Checked(NamedTuple):
     evidence: Tensor
 
 
-class InferenceGraph(NamedTuple):
+@dataclass(frozen=True)
+class InferenceGraph:
     pool: Pool
     inputs: list[Tensor]
     replay: Callable[[], None]
@@ -32,6 +34,8 @@ class InferenceGraph(NamedTuple):
             result = function(*inputs)
             result, *evidence = result if type(result) is Checked else (result,)
             outputs, structure = tree_flatten(result)
+            if other := [type(x).__name__ for x in outputs if not isinstance(x, Tensor)]:
+                raise CaptureError(f"it returns a {other[0]}")
             structures.append(structure)
             return [*outputs, *evidence]
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from fusedformer.kernels.runtime import compat
-from fusedformer.kernels.runtime.arguments import autocast_dtype
+from fusedformer.kernels.runtime.arguments import autocast_dtype, needs_grad
 from fusedformer.kernels.runtime.backend import can_sync, kernel_settings, obstacle
 from fusedformer.layer.plain import has_global_hooks
 
@@ -42,6 +42,11 @@ def can_replay(x: Tensor, training: bool = False) -> bool:
     return not compat.is_checkpointing() and not compat.count_dispatch_modes() and not has_global_hooks()
 
 
+def can_replay_on(weight: Tensor, training: bool = False) -> bool:
+    """As `can_replay`, for activations of this weight's dtype and device. The weight itself may be quantised."""
+    return can_replay(torch.empty(1, dtype=weight.dtype, device=weight.device), training)
+
+
 def is_small(tokens: int, width: int) -> bool:
     return tokens <= MAX_TOKENS and tokens * width**2 <= MAX_WORK
 
@@ -63,7 +68,7 @@ class Graphs(GraphHolder):
         self._seen: set[Hashable] = set()  # calls with gradients that have come once
         self._snapshot: Snapshot | None = None
         self._pools: dict[torch.device, Pool] = {}
-        self.failure = ""  # Why a capture has failed. No other is tried until the module changes.
+        self.failure = ""  # Why a capture has failed. No other is tried.
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Graphs, (self._runs_root, self._dependent)
@@ -73,7 +78,11 @@ class Graphs(GraphHolder):
 
     def clear(self) -> None:
         with self._lock, CAPTURING if self._graphs else nullcontext():
-            self._graphs, self._snapshot, self._pools, self.failure = {}, None, {}, ""
+            self._graphs, self._snapshot, self._pools = {}, None, {}
+
+    def give_up(self, module: nn.Module, reason: str) -> None:
+        self.failure = reason
+        warnings.warn(f"{type(module).__name__} runs without CUDA graphs, because {reason}", stacklevel=2)
 
     def check_weights(self) -> None:
         """Drop the graphs if a weight has moved. This must precede each `run`, and can precede the caller's sync."""
@@ -100,9 +109,13 @@ class Graphs(GraphHolder):
                 if not snapshot.modules_unchanged(module):
                     del graph, result  # so that `clear` frees them with the others
                     self.clear()
-                elif key in self._graphs or self.failure or len(self._graphs) >= MAX_GRAPHS:
+                elif key in self._graphs or len(self._graphs) >= MAX_GRAPHS:
                     return result
-            if (training and not self._has_come_before(key)) or (function := prepare()) is None:
+            if self.failure:
+                return None
+            if training and not (needs_grad(*inputs, *module.parameters()) and self._has_come_before(key)):
+                return None
+            if (function := prepare()) is None:
                 return None
             graph = self._graphs[key] = self._capture(module, function, inputs)
             self._snapshot = self._snapshot or Snapshot(module, self._runs_root)  # A first run may fill some caches.
@@ -119,7 +132,8 @@ class Graphs(GraphHolder):
             function = prepare()
             return function and (lambda *inputs: function(compat.tree_unflatten(_filled(slots, inputs), structure)))
 
-        return self.run(module, on_tensors, (variant, structure, slots), *tensors.values())
+        key: Any = variant, structure, slots
+        return self.run(module, on_tensors, key, *tensors.values())
 
     def _has_come_before(self, key: Hashable) -> bool:
         """Capturing a backward costs several steps, which a shape that comes only once would not repay."""
@@ -141,9 +155,8 @@ class Graphs(GraphHolder):
                 buffers = [buffer.requires_grad_(x.requires_grad) for buffer, x in zip(buffers, inputs, strict=True)]
                 return TrainingGraph(pool, buffers).capture(module, function)
             except CaptureError as error:
-                self.failure = str(error)
-        warnings.warn(f"{type(module).__name__} runs without CUDA graphs, because {self.failure}", stacklevel=2)
-        return None
+                self.give_up(module, str(error))
+                return None
 
 
 def _filled(slots: tuple[tuple[type, Any], ...], inputs: tuple[Tensor, ...]) -> list[Any]:

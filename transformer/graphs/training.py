@@ -36,7 +36,7 @@ class TrainingGraph:
 
         def forward() -> list[Tensor]:
             # New leaves on the same memory have none of the user's hooks, and no autograd node on another stream.
-            aliases = {name: nn.Parameter(x.detach()) for name, x in weights.items()}
+            aliases: dict[str, Tensor] = {name: nn.Parameter(x.detach()) for name, x in weights.items()}
             inputs = tuple(x.detach().requires_grad_(x.requires_grad) for x in self._inputs)
             out = torch.func.functional_call(caller, aliases, inputs)
             results.append((out, inputs, aliases))

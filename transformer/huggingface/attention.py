@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
+from fusedformer.huggingface.caches import CacheMask
 from fusedformer.huggingface.masks import PlannedMask, wants_weights
 from fusedformer.huggingface.names import NAME
 from fusedformer.huggingface.stock import folds_mask_into_bias, stock_attention, stock_name, why_attention_is_stock
@@ -89,6 +90,12 @@ def attend(
 
     if isinstance(scaling, Tensor):  # It may be trained, or differ from head to head.
         query, scaling = (query * scaling).to(query.dtype), 1.0
+    if type(attention_mask) is CacheMask:
+        if position_bias is not None:
+            raise NotImplementedError("it has a position bias")
+        key, value, seen, pages = attention_mask.cache.attended(key, value, attention_mask.window)
+        out = attention(query, key, value, seen, block_table=pages, scale=scaling, softcap=softcap, sinks=s_aux)
+        return out.transpose(1, 2).contiguous(), None
     if key.shape[0] != query.shape[0]:  # One source may serve a batch of targets, or the other way round.
         batch = max(query.shape[0], key.shape[0])
         query, key, value = (x.expand(batch, -1, -1, -1) for x in (query, key, value))
@@ -174,7 +181,7 @@ def _sdpa_form(mask: Any, causal: bool, grouped: bool) -> tuple[Tensor | None, b
     if type(mask) is not PlannedMask:
         return (None, causal) if mask is None else None
     plan, real = mask.plan, mask.real
-    left, right, offset, offsets, _, documents, _ = plan.intervals
+    left, right, offset, offsets, _, documents, *_ = plan.intervals
     if left is not None or offsets is not None or documents is not None or mask.empty_rows is not None:
         return None
     if real is not None:

@@ -9,7 +9,9 @@ from typing import Any
 from torch import nn
 from transformers.modeling_utils import PreTrainedModel
 
-from fusedformer.huggingface import modules
+from fusedformer.graphs.snapshot import GraphHolder
+from fusedformer.huggingface import loss, modules
+from fusedformer.huggingface.causal import FusedCausal
 from fusedformer.huggingface.compat import ATTENTION, EXPERTS, OFFLOADED_FORWARD, attention_of
 from fusedformer.huggingface.experts import why_experts_are_stock
 from fusedformer.huggingface.families import OWN_CODE, PACKABLE, family_of, home_of
@@ -25,7 +27,8 @@ from fusedformer.traced.classes import Fused, adopt, stock_class
 # A module gets the first of these that takes it.
 _BASES = (
     *(FusedNorm, FusedMlp, modules.FusedLayer, modules.FusedT5Layer, modules.FusedT5Attention),
-    *(modules.FusedMPNetLayer, modules.FusedMPNetEncoder, FusedStack, FusedSeq2Seq, FusedModel, FusedCode),
+    *(modules.FusedMPNetLayer, modules.FusedMPNetEncoder, FusedStack, FusedSeq2Seq, FusedCausal, FusedModel),
+    FusedCode,
 )
 # The implementations that ours can stand in for. Any other was registered by the user, and may compute anything.
 _KNOWN_ATTENTION = (None, "eager", "sdpa", "flex_attention", *NAMES)
@@ -82,7 +85,7 @@ def _switch(module: Any, setting: str, name: str) -> None:
         setattr(module.config, setting, name)
 
 
-def fuse(root: nn.Module, drop_padding: bool, cuda_graphs: bool) -> None:
+def fuse(root: nn.Module, drop_padding: bool, cuda_graphs: bool, fuse_loss: bool) -> None:
     """The caller has first given every module its stock class back."""
     models, taken, experts_before = dict[Any, Any](), list[nn.Module](), dict[int, Any]()
     for _, module, owners in _walk(root):
@@ -103,10 +106,18 @@ def fuse(root: nn.Module, drop_padding: bool, cuda_graphs: bool) -> None:
         adopt(module, _BASES)
     if models and drop_padding:
         _grant_drop_padding(models)
+    if fuse_loss:
+        loss.switch_on(root, list(models))
     if models and cuda_graphs:
-        warnings.warn(
-            f"{type(next(iter(models))).__name__} is fused, but cuda_graphs is for torch.nn encoders", stacklevel=3
-        )
+        _grant_graphs(root, next(iter(models)))
+
+
+def _grant_graphs(root: nn.Module, first: Any) -> None:
+    modules = [module for module in root.modules() if isinstance(module, FusedModel)]
+    for module in modules:
+        module.keep_graphs()
+    if not any(isinstance(x, GraphHolder) for module in modules for x in vars(module).values()):
+        warnings.warn(f"{type(first).__name__} is fused, but has no loop over layers for a CUDA graph", stacklevel=4)
 
 
 def _grant_drop_padding(models: dict[Any, tuple[Any, ...]]) -> None:
@@ -191,6 +202,13 @@ def explain_padding(root: nn.Module) -> Iterator[tuple[str, str]]:
             yield name, refused[0] if refused else "it returns padded positions, and drop_padding was not given"
         elif "input_ids" in inspect.signature(model.forward).parameters:
             yield name, _why_not_packable(model)
+
+
+def explain_graphs(root: nn.Module) -> Iterator[tuple[str, str]]:
+    """The name of each module that keeps CUDA graphs, and why it does not use them, or ""."""
+    for name, module in root.named_modules():
+        if isinstance(module, FusedModel) and (reason := module.why_eager()) is not None:
+            yield name, reason
 
 
 def fused_modules(root: nn.Module) -> Iterator[nn.Module]:

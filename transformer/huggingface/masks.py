@@ -9,6 +9,7 @@ from torch import Tensor
 from transformers.masking_utils import prepare_padding_mask, sdpa_mask
 
 from fusedformer.huggingface import stock
+from fusedformer.huggingface.caches import CacheMask
 from fusedformer.huggingface.compat import parts_of_mask, recorded_outputs
 from fusedformer.huggingface.families import FAMILIES, family_of
 from fusedformer.huggingface.names import NAME
@@ -109,6 +110,10 @@ def plan_mask(*, config: Any, attention_mask: Any = None, **request: Any) -> Any
     if type(attention_mask) is PlannedMask:
         attention_mask.records_weights = "attentions" in recorded_outputs()
         return attention_mask
+    if type(attention_mask) is CacheMask:
+        if not request.get("allow_is_causal_skip"):
+            raise NotImplementedError("its mask is more than causality and a window")
+        return CacheMask(attention_mask.cache, _window(request.get("local_size") or None, causal=True))
     if is_leaving_pytorch() or stock.why_mask_is_stock(config):
         return stock.stock_mask(config, attention_mask=attention_mask, **request)
     size, end = request.get("local_size"), request["kv_length"] + request.get("kv_offset", 0)
@@ -180,8 +185,9 @@ def _describe(
     if real is not None:
         if real.dim() != 2:
             raise ValueError(f"attention_mask must be [batch, keys] or have four axes, got {list(real.shape)}")
-        real = prepare_padding_mask(real, kv_length, kv_offset)[:, kv_offset : kv_offset + kv_length]
-        real = real.expand(batch_size, -1)
+        if kv_offset or real.shape != (batch_size, kv_length):  # A view would not know of a copy on the host.
+            real = prepare_padding_mask(real, kv_length, kv_offset)[:, kv_offset : kv_offset + kv_length]
+            real = real.expand(batch_size, -1)
         if can_sync(real):  # as "sdpa" does: dense attention is the fastest, and lengths need no planning
             reads = current_reads()
             padding = ~(to_host(real)[0] if reads is None else reads.to_host(real))

@@ -7,8 +7,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from fusedformer.graphs.store import Graphs, can_replay_on
+from fusedformer.huggingface import call_graphs
+from fusedformer.huggingface.capturable import why_not_captured
+from fusedformer.huggingface.compat import recorded_outputs
 from fusedformer.huggingface.families import OWN_CODE, PACKABLE, family_of, home_of
 from fusedformer.huggingface.heads import POOLED, Task, find_reads, task_of, why_padding_is_read
+from fusedformer.huggingface.layer_graphs import DeferredLayers
+from fusedformer.huggingface.loss import FusedLoss
 from fusedformer.huggingface.masks import PlannedMask
 from fusedformer.huggingface.packed import (
     CACHES,
@@ -20,19 +26,18 @@ from fusedformer.huggingface.packed import (
     view_of,
     zero_padding,
 )
-from fusedformer.huggingface.reads import Reads, current_reads, reading
+from fusedformer.huggingface.reads import RECORDED, Reads, current_reads, reading
 from fusedformer.huggingface.rewritten import FusedCode
 from fusedformer.huggingface.source import Loop, find_loop, named_arguments, parameter_names
 from fusedformer.kernels.runtime.backend import can_sync
 from fusedformer.kernels.runtime.compat import children_of
 from fusedformer.layer.patches import patched_method, why_patched
 from fusedformer.layer.plain import hooks_of
+from fusedformer.packing import is_on_the_host, upload
 from fusedformer.traced.blocks import FusedNorm
 from fusedformer.traced.children import is_recorder
-from fusedformer.traced.classes import Fused, stock_class
+from fusedformer.traced.classes import stock_class
 from fusedformer.traced.handover import Handover, handing_over
-
-_RECORDED = ("output_hidden_states", "output_attentions", "output_router_logits")
 
 
 class Layout(NamedTuple):
@@ -47,12 +52,13 @@ def _task_of(module: Any) -> Task | None:
     return task_of(type(module), config) if type(module).__module__ == home_of(config) else None
 
 
-class FusedModel(Fused):
+class FusedModel(FusedLoss):
     """A model that is known to read few padded positions. It tells its stacks which."""
 
     drop_padding = False
-    SETTINGS = ("drop_padding", "why_read")
+    SETTINGS = (*FusedLoss.SETTINGS, "drop_padding", "why_read", "call_graphs")
     why_read = ""  # Why `fuse` could not grant `drop_padding`.
+    call_graphs: Graphs | None = None
 
     @classmethod
     def layout_of(cls, module: Any) -> Any:
@@ -74,7 +80,30 @@ class FusedModel(Fused):
         reason = self.why_read or (self.drop_padding and self.why_padded())
         return f"{reason}, so padding is computed" if reason else ""
 
+    def keep_graphs(self) -> None:
+        if self.layout.task in call_graphs.TASKS:
+            self.call_graphs = Graphs(runs_root=True)
+
+    def release_graphs(self) -> None:
+        if self.call_graphs is not None:
+            self.call_graphs.clear()
+
+    def why_eager(self) -> str | None:
+        """Why it does not use the CUDA graphs that it keeps, or "". None if it keeps none."""
+        graphs = self.call_graphs
+        return None if graphs is None else graphs.failure or why_not_captured(self, self.config)
+
+    def _apply(self, *args: Any, **keywords: Any) -> Any:
+        self.release_graphs()  # `to`, `cpu` and `half` come through here, and should free the graphs' memory.
+        return super()._apply(*args, **keywords)
+
     def _fused(self, *args: Any, **keywords: Any) -> Any:
+        if not torch.compiler.is_compiling() and self.layout.task is not None:
+            if (graphs := self.call_graphs) is not None:
+                result = call_graphs.replay_call(self, graphs, named_arguments(self.stock, args, keywords))
+                if result is not None:
+                    return result
+            args, keywords = self._with_masks_uploaded(args, keywords)
         outer = current_reads()
         if not self.drops_padding() or (outer is not None and outer.stacks[-1] in _stacks(self)):
             return self._run(self, args, keywords)
@@ -91,7 +120,19 @@ class FusedModel(Fused):
         return zero_padding(result, real, self._reads_first())
 
     def _run(self, view: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-        return self.stock.forward(view, *args, **keywords)
+        return self._forward_with_loss(view, args, keywords)
+
+    def _with_masks_uploaded(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        """The stock code would move a padding mask from the host itself, and the mask hook then fetch it back."""
+        inputs = named_arguments(self.stock, args, keywords)
+        tokens = next((x for name in ("input_ids", "inputs_embeds") if type(x := inputs.get(name)) is Tensor), None)
+        if tokens is None:
+            return args, keywords
+        for name in "attention_mask", "decoder_attention_mask":
+            if type(mask := inputs.get(name)) is Tensor and mask.dim() == 2 and is_on_the_host(mask, tokens.device):
+                inputs[name] = upload(mask != 0, tokens.device)
+                args, keywords = (), inputs
+        return args, keywords
 
     def _has_decoder(self) -> bool:
         return "decoder_attention_mask" in parameter_names(self.stock)
@@ -111,7 +152,7 @@ class FusedModel(Fused):
         if not all(is_empty_cache(inputs.get(name)) for name in CACHES) or not (stacks := _stacks(self)):
             return None
         configs = [vars(x)["config"] for x in (self, *stacks) if "config" in vars(x)]
-        if any(inputs.get(name) or getattr(config, name, False) for name in _RECORDED for config in configs or [None]):
+        if any(inputs.get(name) or getattr(config, name, False) for name in RECORDED for config in configs or [None]):
             return None
         fields = {"first": self._reads_first()} if self._task == "base" else find_reads(self, self._task, inputs)
         why_all = functools.cache(self.why_padded)
@@ -137,7 +178,7 @@ class FusedSeq2Seq(FusedModel):
     def generate(self, *args: Any, **keywords: Any) -> Any:
         """It calls the encoder directly, and then gives the decoder the same mask."""
         configs = [*args[1:2], keywords.get("generation_config"), self.generation_config, self.config]
-        names = (*_RECORDED, "prefill_chunk_size")  # With chunks, the stock decoder sees the encoder's padding.
+        names = (*RECORDED, "prefill_chunk_size")  # With chunks, the stock decoder sees the encoder's padding.
         is_read = any(keywords.get(name) or getattr(config, name, None) for name in names for config in configs)
         stacks = _stacks(self)
         packs = self.drop_padding and len(stacks) == 2 and not is_read
@@ -149,6 +190,9 @@ class FusedSeq2Seq(FusedModel):
 class FusedStack(FusedModel):
     """The module whose forward loops over the layers. It may be the base model itself."""
 
+    SETTINGS = (*FusedModel.SETTINGS, "layer_graphs")
+    layer_graphs: Graphs | None = None
+
     @classmethod
     def layout_of(cls, module: Any) -> Any:
         containers = [name for name, x in children_of(module).items() if type(x) is nn.ModuleList and len(x)]
@@ -157,13 +201,54 @@ class FusedStack(FusedModel):
         loop = find_loop(type(module), containers)
         return loop and Layout(_task_of(module), loop)
 
+    def keep_graphs(self) -> None:
+        super().keep_graphs()
+        if self._config() is not None and (self.layout.loop.is_bare or family_of(self._config()) in PACKABLE):
+            self.layer_graphs = Graphs()
+
+    def release_graphs(self) -> None:
+        super().release_graphs()
+        if self.layer_graphs is not None:
+            self.layer_graphs.clear()
+
+    def why_eager(self) -> str | None:
+        if (graphs := self.layer_graphs) is None:
+            return super().why_eager()
+        layers = getattr(self, self.layout.loop.layers)
+        return graphs.failure or self._why_layers_vary() or why_not_captured(layers, self._config(), runs_root=False)
+
+    def _config(self) -> Any:
+        return next((vars(x)["config"] for x in self.modules() if "config" in vars(x)), None)
+
+    def _why_layers_vary(self) -> str:
+        return "it skips layers at random" if self.training and vars(self).get("layerdrop") else ""
+
     def _run(self, view: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         if torch.compiler.is_compiling():
             return self.stock.forward(view, *args, **keywords)
+        if (deferred := self._deferred(keywords)) is not None:
+            with deferred:
+                return deferred.checked(self._loop(view, args, keywords, deferred))
+        return self._loop(view, args, keywords, None)
+
+    def _deferred(self, keywords: dict[str, Any]) -> DeferredLayers | None:
+        graphs, layers = self.layer_graphs, getattr(self, self.layout.loop.layers)
+        if graphs is None or graphs.failure or self._why_layers_vary() or why_patched(self):
+            return None
+        if any(keywords.get(name) is not None for name in CACHES):
+            return None
+        config = self._config()
+        if any(keywords.get(name) or getattr(config, name, False) for name in RECORDED) or recorded_outputs():
+            return None
+        is_replayed = can_replay_on(next(layers.parameters()), torch.is_grad_enabled())
+        return DeferredLayers(graphs, layers, config) if is_replayed else None
+
+    def _loop(self, view: Any, args: tuple[Any, ...], keywords: dict[str, Any], deferred: DeferredLayers | None) -> Any:
         layers, reads = list(getattr(self, self.layout.loop.layers)), current_reads()
-        run = PackedRun(reads, reads.stacks[-1] is self, layers[-1]) if reads and self in reads.stacks else None
-        if run is not None:
-            view = view_of(view, **{self.layout.loop.layers: [StandIn(layer, run.call_layer) for layer in layers]})
+        packs = reads is not None and self in reads.stacks
+        run = PackedRun(reads, reads.stacks[-1] is self, layers[-1], deferred) if reads and packs else None
+        if (caller := run or deferred) is not None:
+            view = view_of(view, **{self.layout.loop.layers: [StandIn(layer, caller.call_layer) for layer in layers]})
         with handing_over(Handover(self._next_norms(layers))):
             result = self.stock.forward(view, *args, **keywords)
         return result if run is None else map_first(result, run.unpacked)  # The loop may have skipped its last layer.

@@ -6,6 +6,7 @@ argument that has no packed form runs on the padded batch.
 """
 
 import copy
+import operator
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import DynamicCache, EncoderDecoderCache
 
+from fusedformer.huggingface.layer_graphs import DeferredLayers
 from fusedformer.huggingface.masks import PlannedMask
 from fusedformer.huggingface.reads import Reads
 from fusedformer.huggingface.source import parameter_names
@@ -67,8 +69,9 @@ def view_of(module: Any, **stand_ins: Any) -> Any:
 class PackedRun:
     """One call of a stack."""
 
-    def __init__(self, reads: Reads, gives_result: bool, last_layer: Any) -> None:
-        self._reads, self._gives_result, self._last_layer = reads, gives_result, last_layer
+    def __init__(self, reads: Reads, gives_result: bool, last_layer: Any, deferred: DeferredLayers | None) -> None:
+        self._reads, self._gives_result, self._last_layer, self._deferred = reads, gives_result, last_layer, deferred
+        self._call: Any = operator.call if deferred is None else deferred.call_layer
         self._has_begun = self._is_packed = self._has_gaps = False
         self._packing: Any = None
         self._memory: Packing | None = None  # of an encoder's result
@@ -77,26 +80,26 @@ class PackedRun:
 
     def call_layer(self, layer: Any, *args: Any, **keywords: Any) -> Any:
         if self._has_begun and self._packing is None:
-            return layer(*args, **keywords)
+            return self._call(layer, *args, **keywords)
         # A wrapper, such as FSDP's, hides the parameters' names. `why_all` keeps a model with one from being packed.
         names = parameter_names(stock_class(layer))
         if len(args) > len(names) or not (args or (names and names[0] in keywords)):
             self._has_begun = True
-            return layer(*args, **keywords)
+            return self._call(layer, *args, **keywords)
         given = dict(zip(names, args, strict=False)) | keywords
         x = given.pop(names[0])
         if not self._has_begun:
             self._has_begun = True
             self._begin(x, given)
             if self._packing is None:
-                return layer(*args, **keywords)
+                return self._call(layer, *args, **keywords)
         forms = {name: self._form(name, argument) for name, argument in given.items()}
         if any(form is _NO_FORM for form in forms.values()) or (self._has_gaps and "position_bias" in names):
             given[names[0]] = self.unpacked(x)
         else:
             given = forms | {names[0]: x if self._is_packed else self._packing.pack(x)[None]}
             self._is_packed = True
-        result = layer(*[given.pop(name) for name in names[: len(args)]], **given)
+        result = self._call(layer, *[given.pop(name) for name in names[: len(args)]], **given)
         if self._is_packed and type(result) is tuple:  # T5 hands on the biases that its first layer has made.
             self._forms |= {id(x): (x, x) for x in result[1:]}
         return map_first(result, self.unpacked) if layer is self._last_layer else result
@@ -128,12 +131,14 @@ class PackedRun:
         if reads.why_all():
             return
         queries = padding & kept
-        self._packing = Packing.of(padding | ~kept, x.device, queries=queries if queries.any() else None)
+        for_graph = self._deferred is not None and self._deferred.takes(int(kept.sum()), x.shape[2])
+        for_graph = for_graph and all(given.get(name) is None for name in CACHES)
+        self._packing = Packing.of(padding | ~kept, x.device, True, for_graph, queries if queries.any() else None)
         self._padding = mask.padding
         self._has_gaps = bool((np.count_nonzero(np.diff(kept, axis=1, prepend=False, append=False), axis=1) > 2).any())
         if memory is not None:
             memory_padding = np.zeros(memory.shape[:2], bool) if memory_padding is None else memory_padding
-            self._memory = Packing.of(memory_padding, x.device)
+            self._memory = Packing.of(memory_padding, x.device, True, for_graph)
         if self._gives_result:
             reads.packing = self._packing
 

@@ -11,6 +11,8 @@ from torch import Tensor
 from fusedformer.kernels.runtime.scoped import Scoped
 from fusedformer.packing import Packing, to_host
 
+RECORDED = ("output_hidden_states", "output_attentions", "output_router_logits")  # These read every position.
+
 
 @dataclass
 class Reads:

@@ -9,16 +9,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusedformer.huggingface.caches import ForwardCache
 from fusedformer.huggingface.families import OWN_CODE
 from fusedformer.huggingface.source import ROTARY, parameter_names, rewrite
 from fusedformer.kernels.norm.api import add_norm
 from fusedformer.kernels.rotary.api import rotary_from_tables
 from fusedformer.kernels.runtime.arguments import autocast_dtype
-from fusedformer.kernels.runtime.backend import backend, is_strided, note_path, why_stock_is_faster
+from fusedformer.kernels.runtime.backend import backend, is_capturing, is_strided, note_path, why_stock_is_faster
 from fusedformer.kernels.runtime.compat import children_of
 from fusedformer.layer.patches import patched_function, patched_method, why_patched
-from fusedformer.layer.plain import has_global_hooks, why_not_plain
-from fusedformer.layer.weights import NORMS, Norm, why_norm_is_called
+from fusedformer.layer.plain import has_global_hooks, is_plain, why_not_plain
+from fusedformer.layer.weights import LINEARS, NORMS, Dense, Norm, project_each, why_norm_is_called
 from fusedformer.traced.blocks import FusedNorm, few_tokens
 from fusedformer.traced.classes import Fused
 from fusedformer.traced.handover import current_handover, take_normed
@@ -34,7 +35,8 @@ class FusedCode(Fused):
             return None
         norms = [name for name, x in children_of(module).items() if type(x) in NORMS or isinstance(x, FusedNorm)]
         rotates = ROTARY in inspect.unwrap(kind.forward).__code__.co_names and _rotary_fraction(kind.__module__) > 0
-        return rewrite(kind, frozenset(norms), rotates)
+        linears = [name for name, x in children_of(module).items() if hasattr(x, "in_features")]
+        return rewrite(kind, frozenset(norms), frozenset(linears), rotates)
 
     def why_stock(self) -> str:
         reason = why_patched(self)
@@ -71,12 +73,20 @@ class FusedCode(Fused):
         normed = take_normed(module, x)
         return module(x) if normed is None else normed
 
-    def _rotate(self, function: Callable[..., Any], *args: Any, **keywords: Any) -> Any:
+    def _project_each(self, x: Tensor, *modules: Any) -> tuple[Tensor, ...] | None:
+        """None where the modules are to be called. Only in a CUDA graph does the launch that this saves count."""
+        if not is_capturing() or not all(is_plain(module, LINEARS) for module in modules):
+            return None
+        return project_each([Dense.of(module) for module in modules], x)
+
+    def _rotate(self, function: Callable[..., Any], update: Any, *args: Any, **keywords: Any) -> Any:
+        """`update` is None, or the cache that the keys go to next, with the values and the layer."""
         home = sys.modules[self.stock.__module__]
         is_usual = len(args) == 4 and keywords in ({}, {"unsqueeze_dim": 1}) and all(type(x) is Tensor for x in args)
         if is_usual and not patched_function(home, ROTARY, "rotate_half") and _fits_rotary(self, *args):
             if not (reason := why_stock_is_faster(args[0].device)):
-                return rotary_from_tables(*args)
+                cache, *rest = update or (None,)
+                return cache.rotate(*args, *rest) if isinstance(cache, ForwardCache) else rotary_from_tables(*args)
             note_path("rotary", reason)
         return function(*args, **keywords)
 

@@ -4,7 +4,9 @@ A layer's forward is too varied to trace, with its caches and options. So it kee
 
     x = residual + x                            x, normed = self._add(residual, x, self.norm)
     y = self.norm(x)                  become    y = self.norm(x) if normed is None else normed
-    apply_rotary_pos_emb(q, k, ...)             self._rotate(apply_rotary_pos_emb, q, k, ...)
+    apply_rotary_pos_emb(q, k, ...)             self._rotate(apply_rotary_pos_emb, None, q, k, ...)
+
+For decoding, projections of one input become one call, and `_rotate` is told of a cache update that follows.
 """
 
 import ast
@@ -12,6 +14,7 @@ import copy
 import dis
 import functools
 import inspect
+import itertools
 import textwrap
 from collections.abc import Callable, Iterator
 from types import CodeType
@@ -98,14 +101,15 @@ def find_loop(kind: type, containers: list[str]) -> Loop | None:
     return Loop(name, is_bare, _called_attribute(after.value) if isinstance(after, ast.Assign) else "")
 
 
-def rewrite(kind: Any, norms: frozenset[str], rotates: bool) -> Rewritten | None:
-    """None if there is nothing to fuse. `norms` are the attributes that hold one."""
+def rewrite(kind: Any, norms: frozenset[str], linears: frozenset[str], rotates: bool) -> Rewritten | None:
+    """None if there is nothing to fuse. `norms` and `linears` are the attributes that hold one."""
     function = inspect.unwrap(kind.forward)
-    return _rewrite(function, norms, rotates) if norms & set(function.__code__.co_names) or rotates else None
+    is_worth_it = rotates or norms & set(function.__code__.co_names)
+    return _rewrite(function, norms, linears, rotates) if is_worth_it else None
 
 
 @functools.cache
-def _rewrite(function: Any, norms: frozenset[str], rotates: bool) -> Rewritten | None:
+def _rewrite(function: Any, norms: frozenset[str], linears: frozenset[str], rotates: bool) -> Rewritten | None:
     code = function.__code__
     if code.co_freevars or code.co_argcount < 2 or (original := _parse(code)) is None:
         return None
@@ -116,9 +120,10 @@ def _rewrite(function: Any, norms: frozenset[str], rotates: bool) -> Rewritten |
         return None  # The file has changed since it was imported.
     before = ast.dump(definition)
     first_norm = _fuse_additions(definition, norms, code.co_varnames[1])
-    for node in ast.walk(definition):
-        if rotates and isinstance(node, ast.Call) and getattr(node.func, "id", "") == ROTARY:
-            node.func, node.args = _expression("self._rotate", node), [node.func, *node.args]
+    if rotates:
+        _fuse_rotary(definition)
+    if "update" in code.co_names:  # It fills a cache.
+        _join_projections(definition, linears, code.co_varnames[1])
     return None if ast.dump(definition) == before else Rewritten(_define(definition, function), first_norm)
 
 
@@ -207,3 +212,51 @@ def _fuse_sum(definition: ast.FunctionDef, line: Any, use: Any, call: Any, norme
         definition.body.insert(0, ast.Assign([ast.Name(normed, ast.Store())], ast.Constant(None)))
     elif isinstance(use, ast.Return) and getattr(use.value, "id", "") == name:
         line.value = _expression(f"self._add_last({terms})", line)
+
+
+def _fuse_rotary(definition: ast.FunctionDef) -> None:
+    updates = {line: _cache_update(line, after) for line, after in itertools.pairwise(definition.body)}
+    for line in definition.body:
+        for node in list(ast.walk(line)):
+            if isinstance(node, ast.Call) and getattr(node.func, "id", "") == ROTARY:
+                update = _expression(updates.get(line) or "None", node)
+                node.func, node.args = _expression("self._rotate", node), [node.func, update, *node.args]
+
+
+def _cache_update(line: ast.stmt, after: ast.stmt) -> str:
+    """`(cache, values, layer)`, if this line's second result goes straight into a cache's `update`."""
+    match line, after:
+        case (
+            ast.Assign([ast.Tuple([_, ast.Name(rotated)])], ast.Call(ast.Name())),
+            ast.If(
+                ast.Compare(ast.Name(tested), [ast.IsNot()], [ast.Constant(None)]),
+                [
+                    ast.Assign(
+                        _,
+                        ast.Call(
+                            ast.Attribute(ast.Name(cache), "update"), [ast.Name(keys), ast.Name(values), layer, *_]
+                        ),
+                    )
+                ],
+            ),
+        ) if tested == cache and rotated == keys:
+            return f"({cache}, {values}, {ast.unparse(layer)})"
+    return ""
+
+
+def _join_projections(definition: ast.FunctionDef, linears: frozenset[str], given: str) -> None:
+    """Up to three Linears that are always applied to the argument `given`, before anything assigns to it."""
+    calls: list[tuple[ast.stmt, Any]] = []
+    for line in definition.body:
+        nodes = list(ast.walk(line))
+        if any(isinstance(x, ast.Name) and x.id == given and not isinstance(x.ctx, ast.Load) for x in nodes):
+            break
+        if isinstance(line, ast.Assign) and not any(isinstance(x, ast.IfExp | ast.BoolOp) for x in nodes):
+            found: list[Any] = [x for x in nodes if _called_attribute(x) in linears]
+            calls += [(line, x) for x in found if getattr(x.args[0], "id", "") == given]
+    if len(calls := calls[:3]) < 2:
+        return
+    value = _expression(f"self._project_each({given}, {', '.join(ast.unparse(x.func) for _, x in calls)})", calls[0][0])
+    definition.body.insert(definition.body.index(calls[0][0]), ast.Assign([ast.Name("_projected", ast.Store())], value))
+    for index, (line, call) in enumerate(calls):
+        _replace(line, call, f"({ast.unparse(call)} if _projected is None else _projected[{index}])")

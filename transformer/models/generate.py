@@ -1,4 +1,4 @@
-"""`generate` and `stream`, on the shared decoding loop. With an encoder, a state's third row is the sources' lengths."""
+"""`generate` and `stream`, on the decoding loop. With an encoder, a state's third row is the sources' lengths."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import nullcontext

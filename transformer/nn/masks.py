@@ -9,7 +9,7 @@ from torch import Tensor
 from fusedformer.kernels.attention.mask import Mask, MaskPlan
 from fusedformer.kernels.runtime.arguments import autocast, autocast_dtype, check_device, check_floating, check_shape
 from fusedformer.kernels.runtime.backend import can_sync
-from fusedformer.packing import HIDDEN, is_on_the_right, to_host
+from fusedformer.packing import HIDDEN, is_on_the_right, nearest, to_host, upload
 
 # Up to this many [batch, L, S] elements two masks are merged, so that the tiles which either hides are skipped.
 _MERGE_LIMIT = 2**25
@@ -52,6 +52,13 @@ class Masks(NamedTuple):
     is_causal: bool | None  # a hint about `scores`
     ragged: Ragged | None = None  # the same for packed tokens, if `read_masks` found that it can be said so
     was_read: bool = False
+
+    @staticmethod
+    def of(x: Any, names: tuple[str, str, str], scores: Any, padding: Any, is_causal: bool | None) -> "Masks":
+        """A caller's arguments for the tokens `x`. Masks that are still on the host go to their device."""
+        if isinstance(x, Tensor):
+            scores, padding = upload(scores, x.device), upload(padding, x.device)
+        return Masks(names, scores, padding, is_causal)
 
     def check(self, queries: Tensor, keys: Tensor, heads: int, batch_first: bool) -> None:
         names, scores, padding, is_causal = self.names, self.scores, self.padding, self.is_causal
@@ -108,7 +115,7 @@ def detect_causal(masks: Masks) -> bool:
     """The hint that PyTorch's stacks give their layers: without one from the caller, they look at the mask."""
     scores = masks.scores
     if masks.is_causal is None and scores is not None and scores.dim() == 2 and can_sync(scores):
-        return scores.shape[0] == scores.shape[1] and bool(_is_causal(scores))
+        return scores.shape[0] == scores.shape[1] and bool(_is_causal(nearest(scores)))
     return bool(masks.is_causal)
 
 
@@ -142,7 +149,7 @@ def _questions(masks: Masks) -> tuple[Tensor | None, Tensor | None] | None:
         return padding, None
     if scores.shape[0] != scores.shape[1]:
         return None
-    return padding, _is_causal(scores)
+    return padding, _is_causal(nearest(scores))
 
 
 def _ragged(values: np.ndarray | None, causal: bool, dtype: torch.dtype | None) -> Ragged | None:

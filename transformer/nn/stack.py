@@ -3,8 +3,10 @@
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
+from fusedformer.graphs.store import can_replay_on, is_small
 from fusedformer.kernels.attention.mask import Mask, MaskPlan
 from fusedformer.kernels.runtime.arguments import autocast, autocast_dtype
 from fusedformer.kernels.runtime.compat import LAYER_BLOCKS, children_of, has_one_input_weight
@@ -26,7 +28,7 @@ from fusedformer.layer.weights import (
 from fusedformer.nn.attention import MultiheadAttention, count_extra_keys, input_weights, read_attention
 from fusedformer.nn.masks import Masks, Ragged, check_tokens, extent
 from fusedformer.nn.padding import Reads, packing_for, with_read_queries, zero_padding
-from fusedformer.packing import plan_documents
+from fusedformer.packing import Packing, plan_documents
 
 # Each sublayer's attention (None for the feed-forward), dropout and norm.
 _ENCODER = (("self_attn", "dropout1", "norm1"), (None, "dropout2", "norm2"))
@@ -140,6 +142,7 @@ class Stack(NamedTuple):
     final_norm: Norm | None
     heads: int
     batch_first: bool
+    owner: Any = None  # The stack's module, if this call trains and may be replayed from its CUDA graphs.
 
     @staticmethod
     def of(layers: list[Any], final_norm: nn.Module | None = None) -> "Stack":
@@ -148,9 +151,28 @@ class Stack(NamedTuple):
             layers, _read_layer(layers[0]), None if final_norm is None else Norm.of(final_norm), heads, batch_first
         )
 
+    def packing(self, x: Tensor, ragged: Ragged) -> Packing:
+        tokens = ragged.count_tokens(x.shape[:-1].numel())
+        return packing_for(x, ragged, self.batch_first, self.owner is not None and is_small(tokens, x.shape[-1]))
+
     def run(
         self, x: Tensor, mask: MaskPlan, memory: Tensor | None = None, memory_mask: MaskPlan | None = None
     ) -> Tensor:
+        if self.owner is not None and x.numel() and is_small(x.shape[:-1].numel(), x.shape[-1]):
+            if (out := self._replay(x, mask, memory, memory_mask)) is not None:
+                return out
+        return self._run(x, mask, memory, memory_mask)
+
+    def _replay(self, *arguments: Any) -> Tensor | None:
+        owner, norm = self.owner, None if self.final_norm is None else self.owner.norm
+
+        def function(given: Any) -> Tensor:
+            return Stack.of(self.layers, norm)._run(*given)
+
+        owner.graphs.check_weights()
+        return owner.graphs.run_on_tree(owner, lambda: function, norm is None, arguments)
+
+    def _run(self, x: Tensor, mask: MaskPlan, memory: Tensor | None, memory_mask: MaskPlan | None) -> Tensor:
         if memory is not None:
             memory = autocast(memory, autocast_dtype(memory))  # once for all layers
         residual, sources = Residual(x), [Source(mask), *([] if memory is None else [Source(memory_mask, memory)])]
@@ -189,14 +211,14 @@ class Stack(NamedTuple):
             return self.run_masked(x, masks, memory, memory_masks and memory_masks._replace(padding=None))
         if memory is None or not memory_ragged:
             return self.run_packed(x, ragged)
-        keys = packing_for(memory, memory_ragged, self.batch_first)
+        keys = self.packing(memory, memory_ragged)
         return self.run_packed(x, ragged, keys.pack(memory), keys.cu_seqlens)
 
     def run_packed(
         self, x: Tensor, ragged: Ragged, memory: Tensor | None = None, cu_keys: Tensor | None = None
     ) -> Tensor:
         """Pack `x`, run it and unpack the result. `memory` is [tokens, width], packed already."""
-        packing = packing_for(x, ragged, self.batch_first)
+        packing = self.packing(x, ragged)
         tokens, memory_plan = packing.pack(x), None
         if memory is not None:
             memory_plan = Mask(cu_seqlens=packing.cu_seqlens, cu_seqlens_k=cu_keys).plan(len(tokens), len(memory))
@@ -215,7 +237,10 @@ def read_stack(module: Any, whole: bool = False) -> Stack | None:
     layers, calls_norm = module.layers, bool(why_final_norm_is_called(module))
     if why_layers_are_called(layers, module.layer_kind) or (whole and calls_norm):
         return None
-    return Stack.of(list(layers), None if calls_norm else module.norm)
+    stack = Stack.of(list(layers), None if calls_norm else module.norm)
+    if module.graphs is None or module.graphs.failure or torch.compiler.is_compiling():
+        return stack
+    return stack._replace(owner=module) if can_replay_on(next(layers.parameters()), training=True) else stack
 
 
 def why_padding_is_computed(module: Any) -> str:

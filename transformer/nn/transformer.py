@@ -13,7 +13,7 @@ from fusedformer.nn.attention import MultiheadAttention
 from fusedformer.nn.dropin import DropIn, become, runs_stock
 from fusedformer.nn.layers import MEMORY, SRC, TGT, TransformerDecoderLayer, TransformerEncoderLayer, decode
 from fusedformer.nn.masks import Masks, detect_causal, read_masks
-from fusedformer.nn.padding import NOTHING, Reads, packing_for, with_read_queries, zero_padding
+from fusedformer.nn.padding import NOTHING, Reads, with_read_queries, zero_padding
 from fusedformer.nn.replay import replay
 from fusedformer.nn.stack import (
     Stack,
@@ -31,13 +31,21 @@ _SOURCE_NAMES = (*SRC[:2], "src_is_causal")
 _AS_MEMORY = Reads(everything="cross-attention may read its padded positions")
 
 
-class TransformerEncoder(nn.TransformerEncoder, DropIn):
+class _KeepsGraphs(nn.Module):
+    graphs: Graphs | None = None
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        if self.graphs is not None:  # `to`, `cpu`, `half`: free their memory now
+            self.graphs.clear()
+        return super()._apply(*args, **kwargs)
+
+
+class TransformerEncoder(nn.TransformerEncoder, DropIn, _KeepsGraphs):
     """`torch.nn.TransformerEncoder` on the fused kernels. `fuse` sets its two options."""
 
     layer_kind: ClassVar[type] = TransformerEncoderLayer
     drop_padding = False
     reads = Reads()
-    graphs: Graphs | None = None
 
     @functools.wraps(nn.TransformerEncoder.__init__)  # type: ignore[misc]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -51,7 +59,7 @@ class TransformerEncoder(nn.TransformerEncoder, DropIn):
         src_key_padding_mask: Tensor | None = None,
         is_causal: bool | None = None,
     ) -> Tensor:
-        masks = Masks(_ENCODER_NAMES, mask, src_key_padding_mask, is_causal)
+        masks = Masks.of(src, _ENCODER_NAMES, mask, src_key_padding_mask, is_causal)
         if runs_stock(self, nn.TransformerEncoder, src):
             return nn.TransformerEncoder.forward(self, src, **masks.keywords())
         return self._encode(src, masks, None if src_key_padding_mask is None else reads_of(self))
@@ -110,13 +118,8 @@ class TransformerEncoder(nn.TransformerEncoder, DropIn):
             return False
         return not (torch.is_grad_enabled() and any(x.requires_grad for x in (src, *first.parameters())))
 
-    def _apply(self, *args: Any, **kwargs: Any) -> Any:
-        if self.graphs is not None:  # `to`, `cpu`, `half`: free their memory now
-            self.graphs.clear()
-        return super()._apply(*args, **kwargs)
 
-
-class TransformerDecoder(nn.TransformerDecoder, DropIn):
+class TransformerDecoder(nn.TransformerDecoder, DropIn, _KeepsGraphs):
     """`torch.nn.TransformerDecoder` on the fused kernels."""
 
     layer_kind: ClassVar[type] = TransformerDecoderLayer
@@ -139,8 +142,8 @@ class TransformerDecoder(nn.TransformerDecoder, DropIn):
         tgt_is_causal: bool | None = None,
         memory_is_causal: bool = False,
     ) -> Tensor:
-        masks = Masks(TGT, tgt_mask, tgt_key_padding_mask, tgt_is_causal)
-        memory_masks = Masks(MEMORY, memory_mask, memory_key_padding_mask, memory_is_causal)
+        masks = Masks.of(tgt, TGT, tgt_mask, tgt_key_padding_mask, tgt_is_causal)
+        memory_masks = Masks.of(tgt, MEMORY, memory_mask, memory_key_padding_mask, memory_is_causal)
         if runs_stock(self, nn.TransformerDecoder, tgt):
             return nn.TransformerDecoder.forward(self, tgt, memory, **masks.keywords(), **memory_masks.keywords())
         return self._decode(tgt, masks, memory, memory_masks)
@@ -189,9 +192,9 @@ class Transformer(nn.Transformer, DropIn):
         memory_is_causal: bool = False,
     ) -> Tensor:
         encoder, decoder = self.encoder, self.decoder
-        source = Masks(_SOURCE_NAMES, src_mask, src_key_padding_mask, src_is_causal)
-        target = Masks(TGT, tgt_mask, tgt_key_padding_mask, tgt_is_causal)
-        cross = Masks(MEMORY, memory_mask, memory_key_padding_mask, memory_is_causal)
+        source = Masks.of(src, _SOURCE_NAMES, src_mask, src_key_padding_mask, src_is_causal)
+        target = Masks.of(tgt, TGT, tgt_mask, tgt_key_padding_mask, tgt_is_causal)
+        cross = Masks.of(tgt, MEMORY, memory_mask, memory_key_padding_mask, memory_is_causal)
         padded = any(masks.padding is not None for masks in (source, target, cross))
         if runs_stock(self, nn.Transformer, src) or not (padded and _both_drop_padding(encoder, decoder)):
             return nn.Transformer.forward(self, src, tgt, **source.keywords(), **target.keywords(), **cross.keywords())
@@ -206,7 +209,7 @@ class Transformer(nn.Transformer, DropIn):
             stacks and unseen and reads and kept and seen and kept.hides(seen) and not kept.is_full()
         ):  # the memory stays packed
             if queries := with_read_queries(target, reads, alone=False):
-                keys = packing_for(src, kept, stacks[0].batch_first)
+                keys = stacks[0].packing(src, kept)
                 memory = stacks[0].run_documents(keys.pack(src), keys.cu_seqlens, causal=kept.causal)
                 return stacks[1].run_packed(tgt, queries, memory, keys.cu_seqlens)
         drops = unseen and not why_final_norm_is_called(encoder) and (stacks or read_stack(decoder))
@@ -243,7 +246,7 @@ def _both_drop_padding(encoder: Any, decoder: Any) -> bool:
 
 
 def _stacks_sharing_a_packing(encoder: Any, decoder: Any) -> tuple[Stack, Stack] | None:
-    if encoder.graphs is not None:
+    if encoder.graphs is not None and not torch.is_grad_enabled():  # Its own forward picks the graph.
         return None
     first = read_stack(encoder, whole=True)
     second = first and read_stack(decoder, whole=True)

@@ -114,6 +114,7 @@ def stock_class(module: Any) -> type:
 def _would_shadow(base: Any, module: nn.Module) -> bool:
     """Whether the module uses a name that the generated class would add."""
     names = {name for kind in base.__mro__ if issubclass(kind, Fused) for name in vars(kind) if name[:2] != "__"}
+    names -= vars(nn.Module).keys()  # Such a method calls the one that it overrides.
     return any(hasattr(module, name) for name in names.union(["layout", "stock"]) - {*base.OVERRIDES, *base.SETTINGS})
 
 

@@ -35,6 +35,13 @@ def test_dropping_padding(family):
         families.check_packing(family)
 
 
+@pytest.mark.parametrize("family", [family for family in CHOSEN if family in PACKABLE])
+def test_cuda_graphs(family):
+    replayed = families.check_graphs(family)
+    print(family, sorted(replayed))
+    assert family not in SAMPLE.split() or {"inference", "training"} <= replayed
+
+
 @pytest.mark.skipif(not RUNS_ALL, reason="builds every family")
 def test_most_families_have_every_part_fused():
     whole = 0

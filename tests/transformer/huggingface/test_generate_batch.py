@@ -1,0 +1,79 @@
+"""Continuous batching on a fused model, against the stock `generate` of each prompt."""
+
+import dataclasses
+from unittest import mock
+
+import pytest
+import torch
+import transformers as hf
+
+import fusedformer as ff
+from fusedformer.huggingface import attention
+from support import families
+from support.graphs import graphs
+from support.huggingface import VOCABULARY, build, fused_copy
+from support.judge import DEVICE, on_kernels
+
+pytestmark = pytest.mark.filterwarnings("error:.*runs without CUDA graphs")
+_FIELDS = {field.name for field in dataclasses.fields(hf.ContinuousBatchingConfig)}
+PAGE = "page_size" if "page_size" in _FIELDS else "block_size"
+
+
+def prompts(*lengths):
+    """They begin alike, so that they share pages."""
+    prefix = torch.randint(2, VOCABULARY - 1, (17,))
+    return [torch.cat([prefix, torch.randint(2, VOCABULARY - 1, (n,))])[:n].tolist() for n in lengths]
+
+
+def assert_as_stock(stock, fused, inputs, new=6, persistent=False, **options):
+    """Returns the kinds of batch whose attention was given a block table."""
+    config = hf.GenerationConfig(max_new_tokens=new, do_sample=False, eos_token_id=-1, pad_token_id=0)
+    options = hf.ContinuousBatchingConfig(**{PAGE: 16, "num_blocks": 32, "max_batch_tokens": 16} | options)
+    with mock.patch.object(attention, "attention", side_effect=attention.attention) as calls:
+        results = fused.generate_batch(inputs, config, options, persistent_manager=persistent, progress_bar=False)
+    for result, prompt in zip(results.values(), inputs, strict=True):
+        ids = torch.tensor([prompt], device=DEVICE)
+        expected = stock.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=new, eos_token_id=None)
+        assert result.error is None and result.generated_tokens == expected[0, len(prompt) :].tolist()
+    paged = [call.args[3] for call in calls.call_args_list if call.kwargs.get("block_table") is not None]
+    return {"step" if mask.cu_seqlens is None else "chunks" for mask in paged}
+
+
+PAGED = {"llama": {"step", "chunks"}, "gpt2": {"step", "chunks"}, "mixtral": {"step", "chunks"}}
+PAGED |= {"mistral": set(), "gemma2": {"chunks"}, "gpt_oss": {"chunks"}}
+
+
+@pytest.mark.parametrize("family", PAGED)
+def test_chunked_prompts_and_steps_give_the_stock_tokens(family):
+    stock = build(family)
+    with ff.backend("torch"):
+        assert assert_as_stock(stock, fused_copy(stock), prompts(40, 3, 19, 1, 33)) == PAGED[family]
+
+
+def test_keys_that_a_layer_changes_are_gathered():
+    changing = families.build(hf.DiffLlamaForCausalLM)
+    with ff.backend("torch"):
+        assert not assert_as_stock(changing, fused_copy(changing), prompts(20, 3))
+
+
+def test_steps_are_replayed_and_a_manager_can_be_kept():
+    stock = build("llama", num_hidden_layers=2)
+    fused = fused_copy(stock, cuda_graphs=True)
+    with graphs() as captures:
+        assert_as_stock(stock, fused, prompts(4, 3, 5), 20, persistent=True)
+        made = len(captures)
+        assert_as_stock(stock, fused, prompts(2, 6, 1), 20, persistent=True)
+    fused.destroy_cached_continuous_batching_manager()
+    assert 1 <= made <= len(captures) <= 4 and fused.config._attn_implementation.startswith("fusedformer")
+
+
+@pytest.mark.interpreter
+def test_on_the_kernels():
+    stock = build("llama")
+    with on_kernels("attention_fwd", "rotary_kernel"):
+        assert assert_as_stock(stock, fused_copy(stock), prompts(19, 2), 3) == {"step", "chunks"}
+
+
+def test_a_model_that_cannot_be_served_says_why():
+    with pytest.raises(ValueError, match="unfused, because its forward does not run"):
+        ff.fuse(build("bert", kind="BertLMHeadModel")).generate_batch([[3, 4]], max_new_tokens=2)

@@ -1,0 +1,99 @@
+"""Continuous batching: transformers' own manager and scheduler, with our attention on their paged cache."""
+
+import copy
+import functools
+import operator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from transformers import ContinuousBatchingConfig, DynamicCache
+from transformers.generation.continuous_batching import PagedAttentionCache
+from transformers.generation.continuous_batching.initialization import resolve_using_hints, resolve_without_hints
+from transformers.modeling_outputs import CausalLMOutputWithPast
+
+from fusedformer.graphs.store import Graphs, can_replay_on
+from fusedformer.huggingface import compat
+from fusedformer.huggingface.capturable import why_not_captured
+from fusedformer.huggingface.decoder import Survey, run_decoder, windows_of
+from fusedformer.huggingface.packed import view_of
+from fusedformer.huggingface.paged import PagedChunks, PagedStep
+from fusedformer.kernels.runtime.arguments import ceil_div, next_power_of_2
+
+
+def start_manager(model: Any, uses_graphs: bool, generation_config: Any, options: Any, hints: Any) -> Any:
+    """A `ContinuousBatchingManager` for a fused model."""
+    survey = Survey.of(model.eval(), None)
+    if survey.obstacle:
+        raise ValueError(f"continuous batching needs this {type(model).__name__} unfused, because {survey.obstacle}")
+    given = getattr(generation_config or model.generation_config, "continuous_batching_config", None)
+    options = copy.deepcopy(options or given or ContinuousBatchingConfig())
+    with_defaults = copy.deepcopy(options)
+    resolve_using_hints(with_defaults, hints)
+    resolve_without_hints(with_defaults)
+    if uses_graphs and model.device.type == "cuda" and options.use_async_batching is None:
+        options.use_async_batching = True  # The host prepares a batch while the GPU runs the one before.
+    # The manager accepts only attentions that it knows, and gives block tables only to flash-attn. So it is shown a
+    # copy of the model with one that it leaves alone, and is told afterwards.
+    options.max_blocks_per_request, shown = 0, view_of(model, config=copy.deepcopy(model.config))
+    setattr(shown.config, compat.ATTENTION, "paged|eager")
+    manager = model.stock.init_continuous_batching(shown, generation_config, options, hints)
+    if not isinstance(manager.model, Served):  # Otherwise it was kept from an earlier call.
+        resolved = manager.continuous_batching_config
+        served = Served(model, survey.is_direct, uses_graphs and not any(resolved.cuda_graph_booleans))
+        if survey.is_direct and not any(served.windows) and not vars(model.config).get("sliding_window"):
+            resolved.max_blocks_per_request = with_defaults.max_blocks_per_request
+        manager.model = served
+    return manager
+
+
+class Served:
+    """The model as the manager sees it. It has the model's attributes, and calling it runs one batch."""
+
+    def __init__(self, model: Any, in_place: bool, uses_graphs: bool) -> None:
+        windows = windows_of(DynamicCache(config=model.config), model.config.num_hidden_layers)
+        graphs = Graphs(runs_root=True, dependent=True) if uses_graphs else None
+        vars(self).update(_model=model, windows=windows, _in_place=in_place, _graphs=graphs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._model, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._model, name, value)
+
+    def __call__(self, **batch: Any) -> Any:
+        if not isinstance(batch.get("cache"), PagedAttentionCache):  # The manager measures the model's keys.
+            return self._model(**batch)
+        if batch.get("block_table") is not None:
+            return CausalLMOutputWithPast(logits=self._step(batch))
+        cache = PagedChunks(self.windows, batch, self._in_place)
+        return CausalLMOutputWithPast(
+            logits=run_decoder(self._model, cache, batch["input_ids"], operator.call, batch["logits_to_keep"])
+        )
+
+    def _step(self, batch: dict[str, Any]) -> Tensor:
+        model, graphs, pool, tables = self._model, self._graphs, batch["cache"], batch["block_table"]
+        boundaries = batch["cu_seq_lens_k"]
+        lengths = (boundaries["full_attention"] if isinstance(boundaries, dict) else boundaries).diff()
+        state = torch.stack([batch["input_ids"][0], batch["position_ids"][0], lengths, batch["logits_to_keep"]])
+        step, count = functools.partial(_step, model, pool, len(self.windows)), len(lengths)
+        if graphs is not None and can_replay_on(model.get_input_embeddings().weight):
+            size = min(next_power_of_2(count), ceil_div(count, 32) * 32)  # so that few shapes occur
+            padded = F.pad(state, (0, size - count)), F.pad(tables, (0, 0, 0, size - count), value=-1)
+            pages = compat.pages_of(pool, 0)[0]
+            graphs.check_weights()
+            prepare = functools.partial(_unless_called, model, step)
+            if (logits := graphs.run(model, prepare, (pages.data_ptr(), pages.shape), *padded)) is not None:
+                return logits[None, :count]
+        return step(state, tables)[None]
+
+
+def _step(model: Any, pool: Any, layers: int, state: Tensor, tables: Tensor) -> Tensor:
+    ids, positions, lengths, wanted = state.unbind()
+    cache = PagedStep(pool, layers, positions[:, None], lengths, tables)
+    return run_decoder(model, cache, ids[:, None], operator.call)[:, 0].index_select(0, wanted)
+
+
+def _unless_called(model: Any, step: Any) -> Any:
+    return None if why_not_captured(model, model.config) else step
