@@ -319,12 +319,12 @@ def check_graphs(family):
             stock.set_experts_implementation("batched_mm")
         fused = ff.fuse(copy.deepcopy(stock), drop_padding=True, cuda_graphs=True)
         with graphs() as captures:
-            if task == "causal" and _decodes(stock):
+            if task == "causal":
                 inputs = text(stock, "left")
                 assert_same(greedy(fused, inputs), greedy(stock, inputs))
                 replayed |= {"generate"} if captures else set()
             ((method, inputs),) = calls_for(stock, "right")
-            inputs |= {"use_cache": False} if "use_cache" in inspect.signature(stock.forward).parameters else {}
+            inputs |= {"use_cache": False} if getattr(stock.config, "use_cache", False) else {}
             real = inputs.get("decoder_attention_mask", inputs["attention_mask"]).bool()
 
             def at_real_positions(result, real=real):
