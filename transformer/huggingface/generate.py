@@ -76,7 +76,13 @@ def read_request(model: Any, request: Request) -> Prompts | str:
         return "its prompts are padded on the right, or have positions of their own"
     if (any(windows) or vars(model.config).get("sliding_window")) and not is_on_the_right(~padding):
         return "a window would count the padding inside its prompts"
+    if not padding.any() and not _replays(model):  # Run eagerly, our loop gains only by dropping padding.
+        return "no CUDA graph can run here, and there is no padding to drop"
     return Prompts(tokens if embeds is None else None, padding, cached, windows)
+
+
+def _replays(model: Any) -> bool:
+    return can_replay_on(model.get_input_embeddings().weight)
 
 
 class Generation(Decoding):
@@ -96,7 +102,7 @@ class Generation(Decoding):
         )
         is_greedy = is_usual and Greedy.serves(processors, criteria, config)
         self._sampler = Greedy(input_ids, criteria, config) if is_greedy else Sampler(*request[:4])
-        self.choice, self.replays = self._sampler.choice, can_replay_on(model.get_input_embeddings().weight)
+        self.choice, self.replays = self._sampler.choice, _replays(model)
 
     def run(self, workspace: Workspace) -> Any:
         streamer, prompts, steps, has_ended = self._request.streamer, self._prompts, 0, False
@@ -187,6 +193,8 @@ class Generation(Decoding):
         positions = self._positions(steps - 1)[:, self._cache.get_seq_length() :]
         for layer, slots in enumerate(self._slots if positions.numel() else ()):
             self._cache.update(*slots.read(positions), layer)
+        if self.device.type == "cuda":  # The workspace's next borrower may write to it from another stream.
+            torch.cuda.current_stream(self.device).synchronize()
 
     def _check_prompts(self) -> int:
         """Raise for ids or lengths that would read past a table on the GPU. Returns the most tokens that can follow."""

@@ -29,7 +29,7 @@ from fusedformer.huggingface.packed import (
 from fusedformer.huggingface.reads import RECORDED, Reads, current_reads, reading
 from fusedformer.huggingface.rewritten import FusedCode
 from fusedformer.huggingface.source import Loop, find_loop, named_arguments, parameter_names
-from fusedformer.kernels.runtime.backend import can_sync
+from fusedformer.kernels.runtime.backend import can_sync, is_capturing
 from fusedformer.kernels.runtime.compat import children_of
 from fusedformer.layer.patches import patched_method, why_patched
 from fusedformer.layer.plain import hooks_of
@@ -249,7 +249,9 @@ class FusedStack(FusedModel):
         run = PackedRun(reads, reads.stacks[-1] is self, layers[-1], deferred) if reads and packs else None
         if (caller := run or deferred) is not None:
             view = view_of(view, **{self.layout.loop.layers: [StandIn(layer, caller.call_layer) for layer in layers]})
-        with handing_over(Handover(self._next_norms(layers))):
+        ids = keywords.get("input_ids")
+        is_eager_step = type(ids) is Tensor and ids.shape[1:] == (1,) and not (deferred or is_capturing())
+        with handing_over(Handover({} if is_eager_step else self._next_norms(layers))):
             result = self.stock.forward(view, *args, **keywords)
         return result if run is None else map_first(result, run.unpacked)  # The loop may have skipped its last layer.
 

@@ -327,6 +327,7 @@ def test_copies_start_afresh_and_nothing_outlives_the_model(captures):
     assert reference() is None
 
 
-def test_without_a_gpu_the_loop_runs_eagerly():
+def test_without_graphs_the_loop_runs_where_it_drops_padding():
     with ff.backend("torch"):
         assert_as_stock(pair("qwen2"), prompts(9, 2), **SAMPLING)
+        assert_as_stock(pair("qwen2"), prompts(9), "no padding to drop")
