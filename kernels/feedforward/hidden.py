@@ -1,4 +1,4 @@
-"""The hidden layer: the first product with its activation, and the matching product of the backward.
+"""The hidden layer: the first product with its activation.
 
 What the forward saves, beside the hidden layer if that is kept:
 
@@ -19,18 +19,22 @@ import triton.language as tl
 from torch import Tensor
 
 from fusedformer.kernels.common.dropout import Dropout
-from fusedformer.kernels.common.partials import add_partials
+from fusedformer.kernels.common.fp8 import quantize
 from fusedformer.kernels.common.philox import dropout_params, init_rng, keep_tile
-from fusedformer.kernels.gemm.grouped import UNGROUPED, Groups, add_row_partials, away_from_zero, sorted_rows
-from fusedformer.kernels.gemm.launcher import Activation, classify, is_aligned, launch_gemm, strided
-from fusedformer.kernels.gemm.mainloop import for_each_tile, load_strided, load_vector, mainloop, part_of, store
-from fusedformer.kernels.gemm.product import cublas, empty_like_if
-from fusedformer.kernels.gemm.tiles import choose
+from fusedformer.kernels.common.quantized import FP8_BLOCK
+from fusedformer.kernels.gemm.eight_bit import as_input
+from fusedformer.kernels.gemm.grouped import UNGROUPED, Groups, away_from_zero, sorted_rows
+from fusedformer.kernels.gemm.launcher import Activation, classify, is_aligned, launch_gemm
+from fusedformer.kernels.gemm.low_rank import accumulate
+from fusedformer.kernels.gemm.mainloop import for_each_tile, load_vector, mainloop, part_of, store
+from fusedformer.kernels.gemm.operands import NO_TERM, LowRank
+from fusedformer.kernels.gemm.product import empty_like_if
+from fusedformer.kernels.gemm.tiles import Tile, choose
 from fusedformer.kernels.runtime.arguments import ceil_div
 from fusedformer.kernels.runtime.custom_op import custom_op
 from fusedformer.kernels.runtime.device import kernel_target
 
-from .activations import DEAD, activate, activate_with_slope, silu_with_relative_slope
+from .activations import DEAD, activate, activate_with_slope
 
 
 class Pair(NamedTuple):
@@ -40,24 +44,33 @@ class Pair(NamedTuple):
     gate: Tensor | None
 
 
-class _Partials(NamedTuple):
-    main: Tensor | None  # float32 [row tiles, hidden], for the bias of `w_in`
-    gate: Tensor | None
-    rows: Tensor | None  # float32 [column subtiles, tokens], for the routing weights
+class Terms(NamedTuple):
+    """The low-rank terms of the two branches' adapters."""
+
+    main: LowRank = NO_TERM
+    gate: LowRank = NO_TERM
 
 
+NO_TERMS = Terms()
 NEITHER = Pair(None, None)
 
 
 def hidden_layer(
-    x: Tensor, weights: Any, biases: Pair, kind: Activation, dropout: Dropout, save: bool, groups: Groups = UNGROUPED
+    x: Tensor,
+    weights: Any,
+    biases: Pair,
+    kind: Activation,
+    dropout: Dropout,
+    save: bool,
+    terms: Terms = NO_TERMS,
+    groups: Groups = UNGROUPED,
 ) -> tuple[Tensor, Pair]:
     """The hidden layer, and with `save` what the backward's kernel reads."""
     rows = (x if groups.tokens is None else groups.tokens).shape[0]
     hidden, gated = x.new_empty((rows, weights.main.shape[-2])), weights.gate is not None
     reads_hidden = kind.keeps_hidden and (gated or kind.name == "relu")
     saved = Pair(empty_like_if(save and not reads_hidden, hidden), empty_like_if(save and gated, hidden))
-    feed_forward_hidden(x, weights, biases, kind, dropout, groups, hidden, saved)
+    feed_forward_hidden(x, weights, biases, terms, kind, dropout, groups, hidden, saved)
     return hidden, Pair(hidden, saved.gate) if reads_hidden else saved
 
 
@@ -66,6 +79,7 @@ def feed_forward_hidden(
     x: Tensor,
     weights: Pair,
     biases: Pair,
+    terms: Terms,
     activation: Activation,
     dropout: Dropout,
     groups: Groups,
@@ -76,21 +90,70 @@ def feed_forward_hidden(
     step, gated = "forward" if saved.main is None and saved.gate is None else "saving", weights.gate is not None
     like_x = x if groups.tokens is None else x.new_empty((0, x.shape[1]))  # a sorted copy is contiguous
     work = classify(step, len(x), (like_x, *weights, hidden), groups, gated, dropout.seed is not None)
-    tile, tokens = choose(kernel_target(x), work), groups.tokens
-    if tokens is not None and not (tile.gather and x.stride(1) == 1 and is_aligned(x)):
-        x, tokens = sorted_rows(x, groups), None
+    work = work._replace(adapted=terms.main.left is not None or terms.gate.left is not None)
+    tile = choose(kernel_target(x), work)
+    x, tokens = _rows_to_read(x, tile, groups)
     if activation.keeps_hidden and saved.main is not None and tile.parts > 1:
         tile = tile._replace(parts=2 * tile.parts)  # the slope doubles the registers that a part needs
     operands = (x, *weights)
     if not tile.fused:  # The epilogue can work in place, because each store depends on the load of its element.
         assert weights.main is not None
-        main = cublas(x, weights.main, biases.main, hidden if saved.main is None else saved.main)
-        gate = None if weights.gate is None else cublas(x, weights.gate, biases.gate, saved.gate)
-        operands, biases = (main, None, gate), NEITHER
+        main, gate = hidden if saved.main is None else saved.main, None
+        accumulate(x, weights.main, biases.main, terms.main, False, main)
+        if weights.gate is not None:
+            gate = torch.empty_like(hidden) if saved.gate is None else saved.gate
+            accumulate(x, weights.gate, biases.gate, terms.gate, False, gate)
+        operands, biases, terms = (main, None, gate), NEITHER, NO_TERMS
         if dropout.seed is None and not activation.keeps_hidden:
             saved = NEITHER  # already as the backward wants it
-    extras = biases, dropout_params(dropout)
-    launch_gemm(hidden_forward, work, tile, operands, (hidden, *saved), extras, activation, groups, tokens=tokens)
+    outputs, extras = (hidden, *saved), (None, biases, dropout_params(dropout))
+    launch_gemm(hidden_forward, work, tile, operands, outputs, extras, activation, groups, None, tokens, low_rank=terms)
+
+
+def _rows_to_read(x: Tensor, tile: Tile, groups: Groups) -> tuple[Tensor, Tensor | None]:
+    """For experts, `x` and the tokens to gather from it, or a sorted copy."""
+    if groups.tokens is None or (tile.gather and x.stride(1) == 1 and is_aligned(x)):
+        return x, groups.tokens
+    return sorted_rows(x, groups), None
+
+
+def scaled_hidden_layer(
+    x: Any, weights: Any, biases: Pair, activation: str, dropout: Dropout, groups: Groups = UNGROUPED
+) -> tuple[Tensor, Tensor | None]:
+    """The hidden layer from (main, gate) weights in eight bits. From FP8 it is in FP8, with scales [blocks, rows]."""
+    main, gate = weights
+    x, x_scale = as_input(x, main, groups)
+    rows, width = (x if groups.tokens is None else groups.tokens).shape[0], main.shape[-2]
+    hidden = x.new_empty((rows, width))
+    scale = None if x_scale is None else x_scale.new_empty((ceil_div(width, FP8_BLOCK), rows))
+    data = Pair(main.data, None if gate is None else gate.data)
+    scales = Pair(main.scale, None if gate is None else gate.scale)
+    feed_forward_hidden_scaled(x, x_scale, data, scales, biases, activation, dropout, groups, hidden, scale)
+    return hidden, scale
+
+
+@custom_op("hidden", "scale")
+def feed_forward_hidden_scaled(
+    x: Tensor,
+    x_scale: Tensor | None,
+    weights: Pair,
+    scales: Pair,
+    biases: Pair,
+    activation: str,
+    dropout: Dropout,
+    groups: Groups,
+    hidden: Tensor,
+    scale: Tensor | None,
+) -> None:
+    """An `x` in FP8 has been sorted for the groups already."""
+    like_x = x if groups.tokens is None else x.new_empty((0, x.shape[1]))
+    gated, drops = weights.gate is not None, dropout.seed is not None
+    work = classify("forward", len(x), (like_x, *weights), groups, gated, drops)
+    tile = choose(kernel_target(x), work)
+    x, tokens = _rows_to_read(x, tile, groups) if x_scale is None else (x, None)
+    assert scale is None or tile.n == FP8_BLOCK * tile.parts, "a subtile has to be one block of scales wide"
+    arguments = (x, *weights), (hidden, None, None), (scale, biases, dropout_params(dropout)), Activation(activation)
+    launch_gemm(hidden_forward, work, tile, *arguments, groups, None, tokens, (x_scale, *scales))
 
 
 @triton.jit(do_not_specialize=["m"])
@@ -101,6 +164,7 @@ def hidden_forward(
     hidden: tl.tuple,
     saved: tl.tuple,
     saved_gate: tl.tuple,
+    scales: tl.tensor,
     biases: tl.tuple,
     dropout: tl.tuple,
     loop: tl.tuple,
@@ -109,8 +173,11 @@ def hidden_forward(
     k: tl.tensor,
     cfg: tl.constexpr,
 ) -> None:
-    """A GEMM with the activation and dropout as its epilogue: `x` [m, k], weights [n, k] -> `hidden` [m, n]."""
-    args = x, w_in, w_gate, hidden, saved, saved_gate, biases, dropout
+    """A GEMM with the activation and dropout as its epilogue: `x` [m, k], weights [n, k] -> `hidden` [m, n].
+
+    With `scales` [subtiles of columns, m], the hidden layer is written in FP8.
+    """
+    args = x, w_in, w_gate, hidden, saved, saved_gate, scales, biases, dropout
     for_each_tile(_forward_tile, args, loop, (m, n, k), cfg)
 
 
@@ -121,7 +188,7 @@ def _load_biases(biases: tl.tuple, column: tl.tensor, n: tl.tensor, cfg: tl.cons
 
 @triton.jit
 def _forward_tile(args: tl.tuple, loop: tl.tuple, coord: tl.tuple, sizes: tl.tuple, cfg: tl.constexpr) -> None:
-    x, w_in, w_gate, hidden_out, saved, saved_gate, biases, dropout = args
+    x, w_in, w_gate, hidden_out, saved, saved_gate, scales, biases, dropout = args
     _, row, column = coord
     WIDTH: tl.constexpr = cfg.n // cfg.parts
     # The biases are loaded ahead of the product, which hides their latency. A flattened loop would keep a copy of them
@@ -156,174 +223,10 @@ def _forward_tile(args: tl.tuple, loop: tl.tuple, coord: tl.tuple, sizes: tl.tup
         else:
             store(saved, at, sizes, pre, cfg)
             hidden = activate(pre, cfg.activation, cfg.dtype)
-        store(hidden_out, at, sizes, hidden if dropout.seed is None else hidden * dropout.gain, cfg)
-
-
-@custom_op("hidden", "d_pre", "d_biases", "d_weights")
-def feed_forward_hidden_backward(
-    d_out: Tensor,
-    w_out: Tensor,
-    saved: Pair,
-    activation: Activation,
-    gain: float | None,
-    groups: Groups,
-    hidden: Tensor | None,
-    d_pre: Pair,
-    d_biases: Pair,
-    d_weights: Tensor | None,
-) -> None:
-    """From the output's gradient, fill what is wanted: the hidden layer again, and the gradients at its input.
-
-    Where the forward saved no `main`, the hidden layer stands in its place. `gain` is dropout's. The router's
-    weights scale the hidden layer's rows or, if that is kept, have scaled `d_out`'s. `d_weights` is their gradient.
-    """
-    assert saved.main is not None
-    tokens, width = saved.main.shape
-    operands = (d_out, w_out.mT, None)
-    work = classify("backward", tokens, (*operands, saved.main), groups, saved.gate is not None)
-    tile = choose(kernel_target(d_out), work)
-    # Each tile writes its own sums, and they are added in a fixed order.
-    bias_partials = row_partials = None
-    if d_biases.main is not None or d_biases.gate is not None:
-        bias_partials = d_out.new_empty((2, ceil_div(tokens, tile.m), width), dtype=torch.float32)
-    if d_weights is not None:
-        row_partials = d_out.new_empty((ceil_div(width, tile.n) * tile.parts, tokens), dtype=torch.float32)
-    sums = [None if bias_partials is None or d is None else bias_partials[i] for i, d in enumerate(d_biases)]
-    row_weights = None if activation.keeps_hidden else groups.weights
-    launch_gemm(
-        hidden_backward,
-        work,
-        tile,
-        operands if tile.fused else (cublas(d_out, w_out.mT), None, None),
-        (hidden, *d_pre),
-        (Pair._make(map(strided, saved)), row_weights, _Partials._make([*sums, row_partials]), gain),
-        activation,
-        groups,
-    )
-    if bias_partials is not None:
-        add_partials(bias_partials, tuple(d_biases))
-    if row_partials is not None and d_weights is not None:
-        add_row_partials(row_partials, groups, activation.keeps_hidden, d_weights)
-
-
-@triton.jit(do_not_specialize=["m"])
-def hidden_backward(
-    d_out: tl.tuple,
-    w_out: tl.tuple,
-    no_gate: tl.constexpr,
-    hidden: tl.tuple,
-    d_main: tl.tuple,
-    d_gate: tl.tuple,
-    saved: tl.tuple,
-    row_weights: tl.tensor,
-    sums: tl.tuple,
-    gain: tl.tensor,
-    loop: tl.tuple,
-    m: tl.tensor,
-    n: tl.tensor,
-    k: tl.tensor,
-    cfg: tl.constexpr,
-) -> None:
-    """A GEMM with the activation's derivative as its epilogue: `d_out` [m, k], `w_out` [n, k] -> gradients [m, n].
-
-    `sums` takes each tile's partial sums: of columns for the two biases, and of rows for the routing weights.
-    """
-    args = (d_out, w_out, no_gate), hidden, d_main, d_gate, saved, row_weights, sums, gain
-    for_each_tile(_backward_tile, args, loop, (m, n, k), cfg)
-
-
-@triton.jit
-def _load_part(saved: tl.tuple, coord: tl.tuple, sizes: tl.tuple, PART: tl.constexpr, cfg: tl.constexpr) -> tuple:
-    WIDTH: tl.constexpr = cfg.n // cfg.parts
-    at = (0, coord[1], coord[2] + PART * WIDTH)
-    tiles: tl.tuple = (load_strided(saved.main, at, sizes, cfg.m, WIDTH),)
-    if saved.gate is not None:  # past the edges, a gate that is divided by must not put NaN into the biases' sums
-        tiles = tiles + (load_strided(saved.gate, at, sizes, cfg.m, WIDTH, 1.0 if cfg.keeps_hidden else 0.0),)
-    return tiles
-
-
-@triton.jit
-def prefetch(source: tl.tuple, coord: tl.tuple, sizes: tl.tuple, cfg: tl.constexpr) -> None:
-    """Start moving a tile of a row-major matrix into L2, if there is a matrix. One request covers 128 bytes."""
-    if source is not None:
-        LINE: tl.constexpr = 1024 // cfg.dtype.primitive_bitwidth
-        lines = tl.arange(0, cfg.m * cfg.n // LINE)
-        rows = tl.minimum(coord[1] + lines // (cfg.n // LINE), sizes[0] - 1)
-        columns = tl.minimum(coord[2] + lines % (cfg.n // LINE) * LINE, sizes[1] - 1)
-        addresses = source.data + rows.to(tl.int64) * source.row_stride + columns
-        tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [addresses], tl.int32, is_pure=False, pack=1)
-
-
-@triton.jit
-def _laid_out_like(tile: tl.tensor, other: tl.tensor) -> tl.tensor:
-    """`tile` in float32. The choice costs nothing, and stops Triton from computing the activation in two layouts."""
-    return tl.where(tl.program_id(0) < 0, other, tile.to(tl.float32))
-
-
-@triton.jit
-def _store_column_sums(sums: tl.tensor, coord: tl.tuple, n: tl.tensor, tile: tl.tensor, cfg: tl.constexpr) -> None:
-    if sums is not None:
-        columns = coord[2] + tl.arange(0, tile.shape[1])
-        first = sums + tl.cast(coord[1] // cfg.m, tl.int64) * n
-        if cfg.sum_by_dot:  # each of the 16 rows holds the sums
-            total, rows = tl.dot(tl.full((16, cfg.m), 1.0, cfg.dtype), tile.to(cfg.dtype)), tl.arange(0, 16)[:, None]
-            tl.store(first + rows * n + columns[None, :], total, (rows == 0) & (columns < n)[None, :])
-        else:
-            tl.store(first + columns, tl.sum(tile, 0), columns < n)
-
-
-@triton.jit
-def _slopes(saved: tl.tuple, like: tl.tensor, cfg: tl.constexpr) -> tuple:
-    """The hidden layer, and its slopes along `main` and along the gate. Without a gate the last means nothing."""
-    main = _laid_out_like(saved[0], like)
-    hidden, main_slope, gate_slope = main, main, main
-    if len(saved) == 1:
-        if cfg.activation == "relu" or not cfg.keeps_hidden:  # ReLU's result has the same slope as its argument
-            hidden, main_slope = activate_with_slope(main, cfg.activation, cfg.dtype)
-    else:
-        gate = _laid_out_like(saved[1], like)
-        if cfg.keeps_hidden:
-            main_slope, gate_slope = silu_with_relative_slope(gate)
-        else:
-            main_slope, gate_slope = activate_with_slope(gate, cfg.activation, cfg.dtype)
-            hidden = main_slope * main
-        gate_slope *= main
-    return hidden, main_slope, gate_slope
-
-
-@triton.jit
-def _backward_tile(args: tl.tuple, loop: tl.tuple, coord: tl.tuple, sizes: tl.tuple, cfg: tl.constexpr) -> None:
-    operands, hidden_out, d_main_out, d_gate_out, saved, row_weights, sums, gain = args
-    row, column, m, n = coord[1], coord[2], sizes[0], sizes[1]
-    WIDTH: tl.constexpr = cfg.n // cfg.parts
-    loaded: tl.tuple = ()
-    for part in tl.static_range(cfg.ahead):  # These loads overlap the product.
-        loaded = loaded + (_load_part(saved, coord, sizes, part, cfg),)
-    weight = load_vector(row_weights, row, m, cfg.m)[:, None]
-    if cfg.prefetch:
-        prefetch(saved.main, coord, sizes, cfg)
-        prefetch(saved.gate, coord, sizes, cfg)
-    d_hiddens = mainloop(operands, loop, coord, sizes, cfg)[0]
-    for part in tl.static_range(cfg.parts):
-        at = (0, row, column + part * WIDTH)
-        if part + cfg.ahead < cfg.parts:
-            loaded = loaded + (_load_part(saved, coord, sizes, part + cfg.ahead, cfg),)
-        d_hidden = part_of(d_hiddens, part, cfg.parts)
-        hidden, main_slope, gate_slope = _slopes(loaded[part], d_hidden, cfg)
-        if sums.rows is not None:  # Each subtile stores its own sum, since carrying one across them spills registers.
-            rows = row + tl.arange(0, cfg.m)
-            tl.store(sums.rows + tl.cast(at[2] // WIDTH, tl.int64) * m + rows, tl.sum(d_hidden * hidden, 1), rows < m)
-        if row_weights is not None:
-            hidden, d_hidden = hidden * weight, d_hidden * weight
-        if gain is not None:
-            hidden, main_slope = hidden * gain, main_slope * gain
-            if not cfg.keeps_hidden:  # a kept hidden layer holds the gain
-                gate_slope *= gain
+        if dropout.seed is not None:
+            hidden *= dropout.gain
+        if scales is not None:
+            hidden, scale = quantize(hidden)
+            rows, first = row + tl.arange(0, cfg.m), scales + tl.cast(at[2] // WIDTH, tl.int64) * sizes[0]
+            tl.store(first + rows, scale, (rows < sizes[0]) & (at[2] < sizes[1]))
         store(hidden_out, at, sizes, hidden, cfg)
-        d_main = d_hidden * main_slope
-        store(d_main_out, at, sizes, d_main, cfg)
-        _store_column_sums(sums.main, at, n, d_main, cfg)
-        if saved.gate is not None:
-            d_gate = d_hidden * gate_slope
-            store(d_gate_out, at, sizes, d_gate, cfg)
-            _store_column_sums(sums.gate, at, n, d_gate, cfg)

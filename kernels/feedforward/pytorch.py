@@ -1,12 +1,14 @@
 """The same call on PyTorch's operators, for where the kernels do not run."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fusedformer.kernels.common.quantized import FP8_BLOCK
+from fusedformer.kernels.gemm.pytorch import as_input, linear
 from fusedformer.kernels.runtime import compat
 from fusedformer.kernels.runtime.backend import can_sync
 
@@ -29,6 +31,8 @@ _IN_PLACE: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 class Weights(NamedTuple):
+    """Outside an exported program, a `Quantized` or an `Adapted` weight may stand for a matrix."""
+
     w_in: Tensor
     w_out: Tensor
     w_gate: Tensor | None = None
@@ -42,12 +46,14 @@ def check_activation(activation: str) -> None:
         raise ValueError(f"activation must be one of {list(ACTIVATIONS)}, got {activation!r}")
 
 
-def feed_forward(x: Tensor, weights: Weights, activation: str, dropout_p: float) -> Tensor:
-    hidden = F.linear(x, weights.w_in, weights.b_in)
+def feed_forward(x: Any, weights: Weights, activation: str, dropout_p: float) -> Tensor:
+    x = as_input(x, weights.w_in)
+    gate = None if weights.w_gate is None else linear(x, weights.w_gate, weights.b_gate)
+    hidden = linear(x, weights.w_in, weights.b_in)
     # On a CPU, the fresh pages of a second hidden-sized tensor cost more than the activation does.
     # A dispatch mode may have kept the first, as selective checkpointing does.
     in_place = x.is_cpu and can_sync(hidden) and not (torch.is_grad_enabled() or compat.count_dispatch_modes())
     activate = (_IN_PLACE if in_place else ACTIVATIONS)[activation]
-    gate = None if weights.w_gate is None else F.linear(x, weights.w_gate, weights.b_gate)
     hidden = activate(hidden) if gate is None else activate(gate) * hidden
-    return F.linear(F.dropout(hidden, dropout_p) if dropout_p else hidden, weights.w_out, weights.b_out)
+    hidden = F.dropout(hidden, dropout_p) if dropout_p else hidden
+    return linear(as_input(hidden, weights.w_out, FP8_BLOCK), weights.w_out, weights.b_out)

@@ -2,20 +2,19 @@
 
 from typing import Any, NamedTuple
 
-import torch
-import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from fusedformer.kernels.runtime.arguments import ceil_div, tf32_allowed
+from fusedformer.kernels.common.fp8 import TRITON_DTYPES
+from fusedformer.kernels.common.quantized import FP8, FP8_BLOCK
+from fusedformer.kernels.runtime.arguments import ceil_div, next_power_of_2, tf32_allowed
 from fusedformer.kernels.runtime.device import INTERPRETED, kernel_target
 from fusedformer.kernels.runtime.launch import constants, launch
 
 from .grouped import UNGROUPED, Groups
+from .operands import NO_TERM, LowRank
 from .split import split
 from .tiles import Tile, Work, size_class
-
-_DTYPES = {torch.float16: tl.float16, torch.bfloat16: tl.bfloat16, torch.float32: tl.float32}
 
 
 class Strided(NamedTuple):
@@ -35,6 +34,13 @@ class Activation(NamedTuple):
 NO_ACTIVATION = Activation("")
 
 
+class LowRankParams(NamedTuple):
+    left: Any  # `Strided` [m, rank]
+    right: Any  # `Strided` [rank, n]
+    keep: Strided | None
+    rank: int
+
+
 class MainloopParams(NamedTuple):
     """What the main loop needs beside its operands."""
 
@@ -45,6 +51,11 @@ class MainloopParams(NamedTuple):
     rows_in_use: Tensor | None
     bounds: Tensor | None  # For split-K, int32 [matrices + 1]: the range of k that each output matrix sums.
     matrices: int
+    a_scale: Tensor | None = None  # Of an `a` in FP8, float32 [blocks of columns, m]. Most have one block.
+    b_scale: Strided | None = None  # Of a weight in eight bits, float32 [matrices, n, 1].
+    gate_scale: Strided | None = None
+    low_rank: LowRankParams | None = None
+    gate_low_rank: LowRankParams | None = None
 
 
 class GemmConfig(NamedTuple):
@@ -58,6 +69,9 @@ class GemmConfig(NamedTuple):
     activation: str
     keeps_hidden: bool
     dtype: Any  # of the results
+    converts: bool  # The weights are int8, and are converted to the dtype of `a` in the loop.
+    scale_block: int  # The columns of `a` that share a scale, or 0 if a whole row does.
+    rank_step: int  # of a low-rank term's own loop
 
 
 def is_aligned(tensor: Tensor) -> bool:
@@ -85,6 +99,12 @@ def _operand(tensor: Tensor | None, tma: bool, rows: int, columns: int) -> Any:
     return TensorDescriptor(tensor, tensor.shape, tensor.stride(), [1, rows, columns][-tensor.dim() :])
 
 
+def _low_rank(term: LowRank) -> LowRankParams | None:
+    if term.left is None or term.right is None:
+        return None
+    return LowRankParams(strided(term.left), strided(term.right.T), strided(term.keep), term.left.shape[1])
+
+
 def classify(
     step: str,
     tokens: int,
@@ -93,69 +113,90 @@ def classify(
     gated: bool = False,
     dropout: bool = False,
 ) -> Work:
-    """Classify one product for the choice of its tile."""
+    """Classify one product for the choice of its tile. The operands start with `a` and `b`."""
     present = [tensor for tensor in operands if tensor is not None]
-    experts = groups.starts is not None
-    if present[0].element_size() == 4:
-        kind = "float32" if experts or tf32_allowed() else "split"
+    experts, size = groups.starts is not None, groups.size or size_class(tokens)
+    if present[1].element_size() == 1:
+        kind = "fp8" if present[1].dtype == FP8 else "int8" if present[0].element_size() == 2 else "int8-float32"
+        if size != "tiny" and not all(is_aligned(x) and not _is_transposed(x) for x in present):
+            size = "small"  # Its tiles are read by pointers, which take any layout.
+    elif present[0].element_size() == 4:
+        kind = "float32" if experts or step == "projections" or tf32_allowed() else "split"
     else:
         kind = "half" if all(map(is_aligned, present)) else "unaligned"
-    return Work(step, kind, groups.size or size_class(tokens), gated, dropout, experts)
+    return Work(step, kind, size, gated, dropout, experts)
 
 
 def launch_gemm(
     kernel: Any,
     work: Work,
     tile: Tile,
-    operands: tuple[Tensor, Tensor | None, Tensor | None],
+    operands: tuple[Any, ...],
     outputs: tuple[Tensor | None, ...],
     extras: tuple[Any, ...],
     activation: Activation = NO_ACTIVATION,
     groups: Groups = UNGROUPED,
     bounds: Tensor | None = None,
     tokens: Tensor | None = None,
+    scales: tuple[Tensor | None, ...] = (None, None, None),
+    low_rank: tuple[LowRank, LowRank] = (NO_TERM, NO_TERM),
 ) -> None:
     """Launch `kernel` over the tiles of `a [m, k] @ b [n, k].T`, and of `a @ gate.T` if there is a gate.
 
+    `operands` is (a, b, gate), and `scales` has those of eight-bit ones. `low_rank` is added to the two products.
     With `groups`, `b` and `gate` are stacks of matrices; with `bounds`, the outputs are. With `tokens`, those rows of
     `a` stand in its place. If the tile is not fused, `a` and `gate` are the finished products and `b` is None.
+
+    For the step "projections", each operand after `a` makes a product of its own, and has its own `loop` and `n`.
     """
-    a, b, gate = operands
+    a, b, *_ = operands
     m, k = len(a if tokens is None else tokens), a.shape[1]
-    n = k if b is None else b.shape[-2]
+    dtype = next(out.dtype for out in outputs if out is not None) if a.dtype == FP8 else a.dtype
+    n: Any = k if b is None else b.shape[-2]
     splits = work.operands == "split" and tile.fused
     unsplit = [operand for operand in operands if splits and operand is not None]
     parts, amax = zip(*map(split, unsplit), strict=True) if splits else ((), ())
-    if splits:
-        a, b, gate = parts[0], parts[1], None if gate is None else parts[2]
+    a, b, gate, *others = (*parts, None)[:3] if splits else operands
     gpu = kernel_target(a)
     stores_rows = all(out is None or (out.stride(-1) == 1 and is_aligned(out)) for out in outputs)
     tma_load, tma_store = gpu.has_tma and tile.tma_load and tile.fused, gpu.has_tma and tile.tma_store and stores_rows
     tile = tile._replace(tma_load=tma_load, tma_store=tma_store, prefetch=tile.prefetch and not INTERPRETED)
+    terms = [_low_rank(term) for term in low_rank]
+    rank = max((term.rank for term in terms if term), default=0)
     config = GemmConfig(
         a_transposed=tma_load and _is_transposed(a),
         b_transposed=tma_load and _is_transposed(b),
         gate_transposed=tma_load and _is_transposed(gate),
         split=splits,
-        precision="tf32x3" if work.operands == "float32" and not tf32_allowed() else "tf32",
+        precision="tf32x3" if work.operands.endswith("float32") and not tf32_allowed() else "tf32",
         activation=activation.name,
         keeps_hidden=activation.keeps_hidden,
-        dtype=_DTYPES[operands[0].dtype],
+        dtype=TRITON_DTYPES[dtype],
+        converts=work.operands.startswith("int8"),
+        scale_block=FP8_BLOCK if work.operands == "fp8-blocks" else 0,
+        rank_step=min(max(next_power_of_2(rank), 16), 64),
     )
     rows_in_use = None if groups.starts is None else groups.starts[-1:]
     matrices = 1 if bounds is None else len(bounds) - 1
-    tiles = ceil_div(m, tile.m) * ceil_div(n, tile.n) * matrices
+    loop: Any = MainloopParams(
+        *(amax, tuple(map(strided, unsplit)), groups.row_experts, tokens, rows_in_use, bounds, matrices),
+        *(scales[0], strided(scales[1]), strided(scales[2]), *terms),
+    )
+    columns = ceil_div(n, tile.n)
+    if work.step == "projections":
+        n = tuple(0 if weight is None else len(weight) for weight in operands[1:])
+        columns = sum(ceil_div(width, tile.n) for width in n)
+        loop = tuple(loop._replace(b_scale=strided(scale), gate_scale=None) for scale in scales[1:])
+    tiles = ceil_div(m, tile.m) * columns * matrices
     launch(
         kernel,
         min(tiles, tile.persistent * gpu.sm_count) if tile.persistent else tiles,
         a.device,
         _operand(a, tma_load and tokens is None, tile.m, tile.k),
-        _operand(b, tma_load, tile.n, tile.k),
-        _operand(gate, tma_load, tile.n, tile.k),
+        *[_operand(weight, tma_load, tile.n, tile.k) for weight in (b, gate, *others)],
         *[_operand(out, tma_store, tile.m, tile.n // tile.parts) for out in outputs],
         *extras,
-        MainloopParams(amax, tuple(map(strided, unsplit)), groups.row_experts, tokens, rows_in_use, bounds, matrices),
-        *(m, n, k, constants(tile, config)),
+        *(loop, m, n, k, constants(tile, config)),
         warps=tile.warps,
         stages=tile.stages,
         registers=tile.registers,

@@ -10,17 +10,26 @@ from fusedformer.kernels.common.hi_lo import join, needs_recompute
 
 
 @triton.jit
-def for_each_tile(work: tl.constexpr, args: tl.tuple, loop: tl.tuple, sizes: tl.tuple, cfg: tl.constexpr) -> None:
-    """Call `work(args, loop, coord, sizes, cfg)` on this program's tiles."""
+def for_each_tile(
+    work: tl.constexpr, args: tl.tuple, loop: tl.tuple, sizes: tl.tuple, cfg: tl.constexpr, earlier: tl.tensor = None
+) -> tl.tensor:
+    """Call `work(args, loop, coord, sizes, cfg)` on this program's tiles, and return the product's number of tiles.
+
+    Where one launch runs several products, `earlier` is the number of tiles before this one's.
+    """
     rows, columns = tl.cdiv(sizes[0], cfg.m), tl.cdiv(sizes[1], cfg.n)
     if loop.rows_in_use is not None:
         rows = tl.load(loop.rows_in_use) // cfg.m
     tiles = loop.matrices * rows * columns
+    first = tl.program_id(0)
+    if earlier is not None:
+        first = (first + tl.num_programs(0) - earlier % tl.num_programs(0)) % tl.num_programs(0)
     if cfg.persistent > 0:
-        for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=cfg.flatten):
+        for tile in tl.range(first, tiles, tl.num_programs(0), flatten=cfg.flatten):
             work(args, loop, _tile_coord(tile, rows, columns, loop, cfg), sizes, cfg)
-    elif tl.program_id(0) < tiles:
-        work(args, loop, _tile_coord(tl.program_id(0), rows, columns, loop, cfg), sizes, cfg)
+    elif first < tiles:
+        work(args, loop, _tile_coord(first, rows, columns, loop, cfg), sizes, cfg)
+    return tiles
 
 
 @triton.jit
@@ -53,10 +62,15 @@ def load_strided(
 
 @triton.jit
 def _load(
-    source: tl.tuple, coord: tl.tuple, limits: tl.tuple, LEFT: tl.constexpr, TRANSPOSED: tl.constexpr, cfg: tl.constexpr
+    source: tl.tuple, coord: tl.tuple, limits: tl.tuple, IS_A: tl.constexpr, TRANSPOSED: tl.constexpr, cfg: tl.constexpr
 ) -> tl.tensor:
-    """A tile of an operand [rows, k] as a dot takes it: [m, k] on the left, [k, n] on the right. Zeros past edges."""
+    """A tile of an operand [rows, k] as a dot takes it: k comes last on the left, first on the right. Zeros past edges.
+
+    Tensor cores take only their left operand from registers. So int8 weights, which are converted there, go left.
+    """
     matrix, row, depth = coord
+    ROWS: tl.constexpr = cfg.m if IS_A else cfg.n
+    LEFT: tl.constexpr = cfg.converts != IS_A
     if cfg.tma_load:
         if TRANSPOSED:
             row, depth = depth, row
@@ -68,17 +82,18 @@ def _load(
         if TRANSPOSED == LEFT:
             tile = tile.T
     elif LEFT:
-        tile = load_strided(source, coord, limits, cfg.m, cfg.k)
+        tile = load_strided(source, coord, limits, ROWS, cfg.k)
     else:  # The tile is read as [k, n], since a transposed one would not be pipelined on every GPU.
         at, edges = (matrix, depth, row), (limits[1], limits[0])
-        tile = load_strided((source[0], source[1], source[3], source[2]), at, edges, cfg.k, cfg.n)
+        tile = load_strided((source[0], source[1], source[3], source[2]), at, edges, cfg.k, ROWS)
     return tile
 
 
 @triton.jit
 def _gather(source: tl.tuple, rows: tl.tensor, depth: tl.tensor, k: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
-    """The tile [m, k] of the `rows` [m, 1] of a row-major operand. Hopper's TMA cannot do this."""
-    columns = depth + tl.arange(0, cfg.k)[None, :]
+    """As `_load` for `a`, of these `rows` [m] of a row-major operand. Hopper's TMA cannot do this."""
+    ALONG_K: tl.constexpr = 0 if cfg.converts else 1
+    rows, columns = tl.expand_dims(rows, ALONG_K), tl.expand_dims(depth + tl.arange(0, cfg.k), 1 - ALONG_K)
     return tl.load(source.data + rows.to(tl.int64) * source.row_stride + columns, (rows >= 0) & (columns < k), 0.0)
 
 
@@ -124,7 +139,7 @@ def mainloop(operands: tl.tuple, loop: tl.tuple, coord: tl.tuple, sizes: tl.tupl
     a, b, gate = operands
     matrix, row, column = coord
     m, n, k = sizes
-    main = tl.zeros((cfg.m, cfg.n), tl.float32)
+    main = tl.zeros((cfg.n, cfg.m) if cfg.converts else (cfg.m, cfg.n), tl.float32)
     gated, main_low, gated_low = main, main, main
     if not cfg.fused:
         main = load_strided(a, coord, sizes, cfg.m, cfg.n).to(tl.float32)
@@ -137,14 +152,24 @@ def mainloop(operands: tl.tuple, loop: tl.tuple, coord: tl.tuple, sizes: tl.tupl
         if loop.row_experts is not None:
             expert = tl.load(loop.row_experts + row)
         if loop.tokens is not None:
-            tokens = tl.load(loop.tokens + row + tl.arange(0, cfg.m))[:, None]
+            tokens = tl.load(loop.tokens + row + tl.arange(0, cfg.m))
         if loop.bounds is not None:
             first = tl.load(loop.bounds + matrix) // cfg.k
             steps = tl.minimum(tl.load(loop.bounds + matrix + 1) // cfg.k, steps) - first
         else:
             tl.assume(steps > 0)  # Without this, a flattened loop gets a second copy of the epilogue.
+        if loop.low_rank is not None:
+            main = _low_rank_term(loop.low_rank, coord, sizes, cfg)
+        if loop.gate_low_rank is not None:
+            gated = _low_rank_term(loop.gate_low_rank, coord, sizes, cfg)
+        if cfg.scale_block:
+            unit = _block_scales(loop, row, 0, m, cfg)
         for step in range(steps):
             depth = (first + step) * cfg.k
+            if cfg.scale_block:  # The sum is kept in units of the latest block's scale, so one accumulator is enough.
+                next_unit = _block_scales(loop, row, depth // cfg.scale_block, m, cfg)
+                main *= (unit / next_unit)[:, None]
+                unit = next_unit
             if loop.tokens is None:
                 left = _load_parts(a, (0, row, depth), (m, k), True, cfg.a_transposed, cfg)
             else:
@@ -159,16 +184,53 @@ def mainloop(operands: tl.tuple, loop: tl.tuple, coord: tl.tuple, sizes: tl.tupl
             main = _finish_split((main, main_low), 1, loop, extent, cfg)
             if gate is not None:
                 gated = _finish_split((gated, gated_low), 2, loop, extent, cfg)
+        if loop.b_scale is not None:
+            main = _scale_columns(main, loop.b_scale, (expert, column), n, cfg)
+        if loop.gate_scale is not None:
+            gated = _scale_columns(gated, loop.gate_scale, (expert, column), n, cfg)
+        if loop.a_scale is not None:
+            if not cfg.scale_block:
+                unit = _block_scales(loop, row, 0, m, cfg)
+            main, gated = main * unit[:, None], gated * unit[:, None]
     return main, gated
 
 
 @triton.jit
+def _low_rank_term(term: tl.tuple, coord: tl.tuple, sizes: tl.tuple, cfg: tl.constexpr) -> tl.tensor:
+    """A tile of an adapter's `left @ right.T`. The accumulator starts from it, so it takes no registers of its own."""
+    _, row, column = coord
+    total = tl.zeros((cfg.m, cfg.n), tl.float32)
+    for depth in tl.range(0, term.rank, cfg.rank_step, num_stages=1):
+        left = load_strided(term.left, (0, row, depth), (sizes[0], term.rank), cfg.m, cfg.rank_step)
+        right = load_strided(term.right, (0, depth, column), (term.rank, sizes[1]), cfg.rank_step, cfg.n)
+        total = tl.dot(left, right, total)
+    if term.keep is not None:
+        total = tl.where(load_strided(term.keep, (0, row, column), sizes, cfg.m, cfg.n, 0) != 0, total, 0.0)
+    return total
+
+
+@triton.jit
+def _block_scales(loop: tl.tuple, row: tl.tensor, block: tl.tensor, m: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
+    """The scales [m] of one block of columns of `a`."""
+    rows = row + tl.arange(0, cfg.m)
+    return tl.load(loop.a_scale + tl.cast(block, tl.int64) * m + rows, rows < m, 1.0)
+
+
+@triton.jit
+def _scale_columns(total: tl.tensor, scale: tl.tuple, at: tl.tuple, n: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
+    """The accumulator as [m, n], times the scales of an eight-bit weight's rows from (matrix, row)."""
+    rows = at[1] + tl.arange(0, cfg.n)
+    first = scale.data + tl.cast(at[0], tl.int64) * scale.matrix_stride
+    return (total.T if cfg.converts else total) * tl.load(first + rows * scale.row_stride, rows < n, 0.0)[None, :]
+
+
+@triton.jit
 def _load_parts(
-    source: tl.tuple, coord: tl.tuple, limits: tl.tuple, LEFT: tl.constexpr, TRANSPOSED: tl.constexpr, cfg: tl.constexpr
+    source: tl.tuple, coord: tl.tuple, limits: tl.tuple, IS_A: tl.constexpr, TRANSPOSED: tl.constexpr, cfg: tl.constexpr
 ) -> tuple:
-    parts: tl.tuple = (_load(source, coord, limits, LEFT, TRANSPOSED, cfg),)
+    parts: tl.tuple = (_load(source, coord, limits, IS_A, TRANSPOSED, cfg),)
     if cfg.split:
-        parts = parts + (_load(source, (1, coord[1], coord[2]), limits, LEFT, TRANSPOSED, cfg),)
+        parts = parts + (_load(source, (1, coord[1], coord[2]), limits, IS_A, TRANSPOSED, cfg),)
     return parts
 
 
@@ -181,6 +243,8 @@ def _accumulate(total: tl.tensor, low: tl.tensor, a: tl.tuple, b: tl.tuple, cfg:
         leading = tl.dot(a[0], b[0])
         low = tl.dot(a[1], b[0], tl.dot(a[0], b[1], low))
         total = tl.fma(leading, 1.0, total)
+    elif cfg.converts:
+        total = tl.dot(b[0].to(a[0].dtype), a[0], total, input_precision=cfg.precision)
     else:
         total = tl.dot(a[0], b[0], total, input_precision=cfg.precision)
     return total, low

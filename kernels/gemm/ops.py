@@ -1,16 +1,20 @@
-"""Autograd for `linear`. Inputs are checked, not empty, and [tokens, width]."""
+"""Allocation and autograd for `linear` and `linear_each`. Inputs are checked, not empty, and [tokens, width]."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fusedformer.kernels.common.quantized import Quantized
 from fusedformer.kernels.runtime.arguments import contiguous, distinct, needs_grad
 from fusedformer.kernels.runtime.custom_op import exported_as
 from fusedformer.kernels.runtime.double_backward import Gradients
 from fusedformer.kernels.runtime.replay.api import backward_nests_too
 
+from .eight_bit import as_input, is_widened, widened
 from .product import matmul, weight_gradient
+from .projections import Three, gemm_each
 
 
 @exported_as("linear")
@@ -18,6 +22,22 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if needs_grad(x, weight, bias):
         return _Linear.apply(x, distinct(weight), contiguous(bias))
     return matmul(x, weight, contiguous(bias))
+
+
+def linear_each(x: Any, weights: Sequence[Any], biases: Sequence[Tensor | None]) -> tuple[Tensor, ...]:
+    """Up to three products in one launch, with no autograd. The weights are of one kind."""
+    biases = [contiguous(bias) for bias in biases]
+    if is_widened(weights[0], x.shape[0]):
+        pairs = zip(weights, biases, strict=True)
+        return tuple(matmul(x, widened(w, x.dtype), None if b is None else b.to(x.dtype)) for w, b in pairs)
+    data, scale = as_input(x, weights[0])
+    outs = [data.new_empty((x.shape[0], weight.shape[0]), dtype=x.dtype) for weight in weights]
+    if type(weights[0]) is Quantized:
+        matrices, scales = Three(*[w.data for w in weights]), Three(*[w.scale for w in weights])
+    else:
+        matrices, scales = Three(*weights), Three()
+    gemm_each(data, scale, matrices, scales, Three(*biases), Three(*outs))
+    return tuple(outs)
 
 
 @backward_nests_too

@@ -15,7 +15,7 @@ from fusedformer.kernels.runtime.tracing import is_selective
 
 from .grouped import UNGROUPED, Groups
 from .launcher import classify, launch_gemm
-from .mainloop import for_each_tile, load_vector, mainloop, part_of, store
+from .mainloop import for_each_tile, load_strided, load_vector, mainloop, part_of, store
 from .tiles import choose
 
 
@@ -59,7 +59,7 @@ def gemm(a: Tensor, b: Tensor, bias: Tensor | None, groups: Groups, add: bool, o
         return
     work = classify("product", len(a), (a, b), groups)
     result = torch.empty_like(out) if add else out
-    launch_gemm(product, work, choose(kernel_target(a), work), (a, b, None), (result,), (bias,), groups=groups)
+    launch_gemm(product, work, choose(kernel_target(a), work), (a, b, None), (result,), (bias, None), groups=groups)
     if add:
         out += result
 
@@ -76,7 +76,7 @@ def gemm_weight_gradient(d_y: Tensor, x: Tensor, groups: Groups, out: Tensor) ->
     work = classify("gradient", len(x), operands, groups)
     tile = choose(gpu, work)
     if groups.starts is not None:
-        launch_gemm(product, work, tile, operands, (out,), (None,), bounds=groups.starts)
+        launch_gemm(product, work, tile, operands, (out,), (None, None), bounds=groups.starts)
         return
     # Split-K: a weight has few tiles and a long sum, which is cut into as many splits as best fill the SMs.
     tiles, steps = ceil_div(len(out), tile.m) * ceil_div(out.shape[1], tile.n), ceil_div(len(x), tile.k)
@@ -84,7 +84,7 @@ def gemm_weight_gradient(d_y: Tensor, x: Tensor, groups: Groups, out: Tensor) ->
     length = ceil_div(steps, splits) * tile.k
     bounds = torch.arange(0, (splits + 1) * length, length, dtype=torch.int32, device=x.device)
     partial = out.new_empty((splits, *out.shape)) if splits > 1 else out[None]
-    launch_gemm(product, work, tile, operands, (partial,), (None,), bounds=bounds)
+    launch_gemm(product, work, tile, operands, (partial,), (None, None), bounds=bounds)
     if splits > 1:
         torch.sum(partial, 0, out=out)
 
@@ -96,22 +96,26 @@ def product(
     no_gate: tl.constexpr,
     out: tl.tuple,
     bias: tl.tensor,
+    addend: tl.tuple,
     loop: tl.tuple,
     m: tl.tensor,
     n: tl.tensor,
     k: tl.tensor,
     cfg: tl.constexpr,
 ) -> None:
-    """A tiled GEMM with a bias: `out` [m, n] = `a` [m, k] @ `b` [n, k].T. It may be grouped or split-K."""
-    for_each_tile(_product_tile, ((a, b, no_gate), out, bias), loop, (m, n, k), cfg)
+    """A tiled GEMM with a bias: `out` [m, n] = `a` [m, k] @ `b` [n, k].T + `addend`. It may be grouped or split-K."""
+    for_each_tile(product_tile, ((a, b, no_gate), out, bias, addend), loop, (m, n, k), cfg)
 
 
 @triton.jit
-def _product_tile(args: tl.tuple, loop: tl.tuple, coord: tl.tuple, sizes: tl.tuple, cfg: tl.constexpr) -> None:
-    operands, out, bias = args
+def product_tile(args: tl.tuple, loop: tl.tuple, coord: tl.tuple, sizes: tl.tuple, cfg: tl.constexpr) -> None:
+    operands, out, bias, addend = args
     matrix, row, column = coord
     result, _ = mainloop(operands, loop, coord, sizes, cfg)
     if bias is not None:
         result += load_vector(bias, column, sizes[1], cfg.n)[None, :].to(tl.float32)
     for part in tl.static_range(cfg.parts):
-        store(out, (matrix, row, column + part * (cfg.n // cfg.parts)), sizes, part_of(result, part, cfg.parts), cfg)
+        at, tile = (matrix, row, column + part * (cfg.n // cfg.parts)), part_of(result, part, cfg.parts)
+        if addend is not None:  # It may be `out` itself, because each store depends on the load of its element.
+            tile += load_strided(addend, at, sizes, cfg.m, cfg.n // cfg.parts).to(tl.float32)
+        store(out, at, sizes, tile, cfg)

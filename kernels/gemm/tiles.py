@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 
+from fusedformer.kernels.common.quantized import FP8_BLOCK
 from fusedformer.kernels.runtime.device import Target, target
 from fusedformer.kernels.runtime.tuned import tuned
 
@@ -32,19 +33,24 @@ class Tile(NamedTuple):
 class Work(NamedTuple):
     """What a tile is chosen by."""
 
-    step: str  # "forward", "saving" (a forward that writes more to keep), "backward", "product" or "gradient"
-    operands: str  # "half", "split" (float32 by the hi/lo split), "float32", or "unaligned" half precision
+    # "forward", "saving" (a forward that writes more to keep), "backward", "product", "projections" or "gradient"
+    step: str
+    # "half", "split" (float32 by the hi/lo split), "float32", or "unaligned" half precision. In eight bits: "fp8",
+    # "fp8-blocks" (`a` has several scales in a row), "int8" weights with half precision, or "int8-float32".
+    operands: str
     size: str  # see `size_class`
     gated: bool = False
     dropout: bool = False
     experts: bool = False
+    adapted: bool = False  # There is a low-rank term.
 
     @property
     def key(self) -> str:
-        flags = [name for name in ("gated", "dropout") if getattr(self, name)]
+        flags = [name for name in ("gated", "dropout", "adapted") if getattr(self, name)]
         return ".".join(["experts" if self.experts else "feedforward", self.step, self.operands, *flags, self.size])
 
 
+FEW_ROWS = 256  # Up to here, a product is bound by reading its weights.
 EPILOGUE_ONLY = Tile(16, 128, 16, stages=1, group_m=1, fused=False)
 # Each expert's rows are padded to a multiple of this, which no tile of its size class may exceed.
 EXPERT_ROWS = {"tiny": 16, "small": 64, "large": 128}
@@ -65,11 +71,21 @@ def keeps_hidden(device: torch.device, dtype: torch.dtype, activation: str, gate
 
 
 def size_class(tokens: int) -> str:
-    return "tiny" if tokens <= 32 else "small" if tokens <= 256 else "medium" if tokens <= 2048 else "large"
+    return "tiny" if tokens <= 32 else "small" if tokens <= FEW_ROWS else "medium" if tokens <= 2048 else "large"
 
 
 def choose(gpu: Target, work: Work) -> Tile:
     return tuned(gpu, *_key_and_default(gpu, work))
+
+
+def narrowed(tile: Tile, gpu: Target, work: Work, width: int) -> Tile:
+    """With few rows, reading the weights is the limit, so a result this wide needs a tile for each SM."""
+    if work.size not in ("tiny", "small") or work.experts:
+        return tile
+    least = 8 if work.size == "tiny" and work.operands in ("half", "float32") else 16
+    while tile.n > least and width < 0.9 * gpu.sm_count * tile.n:
+        tile = tile._replace(n=tile.n // 2)
+    return tile
 
 
 @functools.cache
@@ -85,8 +101,15 @@ def _key_and_default(gpu: Target, work: Work) -> tuple[str, Tile]:
 def _default(gpu: Target, work: Work) -> Tile:
     hopper = gpu.arch == 90
     accumulators = 2 if work.gated and work.step != "backward" else 1
+    if work.operands.startswith(("fp8", "int8")):
+        return _eight_bit(gpu, work)
+    if work.step == "projections":  # These have few rows, and are `narrowed`.
+        k = 128 if work.operands == "half" else 64
+        return Tile(16, 32, 2 * k, stages=4) if work.size == "tiny" else Tile(64, 64, k if hopper else k // 2, stages=4)
     if work.operands in ("float32", "unaligned"):
         return Tile(64, 32 if work.gated else 64, 32, stages=2) if work.experts else EPILOGUE_ONLY
+    if work.operands == "split" and work.adapted:
+        return EPILOGUE_ONLY
     if work.operands == "split":  # three accumulators for each product
         if not hopper:
             return Tile(64, 64 // accumulators, 32)
@@ -106,6 +129,8 @@ def _default(gpu: Target, work: Work) -> Tile:
         return tma._replace(warps=4, parts=8 if work.gated else 4, ahead=1)
     if work.step == "gradient":
         return tma._replace(n=256, stages=4)
+    if work.adapted and not work.gated:  # A second program on the SM hides the low-rank term's unpipelined loads.
+        return tma._replace(warps=4, parts=4 if work.dropout else 2)
     if work.dropout and work.step == "forward" and not work.gated:  # Four warps would spill with ReLU.
         return tma._replace(registers=128, parts=2)
     if work.size == "medium" or (work.dropout and not work.gated):
@@ -113,3 +138,28 @@ def _default(gpu: Target, work: Work) -> Tile:
     if accumulators == 2:  # ptxas would serialize the products of a flattened loop.
         return tma._replace(stages=4)
     return tma._replace(n=256, stages=4, persistent=1, flatten=True, parts=2)
+
+
+def _eight_bit(gpu: Target, work: Work) -> Tile:
+    """In FP8, a hidden layer's subtile is one block of scales wide, and no step along k crosses such a block."""
+    stages = 4 if gpu.shared_bytes > 2**17 else 3
+    is_hidden, is_large = work.step == "forward", gpu.arch == 90 and work.size in ("medium", "large")
+    if work.operands == "int8-float32":
+        return Tile(16, 32, 64, stages=stages) if work.size == "tiny" else Tile(64, 32, 32, stages=2)
+    if work.operands == "int8":
+        if work.size == "tiny":
+            return Tile(16, 32, 256, stages=4)
+        return Tile(128, 128, 64, warps=8, stages=4, tma_load=True) if is_large else Tile(64, 64, 128, stages=stages)
+    n = FP8_BLOCK if is_hidden else 64
+    if work.size == "tiny":
+        return Tile(16, n, 128, stages=stages if is_hidden else 8)
+    if not is_large:
+        m = 64 if work.size == "small" or work.gated else 128
+        return Tile(m, n if m == 64 else 128, 128 if gpu.arch >= 90 else 64, warps=8 if m == 128 else 4, stages=3)
+    tma = Tile(128, 128, 128, warps=8, tma_load=True, tma_store=True)
+    if work.gated:
+        return tma._replace(stages=4)
+    if is_hidden or work.operands == "fp8-blocks" or work.size == "medium":
+        # With two programs on an SM, one's product overlaps the other's epilogue or change of scale.
+        return tma._replace(registers=128, parts=1 if is_hidden else 2)
+    return tma._replace(n=256, stages=4, persistent=1, flatten=True, parts=4)

@@ -6,9 +6,12 @@ import torch
 from torch import Tensor
 
 from fusedformer.kernels.common.dropout import Dropout
-from fusedformer.kernels.feedforward.hidden import NEITHER, Pair, feed_forward_hidden_backward, hidden_layer
+from fusedformer.kernels.feedforward.backward import feed_forward_hidden_backward
+from fusedformer.kernels.feedforward.hidden import NEITHER, Pair, hidden_layer, scaled_hidden_layer
+from fusedformer.kernels.gemm.eight_bit import scaled_matmul
 from fusedformer.kernels.gemm.grouped import Groups, combined_rows, sorted_rows
 from fusedformer.kernels.gemm.launcher import Activation
+from fusedformer.kernels.gemm.operands import NO_TERM, cut_in_half
 from fusedformer.kernels.gemm.product import empty_like_if, matmul, weight_gradient
 from fusedformer.kernels.gemm.tiles import keeps_hidden
 from fusedformer.kernels.runtime.arguments import distinct, needs_grad
@@ -28,6 +31,14 @@ def experts(mixture: Mixture, activation: str, packed: bool) -> Tensor:
     return _forward(mixture, Activation(activation), packed, save=False)[0]
 
 
+def in_eight_bits(mixture: Any, activation: str, packed: bool) -> Tensor:
+    groups = plan_routes(mixture.indices, mixture.weights, mixture.w_in.shape[0])
+    weights = cut_in_half(mixture.w_in)[::-1] if packed else (mixture.w_in, mixture.w_gate)
+    hidden = scaled_hidden_layer(mixture.x, weights, NEITHER, activation, Dropout(0.0), groups)
+    rows = scaled_matmul(hidden, mixture.w_out, None, mixture.x.dtype, groups)
+    return combined_rows(rows, None, groups.rows, groups.weights)
+
+
 def _halves(packed: Tensor | None) -> Pair:
     """Cuts the second axis, on which the gate comes first."""
     return NEITHER if packed is None else Pair(*packed.chunk(2, 1)[::-1])
@@ -36,7 +47,7 @@ def _halves(packed: Tensor | None) -> Pair:
 def _forward(mixture: Mixture, kind: Activation, packed: bool, save: bool) -> tuple[Tensor, Pair, Groups]:
     groups = plan_routes(mixture.indices, mixture.weights, mixture.w_in.shape[0])
     weights = _halves(mixture.w_in) if packed else Pair(mixture.w_in, mixture.w_gate)
-    hidden, saved = hidden_layer(mixture.x, weights, NEITHER, kind, Dropout(0.0), save, groups)
+    hidden, saved = hidden_layer(mixture.x, weights, NEITHER, kind, Dropout(0.0), save, groups=groups)
     return combined_rows(matmul(hidden, mixture.w_out, None, groups), None, groups.rows, groups.weights), saved, groups
 
 
@@ -72,7 +83,7 @@ class _Experts(torch.autograd.Function):
         d_gate = None if w_gate is None else empty_like_if(want_x or want_w_gate, gate)
         d_pre = _halves(d_main) if ctx.packed else Pair(d_main, d_gate)
         feed_forward_hidden_backward(
-            d_y, w_out, Pair(main, gate), kind, None, groups, hidden, d_pre, NEITHER, d_weights
+            d_y, w_out, NO_TERM, Pair(main, gate), kind, None, groups, hidden, d_pre, NEITHER, d_weights
         )
         d_w_out = weight_gradient(d_y, main if kind.keeps_hidden else hidden, w_out, want_w_out, groups)
         del d_y, hidden

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from fusedformer.kernels.common.dropout import Dropout
-from fusedformer.kernels.runtime.arguments import autocast_dtype, check_operand, check_rows, number
+from fusedformer.kernels.common.quantized import why_no_fp8
+from fusedformer.kernels.runtime.arguments import autocast_dtype, check_operand, check_rows, needs_grad, number
 from fusedformer.kernels.runtime.backend import KERNEL_DTYPES, obstacle, use_kernels
 from fusedformer.kernels.runtime.compat import HAS_TRITON, has_cuda_autocast_rule
 from fusedformer.kernels.runtime.replay.api import replayable
@@ -35,6 +36,7 @@ def add_norm(
     return_sum: bool = False,
     out_dtype: torch.dtype | None = None,
     also_as: torch.dtype | None = None,
+    for_fp8: bool = False,
 ) -> Any:
     """`s = residual + dropout(x + x_bias)` and `y = norm(s) * weight + bias`, over the last axis, in one pass.
 
@@ -47,6 +49,8 @@ def add_norm(
         return_sum: also return `s`, the next residual of a pre-norm block.
         out_dtype: of `y`. By default that of `s`, or float32 where autocast would widen PyTorch's norm.
         also_as: also return `y` in this dtype, which spares autocast's cast before the next matrix product.
+        for_fp8: the last form of `y` goes to weights in FP8 alone. At inference on a GPU that has FP8, the kernel then
+            rounds it for them, and it comes back as a `Quantized`.
     """
     check_rows("x", x)
     for name, tensor in ("residual", residual), ("weight", weight), ("bias", bias), ("x_bias", x_bias):
@@ -71,10 +75,12 @@ def add_norm(
 
     inputs = pytorch.Inputs(x, residual, weight, bias, x_bias)
     options = pytorch.Options(eps, norm == "layer", return_sum, sum_dtype, out_dtype, second_dtype)
-    if use_kernels("add_norm", obstacle(*inputs) or _beyond_limits(inputs, out_dtype, second_dtype)):
-        y, s, second = ops.add_norm(inputs, dropout.seeded(x.device), options)
-    else:
+    if not use_kernels("add_norm", obstacle(*inputs) or _beyond_limits(inputs, out_dtype, second_dtype)):
         y, s, second = pytorch.add_norm(inputs, dropout.p, options)
+    elif for_fp8 and not (needs_grad(*inputs) or why_no_fp8(x.device)):
+        y, s, second = ops.add_norm_to_fp8(inputs, dropout.seeded(x.device), options._replace(second_dtype=also_as))
+    else:
+        y, s, second = ops.add_norm(inputs, dropout.seeded(x.device), options)
     if also_as is None:
         return (y, s) if return_sum else y
     second = y if second is None else second

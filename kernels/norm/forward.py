@@ -7,7 +7,9 @@ import triton.language as tl
 from torch import Tensor
 
 from fusedformer.kernels.common.dropout import Dropout
+from fusedformer.kernels.common.fp8 import TRITON_DTYPES, quantize
 from fusedformer.kernels.common.philox import dropout_params, init_rng, keep_rows
+from fusedformer.kernels.common.quantized import Quantized
 from fusedformer.kernels.runtime.arguments import ceil_div
 from fusedformer.kernels.runtime.custom_op import custom_op
 from fusedformer.kernels.runtime.device import kernel_target
@@ -19,7 +21,7 @@ from .rows import column_indices, load_parameter, load_rows, matrix, norm_config
 
 
 class Outputs(NamedTuple):
-    y: Tensor
+    y: Tensor | None  # None if it is wanted in FP8 alone
     second: Tensor | None  # y again, in another dtype
     total: Tensor | None  # the sum
     stats: Tensor | None  # float32 [..., 2]: each row's mean and inverse deviation
@@ -33,10 +35,13 @@ def norm_forward(
     bias: tl.tensor,
     x_bias: tl.tensor,
     outputs: tl.tuple,
+    fp8: tl.tensor,
+    fp8_scales: tl.tensor,
     dropout: tl.tuple,
     count: tl.tensor,
     eps: tl.tensor,
     cfg: tl.constexpr,
+    BEFORE_FP8: tl.constexpr,
 ) -> None:
     """Fused residual and LayerNorm or RMSNorm on [count, width]. A program holds `cfg.rows` whole rows in registers."""
     rows = tl.program_id(0).to(tl.int64) * cfg.rows + tl.arange(0, cfg.rows)
@@ -79,6 +84,10 @@ def norm_forward(
         y += load_parameter(bias, cfg)
     store_rows(outputs.y, y, rows, inside, cfg)
     store_rows(outputs.second, y, rows, inside, cfg)
+    if fp8 is not None:  # It is rounded twice, so that it equals what a pass of its own would give.
+        values, row_scale = quantize(tl.where(in_width, y.to(BEFORE_FP8).to(tl.float32), 0.0))
+        store_rows(fp8, values, rows, inside, cfg)
+        tl.store(fp8_scales + rows, row_scale, rows < count)
     if outputs.stats is not None:
         tl.store(outputs.stats + 2 * rows, mean, rows < count)
         tl.store(outputs.stats + 2 * rows + 1, scale, rows < count)
@@ -86,9 +95,24 @@ def norm_forward(
 
 @custom_op("outputs")
 def add_norm_forward(inputs: Inputs, outputs: Outputs, dropout: Dropout, eps: float, centered: bool) -> None:
+    _launch(inputs, outputs, None, dropout, eps, centered)
+
+
+@custom_op("outputs", "rounded")
+def add_norm_forward_fp8(
+    inputs: Inputs, outputs: Outputs, rounded: Quantized, dropout: Dropout, eps: float, centered: bool
+) -> None:
+    """Also fill `rounded` with `y` in FP8."""
+    _launch(inputs, outputs, rounded, dropout, eps, centered)
+
+
+def _launch(
+    inputs: Inputs, outputs: Outputs, rounded: Quantized | None, dropout: Dropout, eps: float, centered: bool
+) -> None:
     (x, residual, *parameters), width = inputs, inputs.x.shape[-1]
     count, itemsize = x.numel() // width, x.itemsize if residual is None or residual.dtype == x.dtype else 4
     tile = forward_tile(kernel_target(x), width, itemsize)
     cfg = norm_config(width, tile, centered, dropout, *inputs, outputs.y, outputs.second)
-    tensors = (matrix(x, width), matrix(residual, width), *parameters, outputs, dropout_params(dropout))
-    launch(norm_forward, ceil_div(count, tile.rows), x.device, *tensors, count, eps, cfg, warps=tile.warps)
+    *fp8, dtype = (None, None, None) if rounded is None else (rounded.data, rounded.scale, TRITON_DTYPES[rounded.dtype])
+    tensors = (matrix(x, width), matrix(residual, width), *parameters, outputs, *fp8, dropout_params(dropout))
+    launch(norm_forward, ceil_div(count, tile.rows), x.device, *tensors, count, eps, cfg, dtype, warps=tile.warps)

@@ -6,13 +6,14 @@ import torch
 from torch import Tensor
 
 from fusedformer.kernels.common.dropout import Dropout
+from fusedformer.kernels.common.quantized import FP8, Quantized
 from fusedformer.kernels.runtime.arguments import contiguous, distinct, needs_grad
 from fusedformer.kernels.runtime.custom_op import exported_as
 from fusedformer.kernels.runtime.double_backward import add_gradients, differentiate
 from fusedformer.kernels.runtime.replay.api import backward_nests_too
 
 from .backward import Gradients, Upstream, add_norm_backward
-from .forward import Outputs, add_norm_forward
+from .forward import Outputs, add_norm_forward, add_norm_forward_fp8
 from .pytorch import Inputs, Options, normalize_in_steps
 
 
@@ -41,6 +42,18 @@ def _new_results(inputs: Inputs, dropout: Dropout, options: Options) -> list[Ten
     else:
         y, second, total, _ = _forward(Inputs(x, *tensors), dropout, options, save=False)
     return [tensor for tensor in (y, second, total if options.return_sum else None) if tensor is not None]
+
+
+def add_norm_to_fp8(inputs: Inputs, dropout: Dropout, options: Options) -> tuple[Any, Tensor, Any]:
+    """As `add_norm` at inference, with the second form of `y` in FP8, or else the only one."""
+    x, residual, *parameters = inputs
+    scale = x.new_empty((*x.shape[:-1], 1), dtype=torch.float32)
+    rounded = Quantized(_rows_like(x, FP8), scale, options.second_dtype or options.out_dtype)
+    y = _rows_like(x, None if options.second_dtype is None else options.out_dtype)
+    total = _rows_like(x, options.sum_dtype if options.return_sum and not _x_is_sum(inputs, dropout) else None)
+    inputs = Inputs(x, residual, *[contiguous(parameter) for parameter in parameters])
+    add_norm_forward_fp8(inputs, Outputs(y, None, total, None), rounded, dropout, options.eps, options.centered)
+    return rounded if y is None else y, x if total is None else total, rounded
 
 
 def _forward(inputs: Inputs, dropout: Dropout, options: Options, save: bool) -> Outputs:

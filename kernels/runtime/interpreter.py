@@ -49,6 +49,28 @@ def _fix_bfloat16() -> None:
     Builder.get_bf16 = lambda self, value: cast(self, self.get_fp32(value), tl.bfloat16)
 
 
+def _fix_float8() -> None:
+    """Make float8e4nv round to the nearest and saturate, as the GPU does. Unrepaired, 1.97 becomes 1.0."""
+    real_convert, real_cast, real_dot = Builder.create_fp_to_fp, Builder.cast_impl, Builder.create_dot
+
+    def widen(x: Any) -> Any:
+        if x.dtype.scalar != tl.float8e4nv:
+            return x
+        values = torch.from_numpy(np.array(x.data)).view(torch.float8_e4m3fn).float()
+        return interp.TensorHandle(values.numpy(), tl.float32)
+
+    def convert(self: Any, x: Any, dtype: Any, *rounding: Any) -> Any:
+        if dtype.scalar == tl.float8e4nv:
+            values = torch.from_numpy(np.array(real_cast(self, x, tl.float32).data)).clamp(-448, 448)
+            return interp.TensorHandle(values.to(torch.float8_e4m3fn).view(torch.uint8).numpy(), tl.float8e4nv)
+        if x.dtype.scalar == tl.float8e4nv:
+            return real_cast(self, widen(x), dtype)
+        return real_convert(self, x, dtype, *rounding)
+
+    Builder.create_fp_to_fp = convert
+    Builder.create_dot = lambda self, a, b, *rest: real_dot(self, widen(a), widen(b), *rest)
+
+
 def _add_descriptor_sums() -> None:
     """Supply a descriptor's `atomic_add`."""
     ir = triton_ir()
@@ -67,4 +89,5 @@ def repair() -> None:
     # On Triton 3.6 with NumPy 2.4, `range(n)` would not take a run-time scalar.
     extend_interpreted_tensor("__index__", lambda tensor: int(tensor.handle.data.item()))
     _fix_bfloat16()
+    _fix_float8()
     _add_descriptor_sums()

@@ -9,11 +9,12 @@ from torch import Tensor
 
 from fusedformer.kernels.attention.api import attention, self_attention
 from fusedformer.kernels.common.dropout import with_seed
-from fusedformer.kernels.gemm.api import linear
+from fusedformer.kernels.common.quantized import is_fp8
+from fusedformer.kernels.gemm.api import has_few_rows, linear
 from fusedformer.kernels.rotary.api import rotary, rotary_into_cache
-from fusedformer.kernels.runtime.arguments import autocast, autocast_dtype
+from fusedformer.kernels.runtime.arguments import autocast, autocast_dtype, needs_grad
 
-from .weights import Dense, Stacked, Update, project
+from .weights import Dense, Stacked, Update, project, project_each
 
 
 class Source(NamedTuple):
@@ -42,6 +43,11 @@ class Attention(NamedTuple):
     scale: float | None = None
     cache: Tensor | None = None  # [keys and values, batch, kv heads, capacity, dim]
 
+    def takes_fp8(self) -> bool:
+        """Whether everything that reads the branch's input is a weight in FP8."""
+        readers = [self.projections] if type(self.projections) is Stacked else self.projections
+        return all(isinstance(each, (Dense, Stacked)) and is_fp8(each.weight) for each in readers)
+
     def update(self, x: Tensor, sources: list[Source], seeds: list[Tensor]) -> Update:
         return linear(self.attend(x, sources[int(self.cross)], seeds), self.out.weight), self.out.bias
 
@@ -51,6 +57,9 @@ class Attention(NamedTuple):
         options |= {"dropout_p": with_seed(self.dropout_p, seeds), "relative_bias": source.relative_bias}
         if self.cross:
             q, k, v = self._project_apart(x, source.memory)
+        elif len(self.projections) > 1 and not _repay_a_copy(self.projections, x):
+            projected = zip(project_each(self.projections, x), (self.heads, self.kv_heads, self.kv_heads), strict=True)
+            q, k, v = [self._split(each, heads)[0] for each, heads in projected]
         else:
             qkv = project(self.projections[0] if len(self.projections) == 1 else _concatenate(*self.projections), x)
             if self.cache is None and source.inv_freq is None and self.heads == self.kv_heads:
@@ -80,7 +89,8 @@ class Attention(NamedTuple):
         if memory is None:
             return q, None, None
         memory, counts = autocast(memory, autocast_dtype(memory)), [self.kv_heads] * (2 // len(to_kv))
-        return q, *[part for each in to_kv for part in self._split(project(each, memory), *counts)]
+        projected = project_each(to_kv, memory) if len(to_kv) > 1 else [project(to_kv[0], memory)]
+        return q, *[part for each in projected for part in self._split(each, *counts)]
 
     def _split(self, projected: Tensor, *heads: int) -> tuple[Tensor, ...]:
         """Views [batch, heads, length, dim] of one projection."""
@@ -89,8 +99,17 @@ class Attention(NamedTuple):
         return tuple(part.transpose(1, 2) for part in parts)
 
 
+def _repay_a_copy(parts: tuple[Dense, ...], x: Tensor) -> bool:
+    """Whether copying the three weights together costs less than two more products, and their sums in the backward."""
+    weights = [part.weight for part in parts]
+    if not all(isinstance(weight, Tensor) for weight in weights):
+        return False
+    if needs_grad(x, *weights):  # The copy of a frozen weight would be saved, and could get a gradient.
+        return all(weight.requires_grad for weight in weights)
+    return not has_few_rows(x)
+
+
 def _concatenate(*parts: Dense) -> Dense:
-    """Copying the three weights together costs less than two more products, and their two sums in the backward."""
     weight = torch.cat([part.weight for part in parts])
     if all(part.bias is None for part in parts):
         return Dense(weight)
@@ -108,6 +127,6 @@ def split_heads(x: Tensor, batch_first: bool, *counts: int) -> Tensor:
 
 def merge_heads(out: Tensor, like: Tensor, batch_first: bool) -> Tensor:
     """Undo `split_heads` on [batch, length, heads, dim]. Attention lays its result out so that this is a view."""
-    if like.dim() == 2:
+    if len(like.shape) == 2:
         return out.reshape(out.shape[1], out.shape[2] * out.shape[3])
     return (out if batch_first else out.transpose(0, 1)).flatten(2)

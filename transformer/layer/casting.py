@@ -35,7 +35,8 @@ def cast_together(branches: list[Any], x: Tensor) -> list[Any]:
 
     for branch in branches:
         _map_projections(collect, branch)
-    if not all(x.requires_grad and x.dtype == torch.float32 for x in weights) or obstacle(*weights):
+    are_trained = all(isinstance(x, Tensor) and x.requires_grad and x.dtype == torch.float32 for x in weights)
+    if not are_trained or obstacle(*weights):
         return branches
     cast = iter(_CastTogether.apply(dtype, cuts, *weights))
     return [branch._make(_map_projections(recast, branch)) for branch in branches]

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fusedformer.kernels.common.dropout import with_seed
+from fusedformer.kernels.common.quantized import Quantized
 from fusedformer.kernels.norm.api import add_norm
 from fusedformer.kernels.runtime.arguments import autocast, autocast_dtype
 
@@ -29,7 +30,7 @@ class Residual:
         self._bias: Tensor | None = None
         self._dropout_p = 0.0
         self._norm: Norm | None = None  # not yet applied to the sum
-        self._cast: Tensor | None = None  # `_x` as `read()` last gave it, until something is added
+        self._cast: Any = None  # `_x` as `read()` last gave it, until something is added
 
     def state(self) -> tuple[Any, ...]:
         return self._x, self._update, self._bias, self._dropout_p, self._norm, self._cast
@@ -50,20 +51,23 @@ class Residual:
             self._settle()
         self._norm, self._cast = norm, None
 
-    def read(self, norm: Norm | None = None) -> Tensor:
-        """A branch's input: x or norm(x), already in the dtype that autocast would cast it to."""
+    def read(self, norm: Norm | None = None, fp8: bool = False) -> Any:
+        """A branch's input: x or norm(x), already in the dtype that autocast would cast it to.
+
+        With `fp8`, only weights in FP8 will read it, so a norm may give it as a `Quantized`.
+        """
         dtype = self._matmul_dtype
         if norm is None:
-            if self._norm is not None and dtype is not None:
-                self._x, self._cast = self._add_norm(self._norm, also_as=dtype)
-            elif self._cast is None:
+            if self._norm is not None and (dtype is not None or fp8):
+                self._x, self._cast = self._add_norm(self._norm, also_as=dtype or self._x.dtype, for_fp8=fp8)
+            elif self._cast is None or (type(self._cast) is Quantized and not fp8):
                 self._cast = autocast(self._settle(), dtype)
             return self._cast
         if self._norm is not None:
             self._settle()
         if self._update is None:
-            return self._add_norm(norm, out_dtype=dtype)
-        normed, self._x = self._add_norm(norm, return_sum=True, out_dtype=dtype)
+            return self._add_norm(norm, out_dtype=dtype, for_fp8=fp8)
+        normed, self._x = self._add_norm(norm, return_sum=True, out_dtype=dtype, for_fp8=fp8)
         return normed
 
     def result(self, norm: Norm | None = None) -> Tensor:

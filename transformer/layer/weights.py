@@ -9,17 +9,24 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fusedformer.kernels.common.dropout import with_seed
+from fusedformer.kernels.common.quantized import format_of, is_fp8
 from fusedformer.kernels.feedforward.api import feed_forward
-from fusedformer.kernels.gemm.api import linear
+from fusedformer.kernels.gemm.api import linear, linear_each
+from fusedformer.kernels.gemm.formats import read_weight
+from fusedformer.kernels.gemm.operands import split_rows
 from fusedformer.kernels.runtime.compat import parameters_of
 
+from .adapters import adapted, base_of, is_lora, why_adapter_is_called, why_weight_takes_no_adapter
 from .patches import patched_function
-from .plain import has_global_hooks, is_plain, why_not_plain
+from .plain import DROPOUTS as DROPOUTS
+from .plain import dropout_rate as dropout_rate
+from .plain import has_global_hooks, is_plain, is_quantized, why_not_plain
+from .quantized import QuantizedLinear, input_for
 
-# The exact classes that `Dense.of`, `Norm.of` and `dropout_rate` understand.
-LINEARS = (nn.Linear, nn.modules.linear.NonDynamicallyQuantizableLinear)
+# The exact classes that `Dense.of` and `Norm.of` understand. See `why_linear_is_called` for the former's others.
+LINEARS = (nn.Linear, nn.modules.linear.NonDynamicallyQuantizableLinear, QuantizedLinear)
 NORMS = (nn.LayerNorm, nn.RMSNorm)
-DROPOUTS = (nn.Dropout, nn.Identity)
+CONV1D = "transformers.pytorch_utils.Conv1D"  # GPT-2's Linear, which holds its weight transposed
 
 Update = tuple[Tensor, Tensor | None]  # a branch's output, and the bias still to be added to it
 
@@ -40,8 +47,22 @@ def weight_and_bias(module: nn.Module) -> tuple[Any, Any]:
     return weight_of(module, "weight"), weight_of(module, "bias")
 
 
-def dropout_rate(module: Any) -> float:
-    return float(module.p) if module.training and type(module) is not nn.Identity else 0.0
+def is_conv1d(module: Any) -> bool:
+    kind = type(module)
+    return f"{kind.__module__}.{kind.__name__}" == CONV1D
+
+
+def why_linear_is_called(module: Any, unpatched: dict[type, Any] | None = None) -> str:
+    """Why `Dense.of` cannot stand in for this module and all inside it, or "". It reads Conv1D and LoRA layers too."""
+    if type(module) in LINEARS:
+        return why_not_plain(module, LINEARS, unpatched)
+    if not is_lora(module):
+        is_known = is_conv1d(module) and not is_quantized(module)
+        return why_not_plain(module, (type(module),) if is_known else (), unpatched)
+    if reason := why_linear_is_called(base_of(module), unpatched):
+        return f"has a base layer that {reason}"
+    weight = Dense.of(base_of(module)).weight
+    return why_adapter_is_called(module, unpatched) or why_weight_takes_no_adapter(module, weight)
 
 
 def why_norm_is_called(module: Any, unpatched: dict[type, Any] | None = None) -> str:
@@ -67,26 +88,34 @@ def activation_name(activation: Any) -> str | None:
 
 
 class Dense(NamedTuple):
-    weight: Tensor  # [out, in]
+    weight: Any  # [out, in]: a tensor, or one that is `Quantized` or `Adapted`, which only our own calls take
     bias: Tensor | None = None
 
     @staticmethod
     def of(module: Any) -> "Dense":
-        return Dense(*weight_and_bias(module))
+        is_linear = type(module) in LINEARS
+        if not is_linear and is_lora(module):
+            return Dense(*adapted(module, *Dense.of(base_of(module))))
+        weight, bias = weight_and_bias(module)
+        return Dense(read_weight(weight) if is_linear or not is_conv1d(module) else weight.T, bias)
 
 
 Projection = Dense | nn.Module  # A module stands here if it may have to be called.
 
 
 def project(layer: Projection, x: Tensor) -> Tensor:
-    if isinstance(layer, Dense):
-        return linear(x, *layer)
-    return linear(x, *Dense.of(layer)) if is_plain(layer, LINEARS) and not has_global_hooks() else layer(x)
+    if not isinstance(layer, Dense):
+        if why_linear_is_called(layer) or has_global_hooks():
+            return layer(x)
+        layer = Dense.of(layer)
+    return linear(input_for(layer.weight, x), *layer)
 
 
 def project_each(layers: Sequence[Dense], x: Tensor) -> tuple[Tensor, ...]:
-    """Several projections of one input, each contiguous."""
-    return tuple(project(layer, x) for layer in layers)
+    """Several projections of one input, each contiguous. Up to three are one launch: see `share_a_launch`."""
+    weights = [layer.weight for layer in layers]
+    x = input_for(weights[0], x) if weights and all(map(is_fp8, weights)) else x
+    return linear_each(x, weights, [layer.bias for layer in layers])
 
 
 def cut(tensor: Tensor, rows: int) -> tuple[Tensor, ...]:
@@ -97,13 +126,14 @@ def cut(tensor: Tensor, rows: int) -> tuple[Tensor, ...]:
 class Stacked(NamedTuple):
     """Two projections in one weight and bias: the first `rows` outputs, and the rest."""
 
-    weight: Tensor
+    weight: Any
     bias: Tensor | None
     rows: int
 
     def parts(self) -> tuple[Dense, ...]:
         biases = (None, None) if self.bias is None else cut(self.bias, self.rows)
-        return tuple(Dense(*pair) for pair in zip(cut(self.weight, self.rows), biases, strict=True))
+        weights = split_rows(self.weight, [self.rows, self.weight.shape[0] - self.rows])
+        return tuple(Dense(*pair) for pair in zip(weights, biases, strict=True))
 
 
 class Norm(NamedTuple):
@@ -120,6 +150,12 @@ class Norm(NamedTuple):
         return Norm(*weight_and_bias(module), module.eps)
 
 
+def why_not_one_block(*layers: Dense | None) -> str:
+    """Why these cannot be the layers of one `FeedForward`, as the end of a sentence about any of them. Or ""."""
+    formats = {format_of(layer.weight) for layer in layers if layer is not None}
+    return "" if len(formats) == 1 else "is not quantised like the rest of its block"
+
+
 class FeedForward(NamedTuple):
     up: Dense
     out: Dense
@@ -127,10 +163,14 @@ class FeedForward(NamedTuple):
     dropout_p: float = 0.0  # between the activation and `out`
     gate: Dense | None = None
 
+    def takes_fp8(self) -> bool:
+        return is_fp8(self.up.weight)
+
     def transform(self, x: Tensor, seeds: list[Tensor], with_bias: bool = True) -> Tensor:
         (w_in, b_in), (w_out, b_out), (w_gate, b_gate) = self.up, self.out, self.gate or (None, None)
         options: Any = {"activation": self.activation, "dropout_p": with_seed(self.dropout_p, seeds)}
         b_out = b_out if with_bias else None
+        x = input_for(w_in, x)
         return feed_forward(x, w_in, w_out, b_in=b_in, b_out=b_out, w_gate=w_gate, b_gate=b_gate, **options)
 
     def update(self, x: Tensor, sources: Any, seeds: list[Tensor]) -> Update:

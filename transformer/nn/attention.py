@@ -8,9 +8,12 @@ from torch import Tensor, nn
 
 from fusedformer.kernels.attention.api import attention, self_attention
 from fusedformer.kernels.gemm.api import linear
+from fusedformer.kernels.gemm.formats import read_weight
+from fusedformer.kernels.gemm.operands import split_rows
 from fusedformer.kernels.runtime.compat import children_of, has_one_input_weight
+from fusedformer.layer.adapters import adapted, base_of, is_lora
 from fusedformer.layer.attention import Attention, Source, merge_heads, split_heads
-from fusedformer.layer.weights import Dense, Stacked, weight_of
+from fusedformer.layer.weights import Dense, Stacked, weight_and_bias, weight_of
 from fusedformer.nn.dropin import DropIn, runs_stock
 from fusedformer.nn.masks import Masks, check_tokens, extent
 from fusedformer.packing import map_nested, plan_documents
@@ -79,7 +82,8 @@ class MultiheadAttention(nn.MultiheadAttention, DropIn):
 
     def _project(self, qkv: Dense, *inputs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Q, K and V as [batch, heads, length, dim], with the learned and the zero key appended."""
-        weights = qkv.weight.chunk(3) if has_one_input_weight(self) else input_weights(self)
+        is_stacked = has_one_input_weight(self)
+        weights = split_rows(qkv.weight, [qkv.weight.shape[0] // 3] * 3) if is_stacked else input_weights(self)
         biases = (None,) * 3 if qkv.bias is None else qkv.bias.chunk(3)
         q, k, v = (
             split_heads(linear(x, weight, bias), self.batch_first, int(self.num_heads))
@@ -111,8 +115,17 @@ def input_weights(module: Any) -> tuple[Tensor, ...]:
 
 
 def read_attention(module: Any, cross: bool = False) -> Attention:
-    """Like PyTorch, this reads `out_proj`'s weights and never calls it."""
-    weight, bias, heads = weight_of(module, "in_proj_weight"), weight_of(module, "in_proj_bias"), int(module.num_heads)
+    """Like PyTorch, this reads `out_proj`'s weights and never calls it.
+
+    So PEFT adapts both projections from a layer round the whole module, which merges them and applies no dropout.
+    """
+    lora, module = (module, base_of(module)) if is_lora(module, "MultiheadAttention") else (None, module)
+    weight, bias = read_weight(weight_of(module, "in_proj_weight")), weight_of(module, "in_proj_bias")
+    out_proj = children_of(module)["out_proj"]
+    out_weight, out_bias = weight_and_bias(out_proj)
+    out = Dense(read_weight(out_weight), out_bias)
+    if lora is not None:
+        (weight, bias), out = adapted(lora, weight, bias, drops=False), Dense(*adapted(out_proj, *out, drops=False))
     projections = Stacked(weight, bias, weight.shape[1]) if cross else (Dense(weight, bias),)
-    out, dropout_p = Dense.of(children_of(module)["out_proj"]), float(module.dropout) if module.training else 0.0
+    heads, dropout_p = int(module.num_heads), float(module.dropout) if module.training else 0.0
     return Attention(projections, out, heads, heads, dropout_p, cross, module.batch_first)

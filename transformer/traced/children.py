@@ -6,13 +6,21 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fusedformer.kernels.gemm.operands import Adapted, cut_in_half
 from fusedformer.kernels.runtime.arguments import autocast_dtype
 from fusedformer.kernels.runtime.compat import children_of
 from fusedformer.layer.patches import patched_function, why_patched
 from fusedformer.layer.plain import hooks_of, why_not_plain
-from fusedformer.layer.weights import DROPOUTS, LINEARS, Dense, FeedForward, activation_name, dropout_rate
+from fusedformer.layer.weights import (
+    DROPOUTS,
+    Dense,
+    FeedForward,
+    activation_name,
+    dropout_rate,
+    why_linear_is_called,
+    why_not_one_block,
+)
 from fusedformer.traced.patterns import Mlp
-from fusedformer.traced.tracer import CONV1D
 
 # Known by name, so that no library has to be imported.
 _ACTIVATIONS = {
@@ -92,13 +100,8 @@ class Reader:
 
     def dense(self, path: str) -> Any:
         module = self.child(path)
-        kind = type(module)
-        is_transposed = kind not in LINEARS and f"{kind.__module__}.{kind.__name__}" == CONV1D
-        self.refuse(path, why_not_plain(module, (kind,) if is_transposed else LINEARS, self.unpatched))
-        if self.obstacle:
-            return None
-        dense = Dense.of(module)
-        return Dense(dense.weight.T, dense.bias) if is_transposed else dense
+        self.refuse(path, why_linear_is_called(module, self.unpatched))
+        return None if self.obstacle else Dense.of(module)
 
     def rate(self, path: str | float) -> float:
         """Of a dropout module, or a number that its holder applies in training. `path` may be that number."""
@@ -133,12 +136,15 @@ class Reader:
             return None
         if up.weight.dtype != out.weight.dtype:  # T5 in float16
             self.refuse(layout.out, f"is {out.weight.dtype}, unlike {layout.up}")
+        self.refuse(layout.out, why_not_one_block(up, out, gate))
         if gate is not None and gate.weight.shape != up.weight.shape:
             self.refuse(layout.gate, f"has another shape than {layout.up}")
         if layout.gate == layout.up:
             self.refuse(layout.up, "has an odd width" if up.weight.shape[0] % 2 else "")
+            if type(up.weight) is Adapted and up.weight.adapter.dropout_p:
+                self.refuse(layout.up, "has an adapter whose dropout both halves share")
             biases = (None, None) if up.bias is None else up.bias.chunk(2)
-            weights = up.weight.chunk(2)
+            weights = cut_in_half(up.weight)
             halves = Dense(weights[0], biases[0]), Dense(weights[-1], biases[-1])
             gate, up = halves if layout.gate_first else halves[::-1]
         return FeedForward(up, out, activation, dropout_p, gate)
@@ -148,6 +154,6 @@ def _only_records(module: nn.Module) -> bool:
     return not why_patched(module) and all(map(is_recorder, hooks_of(module)))
 
 
-def suits(x: Tensor, weight: Tensor) -> bool:
+def suits(x: Tensor, weight: Any) -> bool:
     """Whether the product needs no conversion other than autocast's."""
     return x.dtype == weight.dtype or (autocast_dtype(x) is not None and x.dtype != torch.float64)

@@ -23,12 +23,11 @@ from torch import Tensor, nn
 
 from fusedformer.kernels.runtime.compat import children_of
 from fusedformer.layer.patches import is_generated, patched_method
-from fusedformer.layer.weights import DROPOUTS
+from fusedformer.layer.weights import DROPOUTS, is_conv1d
 
 Term = Any
 INPUT: Term = ("input",)
 MISSING = "no such attribute"
-CONV1D = "transformers.pytorch_utils.Conv1D"  # GPT-2's Linear, which holds its weight transposed
 
 _CONSTANTS = (type(None), bool, int, float, str)
 _KEYWORDS = ("chunks", "p", "dim", "keepdim", "training", "approximate")  # in the order that they take as positionals
@@ -86,9 +85,7 @@ def broken_guard(module: nn.Module, guards: tuple[Guard, ...]) -> str:
 
 def is_dense(module: nn.Module) -> bool:
     """A Linear, perhaps quantised or under an adapter. Whether its weights can be read is asked at each call."""
-    kind = type(module)
-    is_conv1d = f"{kind.__module__}.{kind.__name__}" == CONV1D
-    return isinstance(module, nn.Linear) or is_conv1d or "base_layer" in children_of(module)
+    return isinstance(module, nn.Linear) or is_conv1d(module) or "base_layer" in children_of(module)
 
 
 def _subterms(term: Term) -> Iterator[Term]:

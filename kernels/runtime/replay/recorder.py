@@ -91,7 +91,7 @@ def record(call: Call, inputs: list[Tensor], with_backward: bool, zeros_for_unus
         describe([result])
     except Unreplayable:  # The result could hide tensors.
         return result, None
-    with suppress(Unreplayable, torch.OutOfMemoryError):
+    with suppress(Unreplayable, torch.OutOfMemoryError, NotImplementedError):  # The last: there is no backward.
         if with_backward:
             replay = _add_backward(call, trace, names, aliases, result, zeros_for_unused)
         else:

@@ -88,7 +88,7 @@ def test_lora(family, targets, fuse_first):
     fused = adapted(fused_copy(base, **options)) if fuse_first else ff.fuse(adapted(copy.deepcopy(base)), **options)
     eager = adapted(base)
     assert_same(step(fused, inputs), step(eager, inputs))
-    assert ("feed_forward" in operations(fused, inputs)) == (family == "bert")
+    assert "feed_forward" in operations(fused, inputs)
     merged = fused.merge_and_unload()
     assert "feed_forward" in operations(merged, inputs)
     assert_same(real_logits(merged, inputs), real_logits(eager, inputs))

@@ -1,0 +1,80 @@
+"""Modules whose weights are in eight bits, for where a model's own code calls them.
+
+Such code passes ordinary tensors about. So a norm's result carries its FP8 copy along, for the projections to find.
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fusedformer.kernels.common.quantized import Quantized, is_fp8
+from fusedformer.kernels.gemm.api import linear
+from fusedformer.kernels.gemm.formats import read_weight, scheme_of
+from fusedformer.kernels.norm.api import add_norm
+from fusedformer.kernels.runtime.arguments import autocast_dtype
+from fusedformer.kernels.runtime.backend import device_obstacle, is_strided
+from fusedformer.kernels.runtime.compat import children_of, parameters_of, version_of
+
+_FEEDS_FP8 = "feeds_fp8"  # Set on a norm whose result probably goes to a weight in FP8. It changes no answer.
+_COPY = "fp8_copy"  # Set on such a result: the copy, and the result's version when that was made.
+
+
+class QuantizedLinear(nn.Linear):
+    """A Linear whose weight is one of torchao's tensors, multiplied by our GEMM."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        weight = read_weight(self.weight)
+        if type(weight) is not Quantized or not is_strided(input):
+            return F.linear(input, self.weight, self.bias)
+        return linear(input_for(weight, input), weight, self.bias)
+
+
+def adopt_quantized(model: nn.Module) -> None:
+    """Give each Linear with a weight in one of the two schemes our forward, and tell the norms before them."""
+    for module in model.modules():
+        if type(module) is nn.Linear and scheme_of(parameters_of(module).get("weight")):
+            module.__class__ = QuantizedLinear
+    for module in model.modules():
+        norms = [child for child in module.children() if not children_of(child) and _width_of(child)]
+        weights = [w for w in module.parameters() if scheme_of(w) == "fp8"] if norms else []
+        for norm in norms:
+            vars(norm).pop(_FEEDS_FP8, None)
+            is_in_a_layer = not any(isinstance(child, nn.ModuleList) for child in module.children())
+            if is_in_a_layer and any(weight.shape[-1] == _width_of(norm) for weight in weights):
+                vars(norm)[_FEEDS_FP8] = True
+
+
+def release_quantized(model: nn.Module) -> None:
+    """Undo `adopt_quantized`. The weights stay as they are, and torchao multiplies them."""
+    for module in model.modules():
+        vars(module).pop(_FEEDS_FP8, None)
+        if type(module) is QuantizedLinear:
+            module.__class__ = nn.Linear  # type: ignore[assignment]
+
+
+def _width_of(norm: nn.Module) -> int:
+    """0 for a module that is surely no norm."""
+    weight = parameters_of(norm).get("weight")
+    return weight.shape[0] if weight is not None and not nn.parameter.is_lazy(weight) and weight.dim() == 1 else 0
+
+
+def add_norm_for(module: nn.Module, x: Tensor, *args: Any, **options: Any) -> Any:
+    """`add_norm` in place of this norm. If that feeds FP8 weights, the kernel writes their input too."""
+    if _FEEDS_FP8 not in vars(module) or torch.compiler.is_compiling() or device_obstacle(x.device):
+        return add_norm(x, *args, **options)
+    trains = torch.is_grad_enabled()
+    with torch.inference_mode(False), torch.set_grad_enabled(trains):  # Only ordinary tensors have a version.
+        *results, copy = add_norm(x, *args, **options, also_as=autocast_dtype(x) or x.dtype, for_fp8=True)
+    if type(copy) is Quantized and copy.dtype == (autocast_dtype(x) or results[0].dtype):
+        vars(results[0])[_COPY] = copy, version_of(results[0])
+    return results[0] if len(results) == 1 else tuple(results)
+
+
+def input_for(weight: Any, x: Any) -> Any:
+    """`x`, or for a weight in FP8 the copy that a norm made of it, unless `x` has been changed in place since."""
+    if not is_fp8(weight) or type(x) is not Tensor or torch.compiler.is_compiling():
+        return x
+    copy, version = vars(x).get(_COPY, (None, None))
+    return copy if copy is not None and version == version_of(x) and not x.requires_grad else x
