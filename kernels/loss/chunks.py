@@ -22,12 +22,13 @@ if HAS_TRITON:
 
 _CHUNKS = 12  # As a rule a chunk has this share of the tokens.
 _MOST_ROWS = 4096  # Beyond this, reading the weight and its gradient again costs little beside a chunk's products.
+_LEAST_GPU_LOGITS = 2**25  # With fewer in a chunk, a GPU would wait for its launches. This is an estimate.
 _MOST_HALF_SUMS = 16  # This many roundings to float16 stay below one to bfloat16.
 
 
 class Path(NamedTuple):
     on_kernels: bool
-    labelled: int | None  # How many tokens have a label, if the host knows it and has checked them.
+    labelled: int | None  # No more tokens than this have a label. None if the host has not read and checked them.
 
 
 class Sums(NamedTuple):
@@ -40,9 +41,10 @@ class Sums(NamedTuple):
     column_scales: Tensor  # [width]: the powers of two that `d_weight` has been multiplied by
 
 
-def chunk_rows(tokens: int, width: int) -> int:
+def _chunk_rows(x: Tensor, vocabulary: int) -> int:
     """Each chunk reads the whole weight, so its logits may always be half as large as that."""
-    rows = min(max(ceil_div(tokens, _CHUNKS), width // 2, 1), _MOST_ROWS)
+    least = max(x.shape[1] // 2, _LEAST_GPU_LOGITS // vocabulary if x.is_cuda else 1)
+    rows = min(max(ceil_div(len(x), _CHUNKS), least), _MOST_ROWS)
     return ceil_div(rows, ROW_TILE) * ROW_TILE
 
 
@@ -93,7 +95,7 @@ def loss_chunks(
 
         # The labelled tokens come first, in chunks of equal size.
         step = ROW_TILE if path.on_kernels else 1
-        chunks = ceil_div(count, chunk_rows(*x.shape))
+        chunks = ceil_div(count, _chunk_rows(x, len(head.weight)))
         rows, end = ceil_div(count, chunks * step) * step, ceil_div(count, step) * step
         sources = F.pad(ignored.argsort(stable=True)[:count], (0, end - count))
         is_spare = torch.arange(end, device=x.device) >= (~ignored).sum()

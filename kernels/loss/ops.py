@@ -5,13 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedformer.kernels.runtime.arguments import distinct, needs_grad
+from fusedformer.kernels.runtime.arguments import ceil_div, distinct, needs_grad
 from fusedformer.kernels.runtime.backend import can_sync
 from fusedformer.kernels.runtime.custom_op import exported_as
 from fusedformer.kernels.runtime.double_backward import Gradients, differentiate
 
 from .chunks import Path, Sums, sum_over_chunks
-from .problem import Head, Options, Wanted, sum_dtype
+from .problem import ROW_TILE, Head, Options, Wanted, sum_dtype
 from .pytorch import slabs, textbook
 
 
@@ -22,9 +22,10 @@ def _allocate(x: Tensor, head: Head, labels: Tensor, options: Options, per_token
 @exported_as("linear_cross_entropy", _allocate)
 def loss(x: Tensor, head: Head, labels: Tensor, options: Options, per_token: bool, on_kernels: bool) -> Tensor:
     """Each token's loss or their sum, in float32 at least."""
-    path = Path(
-        on_kernels, count_labelled(labels, len(head.weight), options.ignore_index) if can_sync(labels) else None
-    )
+    count = _count_labelled(labels, len(head.weight), options.ignore_index) if can_sync(labels) else None
+    if count and on_kernels:  # The kernels run whole tiles anyway, and a count that comes back can be replayed.
+        count = min(ceil_div(count, ROW_TILE) * ROW_TILE, len(labels))
+    path = Path(on_kernels, count)
     if needs_grad(x, head.weight, head.bias):
         tensors = x, distinct(head.weight), head.bias, head.class_weight, labels
         return _Loss.apply(*tensors, options, per_token, path)
@@ -32,7 +33,7 @@ def loss(x: Tensor, head: Head, labels: Tensor, options: Options, per_token: boo
     return losses.clone() if per_token else losses.sum()
 
 
-def count_labelled(labels: Tensor, vocabulary: int, ignore_index: int) -> int:
+def _count_labelled(labels: Tensor, vocabulary: int, ignore_index: int) -> int:
     """Checks the labels too. This is the call's only sync."""
     labelled = labels != ignore_index
     lowest, highest = torch.aminmax(labels * labelled)

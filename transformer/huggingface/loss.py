@@ -54,7 +54,9 @@ class FusedLoss(Fused):
             return self.stock.forward(view, *args, **keywords)
         uses, name = Uses(), self.loss_head[0]
         lazy = _with_lazy_head(children_of(self)[name], self.loss_head[1:], uses)
-        result = self.stock.forward(view_of(view, **{name: lazy}), *args, **keywords)
+        # An Identity may follow the head, and must not pack the stand-in's tokens.
+        stand_ins = {key: x for key, x in children_of(self).items() if type(x) is nn.Identity} | {name: lazy}
+        result = self.stock.forward(view_of(view, **stand_ins), *args, **keywords)
         reason = uses.why_computed or ("" if uses.has_loss else "its loss is no cross-entropy of its head's result")
         self.why_logits = reason
 

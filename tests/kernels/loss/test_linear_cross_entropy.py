@@ -11,18 +11,23 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import fusedformer as ff
 from fusedformer.benchmarks.offline import launches_of
-from fusedformer.kernels.loss import api, ops
+from fusedformer.kernels.loss import api, chunks, ops
+from fusedformer.kernels.loss.problem import Head, Options, Wanted
+from fusedformer.kernels.runtime.schema import flatten
 from support import judge
 from support.judge import DEVICE, DTYPES, on_kernels, randn
 from support.memory import PeakMemory
+from support.replays import replaying
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 KERNELS = "loss_logits", "loss_statistics", "loss_gradient", "loss_product"
+replays = pytest.fixture(replaying)
 
 
 @pytest.fixture(autouse=True)
 def always_in_chunks(monkeypatch):
     monkeypatch.setattr(api, "_FEW_LOGITS", 0)
+    monkeypatch.setattr(chunks, "_LEAST_GPU_LOGITS", 0)
 
 
 @pytest.fixture(params=["triton", "torch"])
@@ -304,6 +309,22 @@ def test_an_exported_program_is_differentiable(backend):
     assert ("fusedformer" in program.graph_module.code) == (backend == "triton")
     inputs = make(tokens=33, vocabulary=50)
     torch.testing.assert_close(results(program.module(), inputs), results(textbook, inputs))
+
+
+def test_a_replay_follows_new_labels(replays):
+    for ignored in 0.3, 0.1:
+        inputs = make(dtype=BF16, vocabulary=50, ignored=ignored)
+        with ff.backend("triton"):
+            found = results(ff.linear_cross_entropy, inputs)
+    assert len(replays) == 1
+    with on_kernels():
+        assert all(map(torch.equal, found, results(ff.linear_cross_entropy, inputs)))
+
+
+def test_the_operator_passes_opcheck():
+    x, weight, labels = (tensor.detach() for tensor in make(tokens=20, vocabulary=50, dtype=BF16).values())
+    arguments = x, Head(weight), labels, torch.ones(20, device=DEVICE), Options(BF16), Wanted(True, True)
+    torch.library.opcheck(torch.ops.fusedformer.loss_chunks, flatten((*arguments, chunks.Path(True, None))))
 
 
 @pytest.mark.gpu

@@ -82,6 +82,9 @@ def test_every_language_model_of_a_family(family):
         routes = "output_router_logits" in parameter_names(kind) and hasattr(stock, "router_aux_loss_coef")
         for drop_padding in {False, family in PACKABLE}:
             model = ff.fuse(copy.deepcopy(stock), fuse_loss=True, drop_padding=drop_padding)
+            if family == "ergo":  # Its head is not a Linear.
+                assert "lm_head is a" in FusedLoss.why_stock(model) and train(model, inputs)[0].logits is not None
+                continue
             assert_fused(model, stock, inputs, **{"output_router_logits": True} if routes else {})
             assert FusedLoss.why_stock(model) == ""
 
