@@ -67,7 +67,9 @@ def bench(
     seconds: Seconds = math.inf,
     resume: Resume = False,
     update: Annotated[bool, Option("--update", help="Keep the file's results and replace those run now.")] = False,
-    box: Annotated[float, Option(min=0.001, help="Seconds of timing for one provider on one case.")] = 0.1,
+    box: Annotated[
+        float | None, Option(min=0.001, help="Seconds of timing for one provider on one case. Default: 0.25 on a GPU.")
+    ] = None,
     workers: Workers = None,
     commit: Commit = "",
     batch: Size = None,
@@ -96,9 +98,10 @@ def bench(
         return
 
     from fusedformer.benchmarks import runner, selection
-    from fusedformer.benchmarks.harness.clock import device_name
+    from fusedformer.benchmarks.harness.clock import ON_GPU, device_name
     from fusedformer.benchmarks.output import Output
 
+    box = box or (0.25 if ON_GPU else 0.1)
     settings = {"batch": batch, "length": length, "heads": heads, "kv_heads": kv_heads, "head_dim": head_dim}
     settings |= {"window": window, "layers": layers, "tokens": tokens, "width": width, "hidden": hidden}
     own = settings | {"dtype": dtype, "mask": mask, "dropout": dropout, "train": train}
