@@ -1,0 +1,1 @@
+"""Linear attention, chunked on tensor cores."""

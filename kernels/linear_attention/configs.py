@@ -1,0 +1,57 @@
+"""The tiles of the sweep, and how many segments a sequence is cut into."""
+
+from typing import NamedTuple
+
+import torch
+
+from fusedformer.kernels.attention.configs import block_dim
+from fusedformer.kernels.runtime.arguments import ceil_div
+from fusedformer.kernels.runtime.device import kernel_target
+
+from .problem import Problem
+
+_PROGRAMS_PER_SM = 2
+_MIN_SEGMENT = 256  # tokens. Shorter ones would save less time than their two more launches take.
+
+
+class Tile(NamedTuple):
+    chunk: int  # tokens in one step
+    k_block: int  # The state's rows, which a program holds all of.
+    v_block: int  # Its columns are divided among programs.
+    warps: int
+    stages: int
+
+
+def needs_rescale(problem: Problem) -> bool:
+    """Normalisation puts 1 / length into the gradients' weights, which float16 would flush to zero."""
+    return problem.q.dtype == torch.float32 or (problem.q.dtype == torch.float16 and problem.normalize)
+
+
+def chunk_size(problem: Problem) -> int:
+    """All the sweeps of one call share it. Rows of q and k take most of the shared memory."""
+    row_bytes = block_dim(int(max(problem.q.shape[3], problem.v.shape[3]))) * problem.q.itemsize
+    if row_bytes > 512:
+        return 16
+    return 32 if row_bytes == 512 and kernel_target(problem.q).shared_bytes < 200 * 1024 else 64
+
+
+def sweep_tile(problem: Problem, transposed: bool) -> Tile:
+    """The widest that does not spill on sm_90, by offline compilation. No GPU has timed them."""
+    k_dim, v_dim = (int(x.shape[3]) for x in ((problem.v, problem.q) if transposed else (problem.q, problem.v)))
+    k_block, dtype = block_dim(k_dim), problem.q.dtype
+    if dtype == torch.float32:
+        columns, warps, stages = 32 if k_block <= 64 else 16, 8, 2
+    elif k_block == 256:
+        columns, warps, stages = 32 if dtype == torch.bfloat16 else 16, 8, 2
+    else:
+        is_heavy = dtype == torch.float16 and k_block == 128 and (transposed or problem.normalize)
+        columns, warps, stages = 32 if problem.normalize else 64, 8 if is_heavy else 4, 3 if k_block <= 64 else 2
+    return Tile(chunk_size(problem), k_block, min(block_dim(v_dim), columns), warps, stages)
+
+
+def count_segments(problem: Problem) -> int:
+    """As many as fill the GPU once. Sizes may be symbolic."""
+    batch, heads, length, v_dim = *problem.q.shape[:3], problem.v.shape[3]
+    programs = batch * heads * ceil_div(v_dim, sweep_tile(problem, False).v_block)
+    room = _PROGRAMS_PER_SM * kernel_target(problem.q).sm_count // programs
+    return torch.sym_max(torch.sym_min(room, length // _MIN_SEGMENT), 1)

@@ -1,0 +1,159 @@
+"""The same call on PyTorch's operators, for where the kernels do not run and for second derivatives.
+
+All chunks are computed side by side, as [batch, heads, chunks, tokens of a chunk, dim], in float32 or wider.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fusedformer.kernels.runtime.arguments import autocast_dtype, ceil_div
+
+from .problem import EPS, Problem
+
+_CHUNK = 64
+_SHORT_CHUNK = 16  # Each document is padded to whole chunks, so short ones get these.
+_SCAN_GROUP = 16
+
+
+def attend(problem: Problem, return_state: bool) -> tuple[Tensor, Tensor | None]:
+    """The output, and on request the state after each sequence."""
+    if autocast_dtype(problem.q) is not None:
+        with torch.autocast(problem.q.device.type, enabled=False):
+            return attend(problem, return_state)
+    q, k, v, log_decay, state, cu_seqlens = problem[:6]
+    (batch, heads, length, _), dtype = q.shape, torch.promote_types(q.dtype, torch.float32)
+    q, k, v = q.to(dtype) * problem.scale, k.to(dtype), v.to(dtype)
+    if problem.normalize:  # The sum of a query's weights is its output for values of 1.
+        v = F.pad(v, (0, 1), value=1.0)
+    if heads != k.shape[1]:
+        k, v = (x.repeat_interleave(heads // x.shape[1], 1) for x in (k, v))
+    if log_decay is not None:
+        log_decay = log_decay.expand(batch, heads, length)
+    final: Tensor | None
+    if length == 0 or problem.state_shape[0] == 0:
+        out, final = q @ (k.mT @ v) * 0, q.new_zeros(problem.state_shape) if state is None else state.clone()
+    elif cu_seqlens is None and (length == 1 or (not problem.causal and log_decay is None)):
+        final = k.mT * v if length == 1 else k.mT @ v  # Every query reads this one state.
+        if state is not None:
+            final = final + state if log_decay is None else final.addcmul(state, log_decay.exp()[..., None])
+        out = q @ final
+    else:
+        out, final = _chunked(problem._replace(q=q, k=k, v=v, log_decay=log_decay), return_state)
+    if problem.normalize:
+        out, total = out.split_with_sizes((out.shape[3] - 1, 1), 3)
+        out = out / (total + EPS)
+    return out.to(problem.q.dtype), final if return_state else None
+
+
+class _Documents(NamedTuple):
+    """Packed documents, moved apart so that each starts a chunk. Every shape follows from sizes, so nothing syncs."""
+
+    tokens: Tensor  # [chunks * chunk]: the token at each place, or the length where there is none
+    places: Tensor  # [length]: each token's place, or the last place, which is empty, for those of no document
+    first_chunks: Tensor  # [documents + 1]
+
+    @staticmethod
+    def of(cu_seqlens: Tensor, length: int, chunk: int) -> "_Documents":
+        starts, device = cu_seqlens.long().clamp(0, length), cu_seqlens.device
+        documents, tokens = starts.shape[0] - 1, torch.arange(length, device=device)
+        first_chunks = starts // chunk + torch.arange(documents + 1, device=device)
+        owners, size = torch.searchsorted(starts[1:], tokens, right=True), (length // chunk + documents) * chunk
+        places = torch.where(owners < documents, tokens + (first_chunks * chunk - starts)[owners], size - 1)
+        sources = starts.new_full((size,), length).scatter(0, places, torch.where(owners < documents, tokens, length))
+        return _Documents(sources, places, first_chunks)
+
+
+def _chunked(problem: Problem, return_state: bool) -> tuple[Tensor, Tensor | None]:
+    q, k, v, log_decay, state, cu_seqlens = problem[:6]
+    length, documents = q.shape[2], None
+    chunk = length if length <= _CHUNK else _CHUNK
+    if cu_seqlens is not None:
+        chunk = _CHUNK if length >= 4 * _CHUNK * problem.state_shape[0] else _SHORT_CHUNK
+        documents = _Documents.of(cu_seqlens, length, chunk)
+
+    def in_chunks(x: Tensor) -> Tensor:
+        if documents is not None:
+            x = F.pad(x, (0, 0, 0, 1)).index_select(2, documents.tokens)
+        return _in_groups(x, chunk).contiguous()
+
+    q, k, v = in_chunks(q), in_chunks(k), in_chunks(v)
+    scores, from_start, to_end = q @ k.mT, None, None
+    if log_decay is None:
+        totals = q.new_zeros((1, 1, q.shape[2], 1))
+    else:
+        gaps = in_chunks(log_decay[..., None])
+        between, sums = _sums_between(gaps), gaps.cumsum(3)
+        weights, totals = _exp(between if problem.causal else between + between.mT), sums[..., -1, :]
+        scores, from_start, to_end = scores * weights, _exp(sums), weights[..., -1, :, None]
+    out, final = (scores.tril() if problem.causal else scores) @ v, None
+
+    if return_state or state is not None or q.shape[2] > 1:
+        added = k.mT @ _times(v, to_end)
+        entering = _entering_states(added, totals, state, None if documents is None else documents.first_chunks[:-1])
+        out = out + _times(q, from_start) @ entering
+        if return_state:
+            ends = slice(-1, None) if documents is None else documents.first_chunks[1:] - 1
+            final = added[:, :, ends].addcmul(entering[:, :, ends], totals[:, :, ends, None].exp())
+            final = final.transpose(1, 2).flatten(0, 1)
+    if not problem.causal and q.shape[2] > 1:  # A second state runs from the end to the start.
+        added = (k.mT @ _times(v, from_start)).flip(2)
+        firsts = None if documents is None else q.shape[2] - documents.first_chunks[1:]
+        out = out + _times(q, to_end) @ _entering_states(added, totals.flip(2), None, firsts).flip(2)
+    out = out.flatten(2, 3)
+    return out[:, :, :length] if documents is None else out.index_select(2, documents.places), final
+
+
+def _entering_states(added: Tensor, totals: Tensor, state: Tensor | None, firsts: Tensor | None) -> Tensor:
+    """The state before each chunk, from what each adds [batch, heads, chunks, dim, v dim] and its total log decay.
+
+    Documents start afresh at the chunks `firsts`, from `state` or from zeros.
+    """
+    head = torch.zeros_like(added[:, :, :1]) if state is None or firsts is not None else state[:, :, None]
+    added, totals = torch.cat([head, added[:, :, :-1]], 2), totals.roll(1, 2)
+    if firsts is not None:
+        totals = totals.index_fill(2, firsts, -math.inf)
+        if state is None:
+            added = added.index_fill(2, firsts, 0.0)
+        else:
+            added = added.index_copy(2, firsts, state.transpose(0, 1)[None])
+    return _scan(added.flatten(3), totals).view(added.shape)
+
+
+def _scan(x: Tensor, log_decay: Tensor) -> Tensor:
+    """y[n] = exp(log_decay[n]) y[n - 1] + x[n], along the last axis but one: a product in each group, then of groups."""
+    count = x.shape[-2]
+    if count <= 2 * _SCAN_GROUP:
+        return _exp(_sums_between(log_decay)).tril() @ x
+    log_decay = _in_groups(log_decay, _SCAN_GROUP)
+    within, sums = _scan(_in_groups(x, _SCAN_GROUP), log_decay), log_decay.cumsum(-2)
+    before = F.pad(_scan(within[..., :-1, -1, :], sums[..., :-1, -1, :]), (0, 0, 1, 0))
+    return within.addcmul(_exp(sums), before[..., None, :]).flatten(-3, -2)[..., :count, :]
+
+
+def _in_groups(x: Tensor, size: int) -> Tensor:
+    """[..., n, width] -> [..., groups, size, width], padded with zeros."""
+    groups = ceil_div(x.shape[-2], size)
+    padding = groups * size - x.shape[-2]
+    return (F.pad(x, (0, 0, 0, padding)) if padding else x).unflatten(-2, (groups, size))
+
+
+def _sums_between(log_decay: Tensor) -> Tensor:
+    """[..., n, 1] -> [..., n, n], whose element (i, j) is the sum over j < t <= i.
+
+    A difference of two running sums would lose the gentle decays that follow a steep one, and give NaN after -inf.
+    """
+    size = log_decay.shape[-2]
+    return log_decay.expand(*log_decay.shape[:-1], size).tril(-1).cumsum(-2)
+
+
+def _exp(x: Tensor) -> Tensor:
+    """Factors so small that products with them would be subnormal become 0, for a CPU is very slow on those."""
+    return F.threshold(x, math.log(torch.finfo(x.dtype).tiny) * 2 / 3, -math.inf).exp()
+
+
+def _times(x: Tensor, factor: Tensor | None) -> Tensor:
+    return x if factor is None else x * factor

@@ -1,0 +1,160 @@
+"""The kernels and the PyTorch path of `ff.linear_attention`, against the plain recurrence in float64."""
+
+import itertools
+
+import pytest
+import torch
+
+import fusedformer as ff
+from fusedformer.kernels.linear_attention.api import step_in_cache
+from support.judge import DEVICE, DTYPES, check, on_kernels, randn
+from support.linear_attention import inputs, recurrence, with_gradients
+
+BF16, FP16 = torch.bfloat16, torch.float16
+DOCUMENTS = [0, 5, 5, 69, 140]  # an empty one, one of a whole chunk, and ten tokens past the last
+KINDS = {"causal": {}, "no decay": {"decay": 0}, "both ways": {"causal": False}}
+KINDS["global"] = {"causal": False, "decay": 0}
+
+
+def held(kernels=("linear_sweep",), **arguments):
+    check(ff.linear_attention, recurrence, kernels, **arguments)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(("dtype", "normalize"), [(torch.float32, True), (BF16, False), (FP16, False)])
+def test_each_kind(kind, dtype, normalize):
+    held(**inputs(100, dtype, heads=(1, 1), normalize=normalize, **KINDS[kind]))
+
+
+@pytest.mark.parametrize(("kind", "dtype"), list(zip(KINDS, [FP16, BF16, torch.float32, BF16], strict=True)))
+def test_everything_at_once(kind, dtype):
+    held(**inputs(150, dtype, heads=(2, 1), state=True, cu=DOCUMENTS, normalize=True, **KINDS[kind]))
+
+
+@pytest.mark.parametrize(("kind", "cu"), [("causal", None), ("both ways", [0, 9, 775]), ("global", [0, 700, 780])])
+def test_a_long_sequence_is_swept_in_segments(kind, cu):
+    arguments = inputs(780, heads=(1, 1), dims=(8, 8), state=True, cu=cu, **{"decay": 0.004} | KINDS[kind])
+    held(["linear_scan"], **arguments)
+
+
+@pytest.mark.parametrize(
+    ("heads", "dims", "dtype"),
+    [((6, 2), (3, 1), torch.float32), ((1, 1), (40, 72), torch.float32), ((1, 1), (256, 80), BF16)],
+)
+def test_heads_and_dims(heads, dims, dtype):
+    held(**inputs(70 if heads[0] == 1 else 9, dtype, heads=heads, dims=dims, state=True, normalize=dims[0] < 64))
+
+
+@pytest.mark.parametrize("shape", [(1, 2, 1), (2, 1, 70)])
+def test_the_decay_broadcasts(shape):
+    held(**inputs(70, BF16, batch=2) | {"log_decay": (-randn(*shape).abs() / 8).requires_grad_()})
+
+
+@pytest.mark.parametrize("name", ["q", "k", "v", "log_decay", "state"])
+def test_one_input_alone_needs_a_gradient(name):
+    arguments = inputs(70, heads=(1, 1), state=True)
+    held(**{key: x.detach() if torch.is_tensor(x) and key != name else x for key, x in arguments.items()})
+
+
+def test_a_loss_on_the_state_alone():
+    def of(function):
+        return lambda **arguments: function(**arguments)[1]
+
+    check(of(ff.linear_attention), of(recurrence), **inputs(70, heads=(1, 1), state=True))
+
+
+def steep(arguments):
+    """Gentle decays, with a huge one just before them in the same chunk."""
+    log_decay = arguments["log_decay"].detach()
+    log_decay[..., [0, 70, 127]], log_decay[..., 3:30], log_decay[..., 100] = -torch.inf, -3e4, -30.0
+    return arguments | {"log_decay": log_decay.requires_grad_()}
+
+
+@pytest.mark.parametrize(("dtype", "causal"), [(torch.float32, True), (torch.float32, False), (BF16, True)])
+def test_steep_decays(dtype, causal):
+    arguments = steep(inputs(140, dtype, heads=(1, 1), state=True, causal=causal))
+    held(**arguments)
+    gradient = with_gradients(ff.linear_attention, arguments)["log_decay"]
+    assert not gradient[arguments["log_decay"] < -200].any()
+
+
+def test_a_tiny_gradient_of_the_decay_is_not_lost_in_the_others_rounding():
+    arguments = inputs(200, BF16, heads=(1, 1))
+    arguments["log_decay"] = (arguments["log_decay"].detach() - 15).requires_grad_()
+    with on_kernels():
+        found = with_gradients(ff.linear_attention, arguments)["log_decay"]
+    exact = with_gradients(recurrence, arguments, torch.float64)["log_decay"]
+    assert exact.norm() < 1e-3 and (found - exact).norm() < 0.01 * exact.norm()
+
+
+@pytest.mark.parametrize("normalize", [False, True])
+def test_float16_survives_a_state_beyond_its_range(normalize):
+    arguments = inputs(140, FP16, heads=(1, 1), decay=0, normalize=normalize)
+    for name, size in ("q", 100 if normalize else 1e-3), ("k", 100), ("v", 30):
+        arguments[name] = (arguments[name].detach().abs() * size).requires_grad_(normalize)
+    with on_kernels():
+        found = with_gradients(ff.linear_attention, arguments)
+    for name, exact in with_gradients(recurrence, arguments, torch.float64).items():
+        assert (found[name] - exact).norm() < 0.01 * exact.norm(), name
+
+
+def test_nan_stays_in_its_document():
+    arguments = inputs(150, BF16, heads=(1, 1), cu=DOCUMENTS, normalize=True)
+    with on_kernels():
+        clean = with_gradients(ff.linear_attention, arguments)
+        for name in "q", "k", "v", "log_decay":
+            arguments[name].data[:, :, :5] = arguments[name].data[:, :, 140:] = torch.nan
+        for name, found in with_gradients(ff.linear_attention, arguments).items():
+            assert torch.equal(found[:, :, 5:], clean[name][:, :, 5:]) and not found[:, :, 140:].any(), name
+
+
+@pytest.mark.parametrize("backend", ["triton", "torch"])
+@pytest.mark.parametrize("normalize", [False, True])
+def test_pieces_and_steps_continue_a_sequence(backend, normalize):
+    arguments = inputs(73, batch=2, heads=(2, 1), dims=(12, 40), normalize=normalize, return_state=True)
+    outs, state = [], None
+    with torch.no_grad(), ff.backend(backend):
+        for start, end in itertools.pairwise([0, 1, 70, 70, 71, 72, 73]):
+            piece = {name: x[:, :, start:end] if torch.is_tensor(x) else x for name, x in arguments.items()}
+            out, state = ff.linear_attention(**piece, state=state)
+            outs.append(out)
+        torch.testing.assert_close((torch.cat(outs, 2), state), recurrence(**arguments), rtol=1e-5, atol=2e-5)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_step_is_one_launch(dtype):
+    arguments = inputs(1, dtype, batch=2, heads=(4, 2), dims=(20, 36), state=True, normalize=dtype == BF16)
+    with on_kernels() as launches:
+        held(["linear_step"], **{name: x.detach() if torch.is_tensor(x) else x for name, x in arguments.items()})
+    assert len(launches) == 1
+
+
+@pytest.mark.parametrize("backend", ["triton", "torch"])
+@torch.no_grad()
+def test_a_step_in_a_cache_can_be_repeated(backend):
+    arguments = inputs(1, batch=2, state=True)
+    (out, final), state = recurrence(**arguments), arguments["state"]
+    states = torch.full((2, 2, 2, 16, 16), torch.nan, device=DEVICE)
+    states[0, 1], states[1, 0] = state
+    tensors = [arguments[name] for name in ("q", "k", "v", "log_decay")]
+    for _ in range(2):
+        with ff.backend(backend):
+            torch.testing.assert_close(step_in_cache(*tensors, states, torch.tensor([7, 4], device=DEVICE)), out)
+        torch.testing.assert_close(states, torch.stack([final[0], state[0], state[1], final[1]]).view_as(states))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(("extras", "cu"), list(itertools.product([False, True], [None, DOCUMENTS])))
+def test_pytorch_path(kind, extras, cu):
+    arguments = inputs(heads=(2, 1), dims=(4, 3), state=extras, normalize=extras, cu=cu, **KINDS[kind])
+    arguments = steep(arguments) if extras and "log_decay" in arguments else arguments
+    results = [with_gradients(function, arguments, torch.float64) for function in (ff.linear_attention, recurrence)]
+    torch.testing.assert_close(*results)
+
+
+@pytest.mark.parametrize("cu", [None, [0, 1100, 2500]])
+def test_pytorch_path_over_many_chunks(cu):
+    arguments = inputs(2500, heads=(1, 1), dims=(2, 2), decay=0.001, state=True, cu=cu, causal=False)
+    with ff.backend("torch"), torch.no_grad():
+        exact = recurrence(**{name: x.double() if name in "qkv" else x for name, x in arguments.items()})
+        torch.testing.assert_close(ff.linear_attention(**arguments), exact, rtol=1e-4, atol=5e-4, check_dtype=False)
