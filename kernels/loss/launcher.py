@@ -49,8 +49,8 @@ class KernelSteps:
         arguments = logits, partials, *tokens, *weights, self._transform, losses, coefficients, rows, subtiles, *sizes
         launch(loss_statistics, rows // STATISTICS_ROWS.value, device, *arguments)
         if differentiate:
-            arguments = logits, chunk.labels, live, smoothed, self._transform, coefficients, d_bias, *sizes
-            launch(loss_gradient, logits.shape[1] // COLUMNS.value, device, *arguments, warps=8)
+            given = logits, chunk.labels, live, smoothed, self._transform, coefficients, d_bias, *sizes
+            launch(loss_gradient, logits.shape[1] // COLUMNS.value, device, *given, warps=8)
         return losses
 
     def input_gradient(self) -> Tensor:

@@ -20,6 +20,7 @@ from fusedformer.layer.plain import has_global_hooks, why_not_plain
 from fusedformer.traced.classes import SHARDING, Fused, adopt, release, stock_class
 
 _LOSS_FUNCTIONS = ("ForCausalLMLoss", "ForMaskedLMLoss")
+COMPILES_VIEWS = torch.__version__ >= "2.14"
 
 
 class FusedLoss(Fused):
@@ -49,8 +50,8 @@ class FusedLoss(Fused):
             or self._why_head_is_called()
         ):
             return self.stock.forward(view, *args, **keywords)
-        if torch.compiler.is_compiling() and _mentions(self.stock, "CrossEntropyLoss"):
-            self.why_logits = "torch.compile passes only tensors to a CrossEntropyLoss that the forward makes"
+        if torch.compiler.is_compiling() and (reason := _why_not_compiled(self.stock)):
+            self.why_logits = reason
             return self.stock.forward(view, *args, **keywords)
         uses, name = Uses(), self.loss_head[0]
         lazy = _with_lazy_head(children_of(self)[name], self.loss_head[1:], uses)
@@ -91,6 +92,12 @@ class FusedLoss(Fused):
         return ""
 
 
+def _why_not_compiled(kind: Any) -> str:
+    if _mentions(kind, "CrossEntropyLoss"):
+        return "torch.compile passes only tensors to a CrossEntropyLoss that the forward makes"
+    return "" if COMPILES_VIEWS else "torch.compile may not follow a shallow copy of a module before PyTorch 2.14"
+
+
 def _why_loss_is_custom(model: Any) -> str:
     if reason := _why_code_is_custom(model.stock):
         return reason
@@ -125,8 +132,9 @@ def _with_lazy_head(module: Any, path: tuple[str, ...], uses: Uses) -> Any:
         return StandIn(module, lambda head, x: Logits.of(head, x, uses))
     lazy = _with_lazy_head(children_of(module)[path[0]], path[1:], uses)
     if not isinstance(module, nn.Sequential):
+        kind: Any = stock_class(module)
         view = view_of(module, **{path[0]: lazy})
-        return StandIn(module, lambda _, *args, **keywords: stock_class(module).forward(view, *args, **keywords))
+        return StandIn(module, lambda _, *args, **keywords: kind.forward(view, *args, **keywords))
 
     def in_turn(_: Any, x: Any) -> Any:
         for name, child in children_of(module).items():

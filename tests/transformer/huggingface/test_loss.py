@@ -14,7 +14,7 @@ from torch import nn
 import fusedformer as ff
 from fusedformer.huggingface.families import FAMILIES, PACKABLE
 from fusedformer.huggingface.logits import Logits, Uses
-from fusedformer.huggingface.loss import FusedLoss
+from fusedformer.huggingface.loss import COMPILES_VIEWS, FusedLoss
 from fusedformer.huggingface.source import parameter_names
 from fusedformer.kernels.loss import api
 from support import families
@@ -64,7 +64,7 @@ def without_dropout(family, **changes):
 
 def assert_fused(model, stock, inputs, **keywords):
     output, found = train(model, inputs, **keywords)
-    assert output[1] is None
+    assert (output[1] if isinstance(output, tuple) else output.get("logits", output.get("prediction_logits"))) is None
     families.assert_same(found, train(stock, inputs, **keywords)[1])
 
 
@@ -274,4 +274,8 @@ def test_it_compiles_to_one_graph(family):
     model.compile(fullgraph=True, backend="aot_eager")
     output, found = train(model, inputs)
     families.assert_same(found, train(stock, inputs)[1])
-    assert (output.logits is None) == (family == "gemma2") == ("torch.compile" not in FusedLoss.why_stock(model))
+    assert (
+        (output.logits is None)
+        == (family == "gemma2" and COMPILES_VIEWS)
+        == ("torch.compile" not in FusedLoss.why_stock(model))
+    )
