@@ -12,6 +12,7 @@ from fusedformer.benchmarks.harness.session import Case
 from fusedformer.benchmarks.results_file import Entry, Results
 from fusedformer.benchmarks.tables import Table
 from fusedformer.benchmarks.workloads.attention import Attention
+from fusedformer.benchmarks.workloads.linear_attention import LinearAttention
 from fusedformer.benchmarks.workloads.stacks import Encoder
 
 SERIES: dict[str, tuple[str, Attention | Encoder, list[str]]] = {  # title, work, the peers that run by default
@@ -22,6 +23,7 @@ SERIES: dict[str, tuple[str, Attention | Encoder, list[str]]] = {  # title, work
         ["default", "plain", "flex", "varlen"],
     ),
     "encoder": ("A whole encoder", Encoder(batch=1, length=128, layers=4), ["default", "plain", "fastpath-off"]),
+    "linear": ("Linear attention, beside causal SDPA", LinearAttention(), ["default", "chunked", "fla"]),
 }
 FITTED_POINTS = 3  # An exponent is fitted to this many of the longest lengths that a provider ran.
 TIE = 0.03  # A smaller difference in speed is a tie, which makes no crossover.

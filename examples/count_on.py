@@ -1,5 +1,8 @@
 """A mini Transformer learns to continue 1 2 3 4 5 with 6."""
 
+import argparse
+from typing import Literal
+
 import torch
 import torch.nn.functional as F
 from rich.progress import track
@@ -9,10 +12,10 @@ import fusedformer as ff
 NUMBERS = 20
 
 
-def main(steps: int = 150) -> list[int]:
+def main(steps: int = 150, attention: Literal["softmax", "linear"] = "softmax") -> list[int]:
     torch.manual_seed(0)
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    config = ff.models.Config(vocab_size=NUMBERS, d_model=32, num_heads=2, num_layers=2, d_ff=64)
+    config = ff.models.Config(vocab_size=NUMBERS, d_model=32, num_heads=2, num_layers=2, d_ff=64, attention=attention)
     model = ff.models.CausalLM(config).to(device)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2)
 
@@ -32,4 +35,6 @@ def main(steps: int = 150) -> list[int]:
 
 
 if __name__ == "__main__":
-    main()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--attention", choices=["softmax", "linear"], default="softmax")
+    main(**vars(parser.parse_args()))

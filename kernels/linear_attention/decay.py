@@ -137,7 +137,7 @@ def exchange_history(
 
 @triton.jit
 def sum_inner_pairs(pairs: tl.tensor) -> tl.tensor:
-    """[chunk, chunk] -> [chunk]. Summed from the chunk's end, a pair joins at its later token and leaves at the other."""
+    """[chunk, chunk] -> [chunk]. In a sum from the end, a pair joins at its later token and leaves at the other."""
     lanes = tl.arange(0, pairs.shape[0])
     pairs = tl.where(lanes[:, None] > lanes[None, :], pairs, 0.0)
     return tl.sum(pairs, 1) - tl.sum(pairs, 0)

@@ -16,7 +16,7 @@ from fusedformer.kernels.common.hi_lo import low_part, row_scale, split_rows
 def load_operand(
     rows: tl.tensor, live: tl.tensor, first: tl.tensor, cfg: tl.constexpr, IS_VALUE: tl.constexpr
 ) -> tuple:
-    """From `rows` [chunk], zero where not `live`: whole rows of a query or key, or a value's columns from `first` on."""
+    """From `rows` [chunk], zero where not `live`: whole queries or keys, or values' columns from `first` on."""
     DIM: tl.constexpr = cfg.v_dim if IS_VALUE else cfg.k_dim
     BLOCK: tl.constexpr = cfg.v_block if IS_VALUE else cfg.k_block
     PART: tl.constexpr = cfg.v_part if IS_VALUE else cfg.k_block

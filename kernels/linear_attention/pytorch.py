@@ -11,12 +11,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fusedformer.kernels.runtime.arguments import autocast_dtype, ceil_div
+from fusedformer.kernels.runtime.tracing import is_traced
 
 from .problem import EPS, Problem
 
-_CHUNK = 64
+_CHUNK = 32
 _SHORT_CHUNK = 16  # Each document is padded to whole chunks, so short ones get these.
 _SCAN_GROUP = 16
+_CACHED_ELEMENTS = 2**17  # in each intermediate, for each thread
 
 
 def attend(problem: Problem, return_state: bool) -> tuple[Tensor, Tensor | None]:
@@ -24,6 +26,22 @@ def attend(problem: Problem, return_state: bool) -> tuple[Tensor, Tensor | None]
     if autocast_dtype(problem.q) is not None:
         with torch.autocast(problem.q.device.type, enabled=False):
             return attend(problem, return_state)
+    if not (problem.q.is_cpu and problem.causal and problem.cu_seqlens is None) or is_traced():
+        return _attend(problem, return_state)
+    # A CPU is bound by its memory, unless it takes the sequence in pieces whose intermediates stay in its caches.
+    batch, heads, length, dim = problem.q.shape
+    chunks = _CACHED_ELEMENTS * torch.get_num_threads() // max(batch * heads * _CHUNK * max(dim, _CHUNK), 1)
+    if length <= (piece := max(chunks, 1) * _CHUNK):
+        return _attend(problem, return_state)
+    tensors = [*problem[:3]] if problem.log_decay is None else [*problem[:3], problem.log_decay.expand(-1, -1, length)]
+    outs, state = [], problem.state
+    for parts in zip(*(x.split(piece, 2) for x in tensors), strict=True):
+        out, state = _attend(problem._replace(**dict(zip(problem._fields, parts, strict=False)), state=state), True)
+        outs.append(out)
+    return torch.cat(outs, 2), state if return_state else None
+
+
+def _attend(problem: Problem, return_state: bool) -> tuple[Tensor, Tensor | None]:
     q, k, v, log_decay, state, cu_seqlens = problem[:6]
     (batch, heads, length, _), dtype = q.shape, torch.promote_types(q.dtype, torch.float32)
     q, k, v = q.to(dtype) * problem.scale, k.to(dtype), v.to(dtype)
@@ -113,6 +131,8 @@ def _entering_states(added: Tensor, totals: Tensor, state: Tensor | None, firsts
     Documents start afresh at the chunks `firsts`, from `state` or from zeros.
     """
     head = torch.zeros_like(added[:, :, :1]) if state is None or firsts is not None else state[:, :, None]
+    if added.shape[2] == 1 and firsts is None:
+        return head
     added, totals = torch.cat([head, added[:, :, :-1]], 2), totals.roll(1, 2)
     if firsts is not None:
         totals = totals.index_fill(2, firsts, -math.inf)
@@ -124,7 +144,7 @@ def _entering_states(added: Tensor, totals: Tensor, state: Tensor | None, firsts
 
 
 def _scan(x: Tensor, log_decay: Tensor) -> Tensor:
-    """y[n] = exp(log_decay[n]) y[n - 1] + x[n], along the last axis but one: a product in each group, then of groups."""
+    """y[n] = exp(log_decay[n]) y[n - 1] + x[n], for x [..., n, width]: a product in each group, then one of groups."""
     count = x.shape[-2]
     if count <= 2 * _SCAN_GROUP:
         return _exp(_sums_between(log_decay)).tril() @ x

@@ -17,8 +17,9 @@ def run(name, **arguments):
         return runpy.run_path(str(EXAMPLES / name))["main"](**arguments)
 
 
-def test_counting(capsys):
-    assert run("count_on.py") == [6, 4]
+@pytest.mark.parametrize("attention", ["softmax", "linear"])
+def test_counting(attention, capsys):
+    assert run("count_on.py", attention=attention) == [6, 4]
     assert "1 2 3 4 5 -> 6" in capsys.readouterr().out
 
 

@@ -80,6 +80,8 @@ class Textbook:
         if memory is None and config.positions == "rotary":
             q, k = self.rotate(q), self.rotate(k)
         scores = q @ k.mT / math.sqrt(dim)
+        if f"{name}.decay.weight" in self.weights:
+            return self.linear(f"{name}.out", self.gated(name, x, scores, v, causal).transpose(0, 1).flatten(1))
         if memory is None:
             ahead = torch.arange(len(x), device=x.device) - torch.arange(len(x), device=x.device)[:, None]
             if config.positions == "alibi":
@@ -87,6 +89,16 @@ class Textbook:
             hidden = (causal & (ahead > 0)) | (ahead.abs() >= (config.window or len(x)))
             scores = scores.masked_fill(hidden, -math.inf)
         return self.linear(f"{name}.out", (scores.softmax(-1) @ v).transpose(0, 1).flatten(1))
+
+    def gated(self, name, x, scores, v, causal):
+        """Linear attention in its quadratic form."""
+        log_decay = F.logsigmoid(self.linear(f"{name}.decay", x)).T
+        if self.config.positions == "alibi":
+            log_decay = log_decay - x.new_tensor([1 / 16, 1 / 256, 1 / 4])[:, None]
+        sums = log_decay.cumsum(1)
+        scores = scores * (-(sums[:, :, None] - sums[:, None]).abs()).exp()
+        out = (scores.tril() if causal else scores) @ v
+        return out / (out.square().mean(-1, keepdim=True) + 1e-5).sqrt()
 
     def feed_forward(self, name, x):
         config, weights = self.config, self.weights

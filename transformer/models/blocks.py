@@ -4,6 +4,7 @@ Each branch can run two ways. `read` gives its children's weights as plain data,
 `forward` calls the children, and runs when one of them has hooks or was replaced, as LoRA and sharding do.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -26,6 +27,7 @@ from fusedformer.layer.weights import LINEARS, Dense, Norm, Projection, Update, 
 from .cache import Cache
 from .config import Config
 from .layout import Layout
+from .linear import GatedLinearAttention
 from .positions import Positions
 
 
@@ -34,7 +36,7 @@ class CallState:
 
     def __init__(self, stack: "Stack", layout: Layout, source: Layout | None, cache: Any, kept: Any) -> None:
         config, device, steps = stack.config, layout.positions.device, layout.cached_lengths is not None
-        self.cache = cache
+        self.cache, self.causal = cache, stack.causal
         self.dropout = self.embedding_dropout = self.attention_dropout = 0.0
         if stack.training and not layout.generating:
             self.dropout, self.attention_dropout = config.dropout, config.attention_dropout
@@ -126,6 +128,27 @@ class CrossAttention(Attention):
         self.kv = _linear(config.d_model, 2 * self.kv_heads * self.dim, config.bias)
 
 
+class LinearAttention(nn.Module):
+    """Self-attention whose cost is linear in length. `layer` says which of the cache's states is its own."""
+
+    def __init__(self, config: Config, layer: int) -> None:
+        super().__init__()
+        self.layer, self.heads, self.kv_heads = layer, config.num_heads, config.kv_heads
+        self.out = _linear(self.heads * config.dim, config.d_model, config.bias)
+        self.qkv = _linear(config.d_model, (self.heads + 2 * self.kv_heads) * config.dim, config.bias)
+        self.decay = nn.Linear(config.d_model, self.heads)
+        with torch.no_grad():  # The heads start with memories from about 4 tokens to about 512.
+            self.decay.bias.copy_(torch.linspace(math.log(4), math.log(512), self.heads))
+
+    def forward(self, x: Tensor, memory: Tensor | None, state: CallState) -> Tensor:
+        return project(self.out, self.read(state, _as_it_is).attend(x, state.own))
+
+    def read(self, state: CallState, of: Callable[[nn.Module], Projection] = Dense.of) -> GatedLinearAttention:
+        projections = of(self.qkv), of(self.decay), of(self.out)
+        states = None if state.cache is None else state.cache.states[self.layer]
+        return GatedLinearAttention(*projections, self.heads, self.kv_heads, state.causal, states)
+
+
 class FeedForward(nn.Module):
     def __init__(self, config: Config) -> None:
         super().__init__()
@@ -169,7 +192,9 @@ class Block(nn.Module):
     def __init__(self, config: Config, layer: int, cross: bool) -> None:
         super().__init__()
         self.norm_first, self.cross = config.norm_first, cross
-        self.attention_norm, self.attention = _norm(config), SelfAttention(config, layer)
+        *earlier, kind = config.attention_kinds(layer + 1)
+        self.attention_norm = _norm(config)
+        self.attention = (LinearAttention if kind == "linear" else SelfAttention)(config, earlier.count(kind))
         if cross:
             self.cross_attention_norm, self.cross_attention = _norm(config), CrossAttention(config, layer)
         self.feed_forward_norm = _norm(config)
@@ -232,7 +257,7 @@ class Stack(nn.Module):
         return self.norm(residual.result())
 
 
-_BRANCHES = (SelfAttention, CrossAttention, FeedForward, Experts)
+_BRANCHES = (SelfAttention, CrossAttention, LinearAttention, FeedForward, Experts)
 # The classes that each module's children may have, apart from its norms.
 _CHILDREN: dict[type, tuple[type, ...]] = {
     **dict.fromkeys(_BRANCHES, LINEARS),

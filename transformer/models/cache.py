@@ -1,4 +1,4 @@
-"""The shapes of a model's KV cache."""
+"""The shapes of a model's cache."""
 
 from typing import NamedTuple
 
@@ -13,10 +13,11 @@ __all__ = ["Cache", "SpareWorkspace"]  # Pickles of release 0.1.0 name the secon
 
 
 class Cache(NamedTuple):
-    """Each is [layers, keys and values, batch, kv heads, capacity, dim]. Unwritten slots hold anything."""
+    """The first axis of each counts the layers that use it. Unwritten slots hold anything."""
 
-    own: Tensor
-    memory: Tensor  # cross-attention's; its capacity is 0 without an encoder
+    own: Tensor  # softmax self-attention's: [layers, keys and values, batch, kv heads, capacity, dim]
+    memory: Tensor  # cross-attention's, likewise. Its capacity is 0 without an encoder
+    states: Tensor  # linear attention's: [layers, batch, 2, heads, dim, dim]. A step reads one and writes the other
 
     @staticmethod
     def of(
@@ -27,5 +28,10 @@ class Cache(NamedTuple):
         dtype: torch.dtype,
         device: torch.device,
     ) -> "Cache":
-        shapes = [(config.num_layers, 2, batch, config.kv_heads, capacity, config.dim) for capacity in capacities]
-        return Cache(*workspace.cut(tuple((shape, dtype) for shape in shapes), device))
+        linear = config.attention_kinds(config.num_layers).count("linear")
+        softmax, heads, dim = config.num_layers - linear, config.kv_heads, config.dim
+        # Without softmax layers no shape depends on the length, so one graph of a step serves every call.
+        own = (softmax, 2, batch, heads, capacities[0] if softmax else 0, dim), dtype
+        memory = (config.num_layers, 2, batch, heads, capacities[1], dim), dtype
+        states = (linear, batch, 2, config.num_heads, dim, dim), torch.promote_types(dtype, torch.float32)
+        return Cache(*workspace.cut((own, memory, states), device))

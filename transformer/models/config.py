@@ -4,10 +4,12 @@ import operator
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from fusedformer.kernels.feedforward.pytorch import ACTIVATIONS
 from fusedformer.kernels.runtime.arguments import check_probability
+
+AttentionKind = Literal["softmax", "linear"]
 
 _OPTIONAL_COUNTS = ("num_kv_heads", "head_dim", "window", "num_experts", "num_encoder_layers")
 _SIZES = ("vocab_size", "d_model", "num_heads", "num_layers", "d_ff")
@@ -33,6 +35,7 @@ class Config:
     num_encoder_layers: int | None = None  # of a `Seq2SeqLM`, where they differ from its decoder's
     num_kv_heads: int | None = None
     head_dim: int | None = None
+    attention: AttentionKind | tuple[AttentionKind, ...] = "softmax"  # Several kinds repeat through the layers.
     window: int | None = None  # a token sees those fewer than this many positions away
     norm: Literal["layer", "rms"] = "layer"
     norm_first: bool = True
@@ -65,6 +68,7 @@ class Config:
             if getattr(self, name) not in choices:
                 raise ValueError(f"{name} must be one of {list(choices)}, got {getattr(self, name)!r}")
             object.__setattr__(self, name, choices[choices.index(getattr(self, name))])
+        self._check_attention()
         for name in ("dropout", "embedding_dropout", "attention_dropout"):
             check_probability(name, getattr(self, name) or 0.0)
         if self.head_dim is None and self.d_model % self.num_heads:
@@ -79,6 +83,21 @@ class Config:
             raise ValueError(f"rope_base must be positive, got {self.rope_base}")
         if self.rope_frequencies is not None and not 0 < len(self.rope_frequencies) <= self.dim // 2:
             raise ValueError(f"rope_frequencies must hold 1 to {self.dim // 2} values")
+
+    def _check_attention(self) -> None:
+        is_several = isinstance(self.attention, list | tuple)
+        kinds: Any = self.attention if is_several else [self.attention]
+        if not kinds or any(kind not in get_args(AttentionKind) for kind in kinds):
+            raise ValueError(f'attention must be "softmax", "linear" or a tuple of those, got {self.attention!r}')
+        object.__setattr__(self, "attention", tuple(map(str, kinds)) if is_several else str(self.attention))
+        for name in ("window", "attention_dropout"):
+            if getattr(self, name) and "softmax" not in kinds:
+                raise ValueError(f"{name} applies to softmax attention, but every layer's attention is linear")
+
+    def attention_kinds(self, layers: int) -> list[str]:
+        """Of the self-attention in each of a stack's first layers."""
+        kinds = (self.attention,) if isinstance(self.attention, str) else self.attention
+        return [kinds[layer % len(kinds)] for layer in range(layers)]
 
     @property
     def kv_heads(self) -> int:

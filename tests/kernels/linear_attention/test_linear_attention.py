@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import fusedformer as ff
+from fusedformer.kernels.linear_attention import pytorch
 from fusedformer.kernels.linear_attention.api import step_in_cache
 from support.judge import DEVICE, DTYPES, check, on_kernels, randn
 from support.linear_attention import inputs, recurrence, with_gradients
@@ -33,7 +34,8 @@ def test_everything_at_once(kind, dtype):
 
 @pytest.mark.parametrize(("kind", "cu"), [("causal", None), ("both ways", [0, 9, 775]), ("global", [0, 700, 780])])
 def test_a_long_sequence_is_swept_in_segments(kind, cu):
-    arguments = inputs(780, heads=(1, 1), dims=(8, 8), state=True, cu=cu, **{"decay": 0.004} | KINDS[kind])
+    dtype = torch.float32 if cu is None else FP16
+    arguments = inputs(780, dtype, heads=(1, 1), dims=(8, 8), state=True, cu=cu, **{"decay": 0.004} | KINDS[kind])
     held(["linear_scan"], **arguments)
 
 
@@ -158,3 +160,12 @@ def test_pytorch_path_over_many_chunks(cu):
     with ff.backend("torch"), torch.no_grad():
         exact = recurrence(**{name: x.double() if name in "qkv" else x for name, x in arguments.items()})
         torch.testing.assert_close(ff.linear_attention(**arguments), exact, rtol=1e-4, atol=5e-4, check_dtype=False)
+
+
+@pytest.mark.parametrize("decay", [None, -0.1])
+def test_pytorch_path_in_pieces(decay, monkeypatch):
+    monkeypatch.setattr(pytorch, "_CACHED_ELEMENTS", 4096)
+    arguments = inputs(heads=(2, 1), dims=(4, 3), decay=0, state=True, normalize=True)
+    arguments["log_decay"] = decay and torch.full((1, 2, 1), decay, device=DEVICE, requires_grad=True)
+    results = [with_gradients(function, arguments, torch.float64) for function in (ff.linear_attention, recurrence)]
+    torch.testing.assert_close(*results)
