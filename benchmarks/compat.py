@@ -1,4 +1,4 @@
-"""The private PyTorch names that only the benchmarks use. The package's own are in `kernels/runtime/compat.py`."""
+"""The private names that only the benchmarks use. The package's own are in `kernels/runtime/compat.py`."""
 
 import torch
 
@@ -7,11 +7,21 @@ flash_attention, efficient_attention = (
     torch.ops.aten._flash_attention_forward,
     torch.ops.aten._efficient_attention_forward,
 )
+cudnn_attention = torch.ops.aten._cudnn_attention_forward
 
 
 def spin_gpu(cycles: int) -> None:
     torch.cuda._sleep(cycles)
 
 
-def allow_recompiles(count: int) -> None:
+def mark_dynamic(x: torch.Tensor, dim: int) -> None:
+    torch._dynamo.maybe_mark_dynamic(x, dim)
+
+
+def compile_on_every_device(config: object) -> None:
+    """Without this, transformers' `generate` ignores its `CompileConfig` on a CPU."""
+    vars(config)["_compile_all_devices"] = True
+
+
+def allow_recompiles(count: int = 1024) -> None:
     torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = count

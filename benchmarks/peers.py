@@ -16,31 +16,35 @@ MEANINGS = {
     "varlen": "PyTorch's FlashAttention-2 on packed tokens",
     "flash-attn": "The flash-attn package",
     "liger": "Liger's kernels",
+    "liger-graphs": "Liger's kernels",
     "flex": "Compiled FlexAttention, with its default tiles",
-    "flex-graphs": "A compiled model with FlexAttention, as a CUDA graph",
+    "flex-graphs": "Compiled FlexAttention with its default tiles, as a CUDA graph",
+    "flex-tuned": "FlexAttention with tuned tiles",
+    "flex-tuned-graphs": "FlexAttention with tuned tiles",
+    "cudnn-varlen": "cuDNN's variable-length attention",
+    "cudnn-compile": "cuDNN's variable-length attention",
+    "cudnn-compile-graphs": "cuDNN's variable-length attention",
     "compile": "torch.compile on each layer, with the padding computed",
     "compile-graphs": "torch.compile and a CUDA graph, with the padding computed. Generation has a static cache",
     "varlen-compile": "A compiled model on packed tokens, with PyTorch's variable-length attention",
     "jagged-compile": "A compiled model on packed tokens, with SDPA on jagged tensors",
+    "packed-compile": "A compiled model on packed tokens, with PyTorch's variable-length attention",
     "packed-flash": "transformers on packed tokens, with the flash-attn package",
     "packed-flex": "transformers on packed tokens, with compiled FlexAttention",
-}
+    "static-compile": "A static cache with torch.compile",
+    "paged-flash": "Continuous batching with the flash-attn package",
+} | dict.fromkeys(
+    ["varlen-compile-graphs", "folded-compile-graphs", "packed-compile-graphs"],
+    "A model that is packed, compiled and a CUDA graph at once",
+)
 _PADDED = ("encoder-padded", "encoder-latency", "encoder-train", "seq2seq-train")
-_HF_PADDED = ("hf-bert*", "hf-t5-train")
-_HALF_ATTENTION = (*_PADDED, "encoder-full", "encoder-window", "generate", "mask-*", "dense-*", "decode-*", "hf-*")
+_HALF_ATTENTION = (*_PADDED, "encoder-full", "encoder-window", "generate*", "mask-*", "dense-*", "decode-*", "hf-*")
 # Strong peers that the benchmark has no provider for, and the workloads that they could run.
-NO_PROVIDER = {
-    "FlashAttention-3 and FlashAttention-4": _HALF_ATTENTION,
-    "A model on packed tokens": _HF_PADDED,
-    "A model that is packed, compiled and a CUDA graph at once": (*_PADDED, "encoder-fp32", *_HF_PADDED, "hf-embed"),
-    "A static cache with torch.compile": ("hf-llama-generate",),
-    "cuDNN's variable-length attention": (*_PADDED, "mask-*"),
-    "FlexAttention with tuned tiles": ("encoder-window", "mask-fresh", "mask-reused", "bias-train"),
-}
+NO_PROVIDER = {"FlashAttention-3 and FlashAttention-4": _HALF_ATTENTION}
 
 
 def _left_out(results: Results) -> dict[str, list[str]]:
-    """By provider, the workloads that it could have run and did not: skipped, not installed, or out of time."""
+    """By kind of peer, the workloads that it could have run and did not: skipped, not installed, or out of time."""
     tried = {
         (entry["workload"], entry["provider"])
         for entry in results.entries
@@ -49,8 +53,9 @@ def _left_out(results: Results) -> dict[str, list[str]]:
     workloads = defaultdict(list)
     for name in filter(results.standings().__contains__, WORKLOADS):
         for provider in dict.fromkeys(provider for work in WORKLOADS[name].cases for provider in work.peers()):
-            if (name, provider) not in tried:
-                workloads[provider].append(name)
+            meaning = MEANINGS.get(provider, provider)
+            if (name, provider) not in tried and name not in workloads[meaning]:
+                workloads[meaning].append(name)
     return workloads
 
 
@@ -61,5 +66,4 @@ def absent(results: Results) -> list[tuple[str, list[str]]]:
         (peer, [glob for glob in globs if any(fnmatch(name, glob) for name in measured)])
         for peer, globs in NO_PROVIDER.items()
     ]
-    missing += [(MEANINGS.get(peer, peer), names) for peer, names in sorted(_left_out(results).items())]
-    return [(peer, names) for peer, names in missing if names]
+    return [(peer, names) for peer, names in [*missing, *sorted(_left_out(results).items())] if names]

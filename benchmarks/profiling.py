@@ -10,9 +10,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from torch.autograd import DeviceType
-from torch.autograd.profiler import profile
-
 from fusedformer.benchmarks import files
 from fusedformer.benchmarks.harness import clock
 from fusedformer.benchmarks.harness.case_runner import CaseRunner
@@ -46,19 +43,11 @@ def _host_seconds(call: Callable[[], object]) -> float:
 
 def _kernels(call: Callable[[], object], calls: int, trace_path: Path) -> list[dict[str, Any]]:
     """A call's time by GPU kernel or, without a GPU, by operator; longest first."""
-    with profile(use_device="cuda" if clock.ON_GPU else None, use_kineto=True) as trace:
-        clock.seconds_per_call(call, calls)
+    trace = clock.trace(call, calls)
     with files.replacing(trace_path) as draft:
         trace.export_chrome_trace(str(draft))
-    # Raw events, because building the profiler's Python objects takes seconds for a model.
-    if clock.ON_GPU:
-        events = trace.kineto_results.events()
-        kernels = (e for e in events if e.device_type() == DeviceType.CUDA and not e.is_user_annotation())
-        spans = [(kernel.name(), 1, kernel.duration_ns() / 1e6) for kernel in kernels]
-    else:
-        spans = [(event.key, event.count, event.self_cpu_time_total / 1e3) for event in trace.key_averages()]
     totals: dict[str, dict[str, Any]] = {}
-    for name, count, ms in spans:
+    for name, count, ms in clock.spans(trace):
         total = totals.setdefault(short_name(name), {"name": short_name(name), "ms": 0.0, "calls": 0})
         total["ms"] += ms
         total["calls"] += count

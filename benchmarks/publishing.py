@@ -105,6 +105,8 @@ def _section(name: str, results: Results, scale: Results | None, images: Path) -
     parts = [f"### {escaped(name)}", f"{escaped(tables.about(results))}\n{tables.SPEEDUP}"]
     parts += [f"![Each workload's speedups]({folder}/scoreboard.png)", tables.workloads_table(results).markdown()]
     parts += [_absent_table(results).markdown(), _folded("Every case", tables.cases_table(results))]
+    if (host := tables.host_table(results)).lines:
+        parts += [_folded("First calls, and waiting for the host", host), tables.HOST]
     for variant, title in ("auto", "Where the default backend takes another path"), ("graphs", "With CUDA graphs"):
         if (cases := tables.cases_table(results, f"fusedformer-{variant}")).lines:
             parts.append(_folded(f"{title} (fusedformer-{variant})", cases))

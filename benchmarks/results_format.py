@@ -31,6 +31,7 @@ TIMED |= {"tokens_per_s": AMOUNT, "flops_per_s": AMOUNT, "peak_bytes": AMOUNT}
 ENTRIES = {"rows": CELL | TIMED, "untimed": CELL | {"status": STATUS, "reason": TEXT}}
 SWEEP = {"length": COUNT, "batch": COUNT}
 OPTIONAL = {"commit": TEXT, "error": AMOUNT, "ceiling_share": AMOUNT}
+OPTIONAL |= {"first_calls": COUNT, "first_ms": POSITIVE, "busy_ms": POSITIVE}
 
 
 def _require(value: Any, kind: Kind, place: str) -> None:

@@ -25,12 +25,13 @@ def say(text: str, style: str | None = None) -> None:
     console.print(tables.printable(text), style=style)
 
 
-def _current_commit() -> str:
+def current_commit() -> str:
     """Empty unless the package runs from a checkout of its own."""
     root = Path(__file__).parents[1]
     if not (root / ".git").exists():
         return ""
-    return subprocess.run(["git", "describe", "--always", "--dirty"], cwd=root, capture_output=True).stdout.decode()
+    described = subprocess.run(["git", "describe", "--always", "--dirty"], cwd=root, capture_output=True, text=True)
+    return described.stdout.strip()
 
 
 def show_case(results: Results, workload: str, case: str) -> None:
@@ -69,7 +70,7 @@ def _measure(
     bars = Progress(*Progress.get_default_columns()[:2], MofNCompleteColumn(), console=console, transient=True)
     preparing = bars.add_task("compile and check", total=sum(len(case.units()) for case in cases))
     timing = bars.add_task("time", total=len(cases))
-    finished, commit = 0, commit or _current_commit().strip()
+    finished, commit = list[Case](), commit or current_commit()
 
     def note(text: str) -> None:
         if not console.is_terminal:  # A log gets lines in place of bars.
@@ -80,20 +81,25 @@ def _measure(
         names = unit[0].name if unit[0].traits.compiled else "eager providers"
         note(f"prepared {case.workload}: {case.work.label}: {names} in {took:.1f} s")
 
+    def record(case: Case) -> None:
+        entries = [entry | {"commit": commit} for entry in records(case, output.measured.ceilings)]
+        output.record(case.workload, case.work.label, [cell.name for cell in case.cells], entries)
+
     with bars, closing(Session(cases, workers or default_workers(), seconds, box)) as session:
         session.prepare(prepared)
-        results = output.measured
-        vars(results).update(session.machine(), commit=commit)
-        for finished, case in enumerate(session.measure(), 1):
-            entries = [entry | {"commit": commit} for entry in records(case, results.ceilings)]
-            output.record(case.workload, case.work.label, [cell.name for cell in case.cells], entries)
+        vars(output.measured).update(session.machine(), commit=commit)
+        for case in session.measure():
+            record(case)
+            finished.append(case)
             bars.advance(timing)
             if details:
                 show_case(output.results, case.workload, case.work.label)
             steps = ", ".join(f"{step} {ms}" for step, ms in case.spent.most_common(6))
-            note(f"timed {finished} of {len(cases)} in {case.spent.total()} ms: {steps}")
-    if finished < len(cases):
-        console.print(f"Out of time, with {len(cases) - finished} cases left. --resume goes on from here.")
+            note(f"timed {len(finished)} of {len(cases)} in {case.spent.total()} ms: {steps}")
+        for case in session.trace(finished if details and clock.ON_GPU else []):
+            record(case)
+    if len(finished) < len(cases):
+        console.print(f"Out of time, with {len(cases) - len(finished)} cases left. --resume goes on from here.")
 
 
 def sign_off(results: Results) -> None:
@@ -109,5 +115,7 @@ def sign_off(results: Results) -> None:
 
 
 def conclude(results: Results) -> None:
+    if (host := tables.host_table(results)).lines:
+        console.print("", host, "", tables.HOST, sep="\n")
     console.print("", tables.cases_table(results), "", tables.workloads_table(results), "", tables.SPEEDUP, sep="\n")
     sign_off(results)

@@ -17,6 +17,10 @@ NOT_KERNEL_TIMINGS = (
     "the Triton kernels are only checked, in the interpreter."
 )
 SPEEDUP = "A speedup is the peer's time divided by ours, so above 1x we are faster and below 1x we are slower."
+HOST = (
+    "The first calls are on batches whose numbers of tokens are new. Busy is the share of a steady call in which the "
+    "device works; for the rest it waits for the host."
+)
 SPEEDUP_COLUMNS = ["speedup over default", "speedup over best peer"]
 
 
@@ -134,6 +138,20 @@ def cases_table(results: Results, ours: str = "") -> Table:
             lines.append([workload, mine["case"], *speed, memory, *map(times, standing.ratios), _peer(standing.best)])
     header = ["workload", "case", "ms", "tokens/s", "of ceiling", "MiB, ours / default"]
     return Table([*header, *SPEEDUP_COLUMNS, "best peer"], lines)
+
+
+def host_table(results: Results) -> Table:
+    """What the host costs us, the default and the best peer: on new batches, and in the steady state."""
+    lines = []
+    for workload, standings in in_order(results.standings()):
+        for standing in standings:
+            for entry in {entry["provider"]: entry for entry in standing if entry}.values():
+                if entry.keys() & {"first_ms", "busy_ms"}:
+                    busy = min(entry["busy_ms"] / entry["median_ms"], 1) if "busy_ms" in entry else None
+                    first = [figure(entry.get("first_ms")), str(entry.get("first_calls", "-"))]
+                    steady = [figure(entry["median_ms"]), _percent(busy)]
+                    lines.append([workload, entry["case"], entry["provider"], *first, *steady])
+    return Table(["workload", "case", "provider", "first ms", "first calls", "steady ms", "busy"], lines)
 
 
 def best_peers(standings: list[Standing]) -> list[str]:

@@ -16,7 +16,7 @@ from torch import Tensor
 
 import fusedformer as ff
 from fusedformer.benchmarks.harness import clock
-from fusedformer.benchmarks.workloads.work import OURS, Cost, Inputs, Provider, Unsupported, Work
+from fusedformer.benchmarks.workloads.work import OURS, VARYING_SETS, Cost, Inputs, Provider, Unsupported, Work
 from fusedformer.kernels.runtime.compat import HAS_TRITON
 from fusedformer.timing import WARM_CALLS, repeat
 
@@ -24,6 +24,8 @@ from fusedformer.timing import WARM_CALLS, repeat
 TOLERANCE = {"bf16": 2e-2, "fp16": 3e-3, "fp32": 5e-5}
 # Calls shorter than this many seconds rotate their inputs, or they would find them in the L2 cache.
 ROTATE_BELOW = 0.02
+FIRST_CALLS = 100  # Where batches vary, so many new ones are timed apart from the steady state.
+OUR_WARM_PASSES = 3  # A shape is replayed, or captured for training, only once it has come back.
 Step = Callable[[Inputs], list[Tensor]]
 
 
@@ -86,6 +88,7 @@ class CaseRunner:
         """Run the provider for the first time, which compiles it, and hold its results to the reference."""
         if name == OURS and not HAS_TRITON:
             raise Unsupported("Triton is not installed")
+        own, *others = self.inputs(work, work.period if work.varies else 1)
         steady = replace(work, dropout=0.0)  # Inputs are seeded, so this has the same ones.
         (inputs,) = self.inputs(steady, 1)
         if steady not in self.references:
@@ -96,7 +99,7 @@ class CaseRunner:
             with case.running(provider):
                 return relative_error(case.excerpt(inputs, step(inputs)), self.references[steady])
 
-        provider, (own,) = work.providers(clock.ON_GPU)[name], self.inputs(work, 1)
+        provider = work.providers(clock.ON_GPU)[name]
         if provider.proof:
             with work.running(provider):
                 provider.proof(lambda: work.step(provider, own))
@@ -107,6 +110,10 @@ class CaseRunner:
             with work.running(provider):
                 repeat(lambda: step(own), seconds=2)
             error = max(error, error_of(work, provider, step, own))
+        if provider.compiled or (name.startswith(OURS) and clock.ON_GPU):
+            with work.running(provider):  # Whatever other numbers of tokens need compiled is compiled now.
+                for other in others:
+                    work.step(provider, other)
         as_timed = error
         if work.dropout:
             provider = steady.providers(clock.ON_GPU)[name]
@@ -123,24 +130,45 @@ class CaseRunner:
 
     def load(self, work: Work) -> Cost:
         """Make the input sets, and return what a call must do on average."""
-        return Cost(*map(fmean, zip(*map(work.cost, self.inputs(work, work.sets)), strict=True)))
+        return Cost(*map(fmean, zip(*map(work.cost, self.inputs(work, work.period)), strict=True)))
+
+    def first_calls(self, work: Work, name: str, seconds: float) -> tuple[int, float]:
+        """Time a newly set up provider on batches that it has never seen, for FIRST_CALLS calls or about `seconds`.
+
+        Returns the number of calls, and the mean time of one.
+        """
+        provider, (typical,) = work.providers(clock.ON_GPU)[name], self.inputs(work, 1)
+        torch.manual_seed(1)
+        batches, calls = [work.redrawn(typical) for _ in range(FIRST_CALLS)], 0
+        with work.running(provider):
+            work.step(provider, typical)
+            clock.synchronize()
+            began = time.perf_counter()
+            while calls < FIRST_CALLS and (not calls or time.perf_counter() - began < seconds):
+                work.step(provider, batches[calls])
+                calls += 1
+            clock.synchronize()
+            return calls, (time.perf_counter() - began) / calls
 
     def open(self, work: Work, name: str, warm_seconds: float = 0.05) -> tuple[int, float]:
         """Warm the provider up for `sample`. Returns its peak memory, set-up included, and one call's time."""
-        provider, sets = work.providers(clock.ON_GPU)[name], self.inputs(work, work.sets)
-        step = _step(work, provider)
+        provider, sets = work.providers(clock.ON_GPU)[name], self.inputs(work, work.period)
+        step, needed = _step(work, provider), sets if work.varies else sets[:1]
         with work.running(provider):
             began = time.perf_counter()
             peak = clock.peak_bytes(lambda: step(sets[0]))
             clock.synchronize()
             seconds = time.perf_counter() - began
             # Stock generation has no set-up to leave out, and is too slow to run twice.
-            if not (clock.ON_GPU and name == "default" and work.size_class > 1 and seconds > 1):
-                seconds = clock.seconds_per_call(lambda: step(sets[0]))
-            rotation = itertools.cycle(sets if seconds < ROTATE_BELOW else sets[:1])
+            if work.varies or not (clock.ON_GPU and name == "default" and work.size_class == 2 and seconds > 1):
+                repeats = name.startswith(OURS) and clock.ON_GPU and work.size_class < 2  # Generation repeats itself.
+                for inputs in needed * OUR_WARM_PASSES if repeats else needed[1:]:
+                    step(inputs)
+                seconds = fmean(clock.seconds_per_call(functools.partial(step, inputs)) for inputs in needed)
+            rotation = itertools.cycle(sets if seconds < ROTATE_BELOW else needed)
             self.opened[name] = work, provider, lambda: step(next(rotation))
             if seconds < ROTATE_BELOW:
-                warm = max(len(sets), min(WARM_CALLS, int(warm_seconds / seconds)))
+                warm = len(sets) * math.ceil(min(WARM_CALLS, warm_seconds / seconds) / len(sets))
                 seconds = min(seconds, clock.seconds_per_call(self.opened[name][2], warm))
         return peak, seconds
 
@@ -153,9 +181,14 @@ class CaseRunner:
 
     def sample(self, name: str, calls: int) -> float:
         with self.calling(name) as call:
-            if calls > 3:
+            if calls > VARYING_SETS:
                 call()  # This call is not timed, because another process had the GPU until now.
             return clock.seconds_per_call(call, calls)
+
+    def busy_seconds(self, name: str, calls: int) -> float:
+        """How long the device works in one call. The profiler slows this process's launches from then on."""
+        with self.calling(name) as call:
+            return sum(ms for _, _, ms in clock.spans(clock.trace(call, calls))) / 1e3 / calls
 
     def release(self) -> None:
         """Give the memory back. Compiled code and cuDNN's plans stay."""

@@ -7,6 +7,8 @@ from importlib.metadata import version
 from typing import Any
 
 import torch
+from torch.autograd import DeviceType
+from torch.autograd.profiler import profile
 
 from fusedformer import timing
 from fusedformer.kernels.runtime.compat import HAS_TRITON
@@ -21,6 +23,22 @@ synchronize = functools.partial(timing.synchronize, [DEVICE])
 seconds_per_call = functools.partial(timing.seconds_per_call, [DEVICE])
 peak_bytes = functools.partial(timing.peak_bytes, [DEVICE])
 device_name = functools.partial(timing.device_name, DEVICE)
+
+
+def trace(call: Callable[[], object], calls: int) -> profile:
+    with profile(use_device="cuda" if ON_GPU else None, use_kineto=True) as traced:
+        seconds_per_call(call, calls)
+    return traced
+
+
+def spans(traced: Any) -> list[tuple[str, int, float]]:
+    """The name, count and milliseconds of what ran: GPU kernels or, without a GPU, operators."""
+    if not ON_GPU:
+        return [(event.key, event.count, event.self_cpu_time_total / 1e3) for event in traced.key_averages()]
+    # Raw events, because building the profiler's Python objects takes seconds for a model.
+    events = traced.kineto_results.events()
+    kernels = (e for e in events if e.device_type() == DeviceType.CUDA and not e.is_user_annotation())
+    return [(kernel.name(), 1, kernel.duration_ns() / 1e6) for kernel in kernels]
 
 
 def _ceilings() -> dict[str, float]:

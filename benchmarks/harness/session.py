@@ -1,4 +1,4 @@
-"""One run in two stages: compile and check everything in parallel, then time one case at a time on an idle machine.
+"""One run: compile and check everything in parallel, time one case at a time on an idle machine, then profile.
 
 A provider is timed by the process that compiled it, because tracing and cuDNN's plans are not kept on disk.
 """
@@ -18,12 +18,17 @@ from typing import Any
 import torch
 
 from fusedformer.benchmarks.harness import clock, remote
-from fusedformer.benchmarks.harness.case_runner import ROTATE_BELOW, Check
+from fusedformer.benchmarks.harness.case_runner import Check
 from fusedformer.benchmarks.workers import Failure, Worker
 from fusedformer.benchmarks.workloads.work import OURS, Cost, Provider, Work
 
-ROUNDS = 5  # The providers of a case take turns this many times, for one sample each.
-COMPILE_SHARE = 0.55  # No compilation starts after this share of the time budget.
+ROUNDS = 5  # The providers of a case take turns up to this many times, for one sample each.
+SAMPLE_SECONDS = 0.05  # No sample is shorter.
+COMPILE_SHARE = 0.5  # No compilation starts after this share of the time budget.
+# One that has started may go on until this share. Stopping it kills its process, with all that it has compiled.
+COMPILE_LIMIT = 0.75
+OUR_FIRST_SECONDS = 10  # for our first calls on new batches. A peer's get twice the box
+TRACE_BELOW = 0.5  # A call of more seconds has too many kernels for the profiler.
 REQUEST_SECONDS = 240  # A request that takes longer, compilation included, counts as hung.
 GRACE_SECONDS = 15  # A request may run this long past the end of its stage.
 
@@ -39,6 +44,12 @@ class Cell:
     failure: Failure | None = None
     peak: int = 0
     samples: list[float] = field(default_factory=list)  # seconds a call
+    first: tuple[int, float] | None = None  # the number of first calls on new batches, and the seconds of one
+    busy: float | None = None  # the seconds of a call in which the device works
+
+    @property
+    def is_right(self) -> bool:
+        return self.check is not None and not self.check.fault
 
 
 @dataclass(eq=False)
@@ -56,6 +67,11 @@ class Case:
     def of(cls, workload: str, work: Work, wanted: Callable[[str, Provider], bool]) -> "Case":
         providers = work.providers(clock.ON_GPU).items()
         return cls(workload, work, [Cell(name, traits) for name, traits in providers if wanted(name, traits)])
+
+    @property
+    def stride(self) -> int:
+        """A sample is a multiple of this many calls, so that every provider's covers the same tokens."""
+        return self.work.period if self.work.varies else 1
 
     def units(self) -> list[list[Cell]]:
         """The groups of cells that share a process: all the eager ones, and each compiled one with its CUDA graph."""
@@ -88,8 +104,9 @@ def default_workers() -> int:
 
 def schedule(estimate: float, box: float) -> tuple[int, int]:
     """Samples, and calls in each, that fill about `box` seconds. Slow calls get two samples, very slow ones one."""
-    samples = max(2 if estimate < 5 * box else 1, min(ROUNDS, int(2 * box / estimate)))
-    return samples, max(1, round(box / ROUNDS / estimate))
+    seconds = max(SAMPLE_SECONDS, box / ROUNDS)
+    fitting = min(round(box / seconds), int(2 * box / estimate))
+    return max(2 if estimate < 5 * box else 1, fitting), math.ceil(round(seconds / estimate, 6))
 
 
 class Session:
@@ -97,7 +114,7 @@ class Session:
         """`seconds` bounds the run, and `box` the timing of one cell."""
         self.cases, self.box = cases, box
         self.start, self.seconds = time.monotonic(), seconds
-        self.deadline = self.start + COMPILE_SHARE * seconds
+        self.deadline = self.start + COMPILE_LIMIT * seconds
         self.pool = remote.start_pool(min(workers, sum(len(case.units()) for case in cases)))
 
     def close(self) -> None:
@@ -110,8 +127,8 @@ class Session:
         timeout = min(REQUEST_SECONDS, max(self.deadline - time.monotonic(), 0) + GRACE_SECONDS)
         return worker.run(remote.call, method, *args, timeout=timeout)
 
-    def release(self, worker: Worker) -> None:
-        if worker.tasks_run:  # A worker that has just been replaced holds nothing.
+    def release(self, worker: Worker | None) -> None:
+        if worker and worker.tasks_run:  # A worker that has just been replaced holds nothing.
             with suppress(Failure):
                 self.ask(worker, "release")
 
@@ -132,7 +149,7 @@ class Session:
         def serve(worker: Worker) -> None:
             held: list[Job] = []
             with suppress(queue.Empty):
-                while time.monotonic() < self.deadline:
+                while time.monotonic() < min(self.deadline, self.start + COMPILE_SHARE * self.seconds):
                     case, unit = job = jobs.get_nowait()
                     began, process = time.monotonic(), worker.process
                     held.append(job)
@@ -220,21 +237,52 @@ class Session:
             if cell.name == OURS and not clock.ON_GPU:
                 raise Failure("checked in Triton's interpreter, not timed", "interpreted")
 
+        def first_calls(cell: Cell) -> None:
+            # A graphed peer has a graph for each batch, which no program would capture for a single use.
+            if case.work.varies and not cell.traits.graphed and not cell.traits.bulky:
+                seconds = OUR_FIRST_SECONDS if cell.name.startswith(OURS) and clock.ON_GPU else 2 * self.box
+                cell.first = self.ask(cell.worker, "first_calls", case.work, cell.name, seconds)
+
         def warm(cell: Cell) -> None:
-            cell.peak, estimate = self.ask(cell.worker, "open", case.work, cell.name, self.box / 2)
-            plans[cell] = schedule(estimate, self.box)
-            cell.samples = [estimate] if estimate >= ROTATE_BELOW else []
+            cell.peak, estimate = self.ask(cell.worker, "open", case.work, cell.name, self.box / 4)
+            samples, passes = schedule(estimate * case.stride, self.box)
+            plans[cell] = samples, passes * case.stride
+            cell.samples = [estimate] if estimate * case.stride >= SAMPLE_SECONDS else []
 
         def sample(cell: Cell) -> None:
             samples, calls = plans[cell]
-            if len(cell.samples) < samples:
-                cell.samples.append(self.ask(cell.worker, "sample", cell.name, calls))
+            while len(cell.samples) < samples:
+                seconds = self.ask(cell.worker, "sample", cell.name, calls)
+                if seconds * calls >= SAMPLE_SECONDS:
+                    return cell.samples.append(seconds)
+                calls = schedule(0.9 * seconds * case.stride, self.box)[1] * case.stride  # The estimate was too high.
+                plans[cell] = samples, calls
 
         with case.spending("load"):
             list(self.pool.threads.map(load, {cell.worker for cell in cells}))
         # Graphs are captured first, because a capture empties the allocator's cache that the others have warmed.
         cells = sorted(cells, key=lambda cell: not cell.traits.graphed)
-        return all(attempt(action, cell) for action in [check, warm, *[sample] * ROUNDS] for cell in cells)
+        actions = [check, first_calls, warm, *[sample] * ROUNDS]
+        return all(attempt(action, cell) for action in actions for cell in cells)
+
+    def trace(self, cases: list[Case]) -> Iterator[Case]:
+        """Stage three, on timed models: how long we, the default and the best peer keep the device busy.
+
+        It comes last, because the profiler slows the launches of a process that has used it.
+        """
+        for case in (case for case in cases if case.work.size_class):
+            timed = {cell: statistics.median(cell.samples) for cell in case.live() if cell.is_right}
+            peers = [cell for cell in timed if not cell.name.startswith(OURS)]
+            best = min(peers, key=timed.__getitem__, default=None)
+            for cell, seconds in timed.items():
+                if time.monotonic() > self.deadline:
+                    return
+                if seconds < TRACE_BELOW and (cell is best or cell.name == "default" or cell not in peers):
+                    with suppress(Failure):  # The time stands without it.
+                        self.ask(cell.worker, "open", case.work, cell.name, self.box / 4)
+                        cell.busy = self.ask(cell.worker, "busy_seconds", cell.name, case.stride)
+                    self.release(cell.worker)
+            yield case
 
 
 def records(case: Case, ceilings: dict[str, float]) -> Iterator[dict[str, Any]]:
@@ -256,6 +304,10 @@ def records(case: Case, ceilings: dict[str, float]) -> Iterator[dict[str, Any]]:
             entry |= {"median_ms": 1e3 * seconds, "tokens_per_s": cost.tokens / seconds, "peak_bytes": cell.peak}
             entry |= {"min_ms": 1e3 * min(cell.samples), "max_ms": 1e3 * max(cell.samples)}
             entry |= {"samples": len(cell.samples), "flops_per_s": cost.flops / seconds}
+            if cell.first:
+                entry |= {"first_calls": cell.first[0], "first_ms": 1e3 * cell.first[1]}
+            if cell.busy:
+                entry["busy_ms"] = 1e3 * cell.busy
             if ceilings:
                 # Float32 accuracy costs three half-precision products on tensor cores.
                 rate = ceilings["matmul_flops_per_s"] / (3 if case.work.dtype == "fp32" else 1)

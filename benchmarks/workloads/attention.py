@@ -1,7 +1,6 @@
 """One attention call, under a mask, with or without a trainable bias; and one decoding step."""
 
 import functools
-import importlib
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -14,8 +13,8 @@ from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex
 
 import fusedformer as ff
 from fusedformer.benchmarks.workloads import masks
-from fusedformer.benchmarks.workloads.operators import textbook_attention, varlen_attention
-from fusedformer.benchmarks.workloads.work import Cost, Inputs, Provider, Unsupported, Work, compiled
+from fusedformer.benchmarks.workloads.operators import cudnn_attention, textbook_attention, varlen_attention
+from fusedformer.benchmarks.workloads.work import Cost, Inputs, Provider, Unsupported, Work, compiled, optional
 
 SDPA_BACKENDS = {
     "cudnn": SDPBackend.CUDNN_ATTENTION,
@@ -24,9 +23,9 @@ SDPA_BACKENDS = {
 }
 
 
-def _flex(q: Tensor, k: Tensor, v: Tensor, blocks: BlockMask | None, bias: Tensor | None) -> Any:
+def _flex(q: Tensor, k: Tensor, v: Tensor, blocks: BlockMask | None, bias: Tensor | None, options: Any) -> Any:
     add_bias = None if bias is None else lambda score, b, h, i, j: score + bias[0, h, i, j]
-    return flex_attention(q, k, v, add_bias, blocks, enable_gqa=q.size(1) != k.size(1))
+    return flex_attention(q, k, v, add_bias, blocks, enable_gqa=q.size(1) != k.size(1), kernel_options=options)
 
 
 def _fresh_block_mask(pattern: masks.Pattern) -> BlockMask:
@@ -121,8 +120,13 @@ class Attention(Work):
             sdpa = self.sdpa(self.additive() if not self.fresh and not self.bias else self.dense())
             peers[name] = Provider(sdpa, functools.partial(sdpa_kernel, backend), bulky=bulky)
         peers["flex"] = Provider(self.flex(), compiled=not self.dropout)
+        if not self.dropout:
+            peers["flex-tuned"] = Provider(self.flex(tuned=True), compiled=True)
+            peers |= {f"{name}-graphs": peers[name]._replace(graphed=True) for name in ("flex", "flex-tuned")}
         if self.mask not in ("none", "causal"):
             peers["varlen"] = Provider(self.varlen())
+        if self.mask in ("padding", "documents") and not self.bias and self.sizes[2] == self.length:
+            peers["cudnn-varlen"] = Provider(self.cudnn_varlen())
         if self.mask in ("none", "causal", "window") and not self.bias:
             peers["flash-attn"] = Provider(self.flash_attn)
         return peers
@@ -152,14 +156,16 @@ class Attention(Work):
 
         return forward
 
-    def flex(self) -> Callable[[Inputs], Tensor]:
+    def flex(self, tuned: bool = False) -> Callable[[Inputs], Tensor]:
+        # Under a window or documents, the first tile that a query visits may show it no key.
+        options = {"ROWS_GUARANTEED_SAFE": True} if tuned and self.mask not in ("window", "documents") else None
         build = _fresh_block_mask if self.fresh else masks.Pattern.block_mask
         blocks = self.prepared(lambda x: x.pattern and build(x.pattern))
 
         def forward(x: Inputs) -> Tensor:
             if self.dropout:
                 raise Unsupported("has no dropout")
-            return compiled(_flex)(x.q, x.k, x.v, blocks(x), x.bias)
+            return compiled(_flex, tuned=tuned)(x.q, x.k, x.v, blocks(x), x.bias, options)
 
         return forward
 
@@ -193,8 +199,31 @@ class Attention(Work):
 
         return forward
 
+    def cudnn_varlen(self) -> Callable[[Inputs], Tensor]:
+        """Padded keys are left out by a gather. The host is told their number, as a collator could tell it."""
+        batch, _, length = self.sizes
+        real_keys = functools.cache(lambda x: int(x.pattern.lengths.sum()))
+
+        @self.prepared
+        def layout(x: Inputs) -> tuple[Tensor, Tensor, Tensor | None]:
+            if self.mask == "documents":
+                return x.pattern.starts, x.pattern.starts, None
+            rows = torch.arange(0, (batch + 1) * length, length, dtype=torch.int32, device=x.q.device)
+            places = x.pattern.dense().flatten().nonzero_static(size=real_keys(x)).squeeze(1)
+            return rows, F.pad(x.pattern.lengths.cumsum(0, dtype=torch.int32), (1, 0)), places
+
+        def forward(x: Inputs) -> Tensor:
+            q, k, v = (t.transpose(1, 2).flatten(0, 1) for t in (x.q, x.k, x.v))
+            queries, keys, places = layout(x)
+            if places is not None:
+                k, v = k.index_select(0, places), v.index_select(0, places)
+            out = cudnn_attention(q, k, v, queries, keys, (length, length), self.dropout, causal=places is None)
+            return out.unflatten(0, (batch, length)).transpose(1, 2)
+
+        return forward
+
     def flash_attn(self, x: Inputs) -> Tensor:
-        attend = importlib.import_module("flash_attn").flash_attn_func
+        attend = optional("flash_attn", x.q.device).flash_attn_func
         q, k, v = (t.transpose(1, 2) for t in (x.q, x.k, x.v))
         window = (self.window - 1, 0) if self.mask == "window" else (-1, -1)
         return attend(q, k, v, self.dropout, causal=self.mask != "none", window_size=window).transpose(1, 2)

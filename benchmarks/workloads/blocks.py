@@ -1,6 +1,5 @@
 """The blocks between attention calls: feed-forward, experts, and residual + dropout + norm."""
 
-import importlib
 from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -11,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import fusedformer as ff
-from fusedformer.benchmarks.workloads.work import Cost, Inputs, Provider, Work, compiled
+from fusedformer.benchmarks.workloads.work import Cost, Inputs, Provider, Work, compiled, optional
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,6 +42,10 @@ class Block(Work):
             "compile-graphs": fused._replace(graphed=True),
         }
 
+    def liger_peers(self, function: Callable[..., Tensor]) -> dict[str, Provider]:
+        liger = Provider(self.calling(function))
+        return {"liger": liger, "liger-graphs": liger._replace(graphed=True)}
+
     def reference(self, x: Inputs) -> list[Tensor]:
         exact = {name: t.to(self.exact_dtype) if t.is_floating_point() else t for name, t in x.tensors.items()}
         out = self.textbook()(**exact, p=0.0)
@@ -58,12 +61,12 @@ def _swiglu(x: Tensor, w_in: Tensor, w_out: Tensor, w_gate: Tensor, p: float) ->
     return F.linear(F.dropout(F.silu(F.linear(x, w_gate)) * F.linear(x, w_in), p), w_out)
 
 
-def _liger(name: str) -> Any:
-    return getattr(importlib.import_module("liger_kernel.transformers.functional"), name)
+def _liger(x: Tensor) -> Any:
+    return optional("liger_kernel.transformers.functional", x.device)
 
 
 def _liger_swiglu(x: Tensor, w_in: Tensor, w_out: Tensor, w_gate: Tensor, p: float) -> Tensor:
-    return F.linear(F.dropout(_liger("liger_swiglu")(F.linear(x, w_gate), F.linear(x, w_in)), p), w_out)
+    return F.linear(F.dropout(_liger(x).liger_swiglu(F.linear(x, w_gate), F.linear(x, w_in)), p), w_out)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -95,8 +98,7 @@ class FeedForward(Block):
         return lambda x: ff.feed_forward(**x.tensors, activation=activation, dropout_p=self.dropout)
 
     def peers(self) -> dict[str, Provider]:
-        liger = {"liger": Provider(self.calling(_liger_swiglu))} if self.gated else {}
-        return self.stock_peers(self.textbook()) | liger
+        return self.stock_peers(self.textbook()) | (self.liger_peers(_liger_swiglu) if self.gated else {})
 
 
 def _expert_loop(x: Tensor, indices: Tensor, weights: Tensor, w_gate_in: Tensor, w_out: Tensor, p: float) -> Tensor:
@@ -168,7 +170,7 @@ def _add_norm(x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor, p: floa
 
 
 def _liger_add_norm(x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor, p: float) -> Tensor:
-    return _liger("liger_layer_norm")(residual + F.dropout(x, p), weight, bias, 1e-5)
+    return _liger(x).liger_layer_norm(residual + F.dropout(x, p), weight, bias, 1e-5)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -197,4 +199,4 @@ class AddNorm(Block):
         return lambda x: ff.add_norm(**x.tensors, dropout_p=self.dropout)
 
     def peers(self) -> dict[str, Provider]:
-        return self.stock_peers(_add_norm) | {"liger": Provider(self.calling(_liger_add_norm))}
+        return self.stock_peers(_add_norm) | self.liger_peers(_liger_add_norm)

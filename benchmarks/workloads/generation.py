@@ -10,62 +10,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import fusedformer as ff
+from fusedformer.benchmarks import compat
 from fusedformer.benchmarks.workloads import masks
-from fusedformer.benchmarks.workloads.work import Cost, Inputs, Provider, Work, compiled, twin
+from fusedformer.benchmarks.workloads.packing import Packing, compiled_and_graphed
+from fusedformer.benchmarks.workloads.static_llama import Attend, StaticLlama, folded_step, varlen_step
+from fusedformer.benchmarks.workloads.work import Cost, Inputs, Provider, Work, twin
 from fusedformer.models import CausalLM
 
 CHECKED = slice(-2, None)  # the sequences whose tokens are judged
-
-
-def _block(
-    x: Tensor, weights: list[Tensor], cache: Tensor, where: tuple[Tensor, ...], heads: int, eps: float
-) -> Tensor:
-    """One layer on [batch, length, width], with a static `cache` [2, batch, KV heads, capacity, dim]."""
-    norm, qkv, out, second_norm, gate_up, down = weights
-    slots, cos, sin, mask = where
-    _, batch, groups, _, dim = cache.shape
-    projected = F.linear(F.rms_norm(x, norm.shape, norm, eps), qkv).unflatten(2, (-1, dim)).transpose(1, 2)
-    q, k, v = projected.split([heads, groups, groups], 1)
-    q, k = (t * cos + torch.cat([-t[..., dim // 2 :], t[..., : dim // 2]], -1) * sin for t in (q, k))
-    cache[:, :, :, slots] = torch.stack([k, v])
-    if x.size(1) > 1:
-        attended = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True).transpose(1, 2)
-    else:  # a KV head's query heads as the rows of one query, so that the cache is read once
-        attended = F.scaled_dot_product_attention(q.reshape(batch, groups, -1, dim), cache[0], cache[1], mask)
-    x = x + F.linear(attended.reshape(batch, x.size(1), -1), out)
-    gate, up = F.linear(F.rms_norm(x, norm.shape, second_norm, eps), gate_up).chunk(2, -1)
-    return x + F.linear(F.silu(gate) * up, down)
-
-
-class StaticLlama:
-    """Llama written for speed in PyTorch: joined projections, a static cache, compiled layers and no host sync."""
-
-    def __init__(self, model: Any) -> None:
-        self.model, self.layers = model, []
-        for layer in model.model.layers:
-            attention, mlp = layer.self_attn, layer.mlp
-            qkv = torch.cat([attention.q_proj.weight, attention.k_proj.weight, attention.v_proj.weight])
-            gate_up = torch.cat([mlp.gate_proj.weight, mlp.up_proj.weight])
-            first = [layer.input_layernorm.weight, qkv, attention.o_proj.weight]
-            self.layers.append([*first, layer.post_attention_layernorm.weight, gate_up, mlp.down_proj.weight])
-
-    def generate(self, tokens: Tensor, new: int) -> Tensor:
-        config, body, (batch, length) = self.model.config, self.model.model, tokens.shape
-        slots = torch.arange(-(-(length + new) // 16) * 16, device=tokens.device)  # SDPA copies an unaligned mask
-        zero = body.norm.weight.new_zeros(())
-        cos, sin = (table[0] for table in body.rotary_emb(zero, slots[None]))
-        visible = torch.where(slots <= slots[:, None], zero, -torch.inf)
-        shape = (2, batch, config.num_key_value_heads, len(slots), config.head_dim)
-        caches, chosen, first = [zero.new_zeros(shape) for _ in self.layers], [], 0
-        for last in range(length, length + new):
-            where = slots[first:last].clone(), cos[first:last], sin[first:last], visible[None, None, last - 1 : last]
-            x = body.embed_tokens(tokens)
-            for weights, cache in zip(self.layers, caches, strict=True):
-                x = compiled(_block)(x, weights, cache, where, config.num_attention_heads, config.rms_norm_eps)
-            x = F.rms_norm(x[:, -1:], body.norm.weight.shape, body.norm.weight, config.rms_norm_eps)
-            tokens, first = self.model.lm_head(x).argmax(-1), last
-            chosen.append(tokens)
-        return torch.cat(chosen, 1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -121,12 +73,21 @@ class Generate(Work):
             return AutoModelForCausalLM.from_config(config, dtype=self.torch_dtype).eval().requires_grad_(False)
 
     def inputs(self, device: torch.device, weights: Any) -> Inputs:
-        lengths = (
-            masks.ragged_lengths(self.batch, self.length) if self.ragged else torch.full([self.batch], self.length)
-        )
-        keep = (torch.arange(self.length, 0, -1) <= lengths[:, None]).long()  # the padding is on the left
-        tokens = torch.randint(self.vocabulary, keep.shape)
-        return Inputs(model=weights, tokens=tokens.to(device), keep=keep.to(device), real=lengths.sum().item())
+        tokens = torch.randint(self.vocabulary, (self.batch, self.length))
+        return self.with_lengths(Inputs(model=weights, tokens=tokens.to(device)), typical=True)
+
+    @property
+    def varies(self) -> bool:
+        return self.ragged
+
+    def redrawn(self, x: Inputs) -> Inputs:
+        return self.with_lengths(x, typical=False)
+
+    def with_lengths(self, x: Inputs, typical: bool) -> Inputs:
+        batch, length = x.tokens.shape
+        lengths = masks.ragged_lengths(batch, length, typical) if self.ragged else torch.full([batch], length)
+        real = (torch.arange(length, 0, -1) <= lengths[:, None]).to(x.tokens.device)  # the padding is on the left
+        return x.changed(keep=real.long(), paddings=[~real], real=lengths.sum().item())
 
     def cost(self, x: Inputs) -> Cost:
         """New tokens count, or the prompts' when there is only one."""
@@ -135,8 +96,8 @@ class Generate(Work):
         flops = 2 * layers * (x.real + new - self.batch) + 2 * head * new
         return Cost(new if self.new > 1 else x.real, flops, (layers + head) * self.torch_dtype.itemsize * self.new)
 
-    def stock(self, model: Any, x: Inputs) -> Tensor:
-        options = {"max_new_tokens": self.new, "do_sample": False, "pad_token_id": 0}
+    def stock(self, model: Any, x: Inputs, **options: Any) -> Tensor:
+        options |= {"max_new_tokens": self.new, "do_sample": False, "pad_token_id": 0}
         return model.generate(x.tokens, attention_mask=x.keep, **options)[:, self.length :]
 
     def fusedformer(self) -> Callable[[Inputs], Tensor]:
@@ -169,13 +130,44 @@ class Generate(Work):
 
 @dataclass(frozen=True, kw_only=True)
 class FusedGenerate(Generate):
-    """The Hugging Face model itself, fused, on left-padded prompts."""
+    """The Hugging Face model itself, fused with our CUDA graphs, on left-padded prompts."""
 
     ragged: ClassVar[bool] = True
 
+    def fused(self, model: Any) -> Any:
+        return ff.fuse(twin(model), cuda_graphs=True)
+
     def fusedformer(self) -> Callable[[Inputs], Tensor]:
-        fused = functools.cache(lambda model: ff.fuse(twin(model)))
+        fused = functools.cache(self.fused)
         return lambda x: self.stock(fused(x.model), x)
 
     def peers(self) -> dict[str, Provider]:
-        return {"default": super().peers()["default"]}
+        static = functools.cache(StaticLlama)
+
+        def by_hand(step: Attend, x: Inputs, packings: list[Packing]) -> Tensor:
+            return static(x.model).generate_packed(x.tokens, packings[0], self.new, step)
+
+        peers = {"default": super().peers()["default"], "static-compile": self.static_compile(twin)}
+        for name, step in ("varlen", varlen_step), ("folded", folded_step):
+            graphed = f"{name}-compile-graphs"  # Without its graph, this code only waits for the host.
+            peers[graphed] = compiled_and_graphed(name, functools.partial(by_hand, step))[graphed]
+        return peers
+
+    def static_compile(self, convert: Callable[[Any], Any]) -> Provider:
+        """`generate` on `convert(model)` as transformers advises: a static cache, and each step a compiled graph."""
+
+        @functools.cache
+        def prepare(model: Any) -> tuple[Any, Any, Any]:
+            from transformers import CompileConfig, StaticCache
+
+            config = CompileConfig(fullgraph=True, dynamic=False, mode="reduce-overhead")
+            compat.compile_on_every_device(config)
+            compat.allow_recompiles()
+            return convert(model), StaticCache(model.config, self.length + self.new), config
+
+        def forward(x: Inputs) -> Tensor:
+            model, cache, config = prepare(x.model)
+            cache.reset()  # A new cache would have other addresses, for which the graph would be recorded again.
+            return self.stock(model, x, past_key_values=cache, compile_config=config)
+
+        return Provider(forward, compiled=True)

@@ -4,7 +4,6 @@ import functools
 from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from importlib.util import find_spec
 from typing import Any, ClassVar, Self
 
 import torch
@@ -13,9 +12,11 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import create_block_mask
 
 import fusedformer as ff
+from fusedformer.benchmarks.workloads.huggingface_packed import LAYERS, packed_twin, run_packed, run_packed_t5
 from fusedformer.benchmarks.workloads.masks import Rule
 from fusedformer.benchmarks.workloads.model import Model
-from fusedformer.benchmarks.workloads.work import Cost, Inputs, Provider, Unsupported, compiled, twin
+from fusedformer.benchmarks.workloads.packing import Packing, compiled_and_graphed
+from fusedformer.benchmarks.workloads.work import Cost, Inputs, Provider, Unsupported, compiled, optional, twin, varying
 
 
 def with_eager_attention(model: Any) -> Any:
@@ -30,42 +31,51 @@ class HuggingFace(Model):
     @abstractmethod
     def model(self) -> Any: ...
 
-    @abstractmethod
-    def run(self, model: Any, sequences: list[Tensor], keeps: list[Tensor]) -> Tensor: ...
+    def run(self, model: Any, sequences: list[Tensor], keeps: list[Tensor]) -> Tensor:
+        return model(**{_argument(sequences[0]): sequences[0]}, attention_mask=keeps[0]).last_hidden_state
 
     def weights(self, device: torch.device) -> Any:
         with device:
             model = self.model().to(self.weight_dtype).train(self.train)
-        model.get_input_embeddings().requires_grad_(False)  # The inputs are already embeddings.
+        model.get_input_embeddings().requires_grad_(False)  # Only embeddings are given in training.
         return model
-
-    def inputs(self, device: torch.device, weights: Any) -> Inputs:
-        x = super().inputs(device, weights)
-        x.keeps = [(~padding).long() for padding in x.paddings]  # as a tokenizer gives them
-        return x
 
     def on(self, convert: Callable[[Any], Any]) -> Callable[[Inputs], Tensor]:
         converted = functools.cache(convert)
         return self.autocast(lambda x: self.run(converted(x.model), x.sequences, x.keeps))
 
     def fusedformer(self) -> Callable[[Inputs], Tensor]:
-        """Padding is dropped for a single stack, and kept for an encoder-decoder."""
-        return self.on(lambda model: ff.fuse(twin(model), drop_padding=len(self.longest) == 1))
+        return self.on(lambda model: ff.fuse(twin(model), drop_padding=True, cuda_graphs=self.cuda_graphs))
 
     def peers(self) -> dict[str, Provider]:
         return {
             "default": Provider(self.on(lambda model: model)),
             "plain": Provider(self.on(lambda model: with_eager_attention(twin(model))), bulky=True),
             "compile": Provider(self.on(lambda model: _compile_layers(twin(model))), compiled=True),
-        }
+        } | (self.packed_peers() if self.mask == "padding" else {})
+
+    def packed_peers(self) -> dict[str, Provider]:
+        def peers_on(operator: str) -> dict[str, Provider]:
+            convert = functools.cache(lambda model: packed_twin(model, operator))
+
+            def run(x: Inputs, packings: list[Packing]) -> Tensor:
+                return run_packed(convert(x.model), _argument(x.sequences[0]), x.sequences[0], packings[0])
+
+            return compiled_and_graphed(operator, self.autocast(run))
+
+        return peers_on("varlen") | peers_on("cudnn")
 
     def exact(self, model: Any, sequences: list[Tensor], x: Inputs) -> Tensor:
         return self.run(with_eager_attention(model), sequences, [keep[self.checked] for keep in x.keeps])
 
 
+def _argument(sequence: Tensor) -> str:
+    return "inputs_embeds" if sequence.is_floating_point() else "input_ids"
+
+
 def _compile_layers(model: Any) -> Any:
     for module in model.modules():
-        if type(module).__name__ in ("BertLayer", "T5Block", "ModernBertEncoderLayer", "Qwen3DecoderLayer"):
+        if type(module).__name__ in LAYERS:
             module.forward = functools.partial(compiled(type(module).forward), module)
     return model
 
@@ -87,8 +97,29 @@ class Bert(HuggingFace):
         )
         return BertModel(config, add_pooling_layer=False)
 
-    def run(self, model: Any, sequences: list[Tensor], keeps: list[Tensor]) -> Tensor:
-        return model(inputs_embeds=sequences[0], attention_mask=keeps[0]).last_hidden_state
+    def peers(self) -> dict[str, Provider]:
+        """The graph gets a mask that is ready for SDPA, since transformers would read any other on the host."""
+        convert = functools.cache(lambda model: _compile_layers(twin(model)))
+        forward = self.autocast(lambda x: self.run(convert(x.model), x.sequences, [~x.paddings[0][:, None, None]]))
+        return super().peers() | {"compile-graphs": Provider(forward, compiled=True, graphed=True)}
+
+
+@dataclass(frozen=True, kw_only=True)
+class MiniLM(Bert):
+    """The shape of all-MiniLM-L6-v2, given token ids as an embedding service would give them."""
+
+    layers: int = 6
+    width: int = 384
+    hidden: int = 1536
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.train:
+            raise ValueError("token ids have no gradient to check, so this workload does not train")
+
+    def inputs(self, device: torch.device, weights: Any) -> Inputs:
+        ids = torch.randint(weights.config.vocab_size, (self.batch, self.length), device=device)
+        return super().inputs(device, weights).changed(sequences=[ids])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -111,6 +142,16 @@ class T5(HuggingFace):
         decoder = {"decoder_inputs_embeds": sequences[1], "decoder_attention_mask": keeps[1]}
         return model(inputs_embeds=sequences[0], attention_mask=keeps[0], **decoder, use_cache=False).last_hidden_state
 
+    def packed_peers(self) -> dict[str, Provider]:
+        def run(x: Inputs, packings: list[Packing]) -> Tensor:
+            return run_packed_t5(x.model, self.torch_dtype, x.sequences, x.keeps[0], packings)
+
+        return compiled_and_graphed("packed", self.autocast(run))
+
+
+def _block_mask(visible: Rule, sequence: Tensor) -> Any:
+    return create_block_mask(visible, None, None, len(sequence), len(sequence), sequence.device)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Embedder(HuggingFace):
@@ -126,9 +167,6 @@ class Embedder(HuggingFace):
         sizes |= {"num_hidden_layers": self.layers, "max_position_embeddings": self.length, "vocab_size": 8}
         tokens = dict.fromkeys(["pad_token_id", "bos_token_id", "eos_token_id"])
         return sizes | tokens | {"initializer_range": self.width**-0.5, "attention_dropout": self.dropout}
-
-    def run(self, model: Any, sequences: list[Tensor], keeps: list[Tensor]) -> Tensor:
-        return model(inputs_embeds=sequences[0], attention_mask=keeps[0]).last_hidden_state
 
     def cost(self, x: Inputs) -> Cost:
         config, lengths, index = x.model.config, x.lengths[0].long(), torch.arange(self.length)
@@ -153,10 +191,8 @@ class Embedder(HuggingFace):
 
         @functools.cache
         def convert(model: Any) -> Any:
-            if attention == "flash_attention_2" and not find_spec("flash_attn"):
-                raise Unsupported("not installed")
-            if attention == "flash_attention_2" and (self.dtype == "fp32" or model.device.type != "cuda"):
-                raise Unsupported("needs half precision on a GPU")
+            if attention == "flash_attention_2" and optional("flash_attn", model.device) and self.dtype == "fp32":
+                raise Unsupported("needs half precision")
             if attention == "flex_attention" and self.train and self.dropout:
                 raise Unsupported("has no dropout")
             model = twin(model)
@@ -184,7 +220,7 @@ class Embedder(HuggingFace):
             def visible(b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
                 return (sequence[i] == sequence[j]) & rule(b, h, i, j)
 
-            return compiled(create_block_mask)(visible, None, None, len(sequence), len(sequence), sequence.device)
+            return compiled(_block_mask)(visible, varying(sequence))
 
         return {"attention_mask": {kind: block_mask(rule) for kind, rule in self.rules().items()}}
 

@@ -12,8 +12,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.attention.flex_attention import flex_attention
 
-from fusedformer.benchmarks.workloads.operators import textbook_attention, varlen_attention
-from fusedformer.benchmarks.workloads.work import Unsupported, compiled
+from fusedformer.benchmarks.workloads.operators import cudnn_attention, textbook_attention, varlen_attention
+from fusedformer.benchmarks.workloads.packing import Packing
+from fusedformer.benchmarks.workloads.work import Unsupported, compiled, varying
 
 
 class View(NamedTuple):
@@ -26,7 +27,7 @@ class View(NamedTuple):
     longest: int = 0
 
 
-Compile = Literal["", "layer", "stack"]
+Compile = Literal["", "layer", "tuned layer", "stack"]
 # Each takes q, k and v as [batch, length, heads, dim] or, when packed, [tokens, heads, dim].
 Attend = Callable[[Tensor, Tensor, Tensor, View, float], Tensor]
 
@@ -50,6 +51,10 @@ def varlen(q: Tensor, k: Tensor, v: Tensor, view: View, p: float) -> Tensor:
     return varlen_attention(q, k, v, view.query_starts, view.key_starts, (view.longest, view.longest), p, view.causal)
 
 
+def cudnn(q: Tensor, k: Tensor, v: Tensor, view: View, p: float) -> Tensor:
+    return cudnn_attention(q, k, v, view.query_starts, view.key_starts, (view.longest, view.longest), p, view.causal)
+
+
 def jagged(q: Tensor, k: Tensor, v: Tensor, view: View, p: float) -> Tensor:
     if q.is_cpu:
         raise Unsupported("needs a GPU")
@@ -63,7 +68,10 @@ def jagged(q: Tensor, k: Tensor, v: Tensor, view: View, p: float) -> Tensor:
 
 def _multihead(module: Any, x: Tensor, memory: Tensor | None, attend: Attend, view: View) -> Tensor:
     weight, bias, width = module.in_proj_weight, module.in_proj_bias, module.embed_dim
-    if memory is None:
+    if attend is cudnn:  # Separate products leave q, k and v contiguous.
+        sources = (x, x, x) if memory is None else (x, memory, memory)
+        parts = tuple(map(F.linear, sources, weight.chunk(3), bias.chunk(3)))
+    elif memory is None:
         parts = F.linear(x, weight, bias).chunk(3, -1)
     else:
         parts = F.linear(x, weight[:width], bias[:width]), *F.linear(memory, weight[width:], bias[width:]).chunk(2, -1)
@@ -92,9 +100,10 @@ def run_stack(
     if compile == "stack":
         return compiled(run_stack)(stack, "", x, *context)
     step: Any = encoder_layer if isinstance(stack, nn.TransformerEncoder) else decoder_layer
-    step = compiled(step) if compile else step
+    if compile:
+        step = compiled(step, whole=all(each is not cudnn for each in context), tuned=compile == "tuned layer")
     for layer in stack.layers:
-        x = step(layer, x, *context)
+        x = step(layer, varying(x) if x.dim() == 2 else x, *context)
     return stack.norm(x) if stack.norm else x
 
 
@@ -108,17 +117,16 @@ def run_padded(model: Any, attend: Attend, compile: Compile, sequences: list[Ten
     return run_stack(model.decoder, compile, target[0], memory, attend, View(causal=True), View(mask))
 
 
-def run_packed(model: Any, attend: Attend, compile: Compile, sequences: list[Tensor], paddings: list[Tensor]) -> Tensor:
+def run_packed(
+    model: Any, attend: Attend, compile: Compile, sequences: list[Tensor], packings: list[Packing]
+) -> Tensor:
     """Gather the real tokens, run every layer on those alone, and scatter the result."""
-    places = [(~padding).flatten().nonzero().squeeze(1) for padding in paddings]
-    starts = [F.pad((~padding).sum(1).cumsum(0), (1, 0)).int() for padding in paddings]
-    source, *target = (x.flatten(0, 1).index_select(0, real) for x, real in zip(sequences, places, strict=True))
+    source, *target = map(Packing.pack, packings, sequences)
 
     def view(queries: int, keys: int, causal: bool = False) -> View:
-        return View(None, causal, starts[queries], starts[keys], sequences[0].size(1))
+        return View(None, causal, packings[queries].starts, packings[keys].starts, packings[0].length)
 
     out = run_stack(model.encoder if target else model, compile, source, attend, view(0, 0))
     if target:
-        out = run_stack(model.decoder, compile, target[0], out, attend, view(1, 1, True), view(1, 0))
-    padded = out.new_zeros(paddings[-1].numel(), out.size(1)).index_copy_(0, places[-1], out)
-    return padded.view_as(sequences[-1])
+        out = run_stack(model.decoder, compile, target[0], varying(out), attend, view(1, 1, True), view(1, 0))
+    return packings[-1].unpack(out)

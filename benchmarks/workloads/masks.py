@@ -17,9 +17,9 @@ MASKS = ("none", "causal", *SCOREBOARD_MASKS)
 Rule = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]  # (batch, head, query, key) -> visible
 
 
-def ragged_lengths(batch: int, longest: int) -> Tensor:
-    """Evenly spaced quantiles of the log-normal, shuffled: every input set holds the same number of tokens."""
-    normal = torch.special.ndtri((torch.randperm(batch) + 0.5) / batch)
+def ragged_lengths(batch: int, longest: int, typical: bool = True) -> Tensor:
+    """Log-normal. A `typical` batch holds even quantiles, shuffled, so its token count is always the same."""
+    normal = torch.special.ndtri((torch.randperm(batch) + 0.5) / batch) if typical else torch.randn(batch)
     return (0.3 * longest * (0.6 * normal).exp()).round().clamp(min(8, longest), longest).int()
 
 

@@ -2,7 +2,9 @@
 
 import copy
 import math
+import re
 from abc import abstractmethod
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
@@ -25,11 +27,12 @@ class Model(Work):
     heads: int = 12
     hidden: int = 3072
     mask: str = "padding"
+    cuda_graphs: bool = False  # ours
 
     known_masks: ClassVar[tuple[str, ...]] = ("none", "padding")
     slack: ClassVar[float] = 3
     size_class: ClassVar[int] = 1
-    checked: ClassVar[slice] = slice(-4, None)  # the sequences that are held to the reference
+    checked: ClassVar[slice] = slice(-4, None)  # the sequences that the reference computes at once
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -59,24 +62,39 @@ class Model(Work):
     def weight_dtype(self) -> torch.dtype:
         return torch.float32 if self.train else self.torch_dtype
 
-    def autocast(self, forward: Callable[[Inputs], Tensor]) -> Callable[[Inputs], Tensor]:
-        def cast(x: Inputs) -> Tensor:
+    @property
+    def varies(self) -> bool:
+        return self.mask == "padding"
+
+    def autocast(self, forward: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        def cast(x: Inputs, *others: Any) -> Tensor:
             with torch.autocast("cuda" if x.upstream.is_cuda else "cpu", self.torch_dtype):
-                return forward(x)
+                return forward(x, *others)
 
         return cast if self.weight_dtype != self.torch_dtype else forward
 
     def inputs(self, device: torch.device, weights: Any) -> Inputs:
-        x = Inputs(model=weights, sequences=[], lengths=[], paddings=[], band=None)
+        x = Inputs(model=weights, sequences=[], band=None)
         for longest in self.longest:
             values = torch.randn(self.batch, longest, self.width, device=device, dtype=self.weight_dtype)
-            ragged = self.mask == "padding"
-            lengths = masks.ragged_lengths(self.batch, longest) if ragged else torch.full([self.batch], longest)
             x.sequences.append(values.requires_grad_(self.train))
-            x.lengths.append(lengths.double())
-            x.paddings.append((torch.arange(longest) >= lengths[:, None]).to(device))
+        x = self.with_lengths(x, typical=True)
         x.leaves = [*x.sequences, *(parameter for parameter in weights.parameters() if parameter.requires_grad)]
-        x.upstream = torch.randn_like(x.sequences[-1]).masked_fill_(x.paddings[-1][..., None], 0)
+        x.unmasked = torch.randn_like(x.sequences[-1])
+        x.upstream = x.unmasked.masked_fill(x.paddings[-1][..., None], 0)
+        return x
+
+    def redrawn(self, x: Inputs) -> Inputs:
+        return self.with_lengths(x, typical=False).changed(upstream=x.unmasked)
+
+    def with_lengths(self, x: Inputs, typical: bool) -> Inputs:
+        """`keeps` are the masks as a tokenizer gives them."""
+        x = x.changed(lengths=[], paddings=[], keeps=[])
+        for n in self.longest:
+            lengths = masks.ragged_lengths(self.batch, n, typical) if self.varies else torch.full([self.batch], n)
+            x.lengths.append(lengths.double())
+            x.paddings.append((torch.arange(n) >= lengths[:, None]).to(x.sequences[0].device))
+            x.keeps.append((~x.paddings[-1]).long())
         return x
 
     def cost(self, x: Inputs) -> Cost:
@@ -96,13 +114,32 @@ class Model(Work):
         return x.band.hidden_tiles() if x.band else 1 - real
 
     def excerpt(self, x: Inputs, results: list[Tensor]) -> list[Tensor]:
-        """The output and the inputs' gradients, at the real positions of a few sequences."""
+        """The output and the inputs' gradients at the real positions of a few sequences, and all weights' gradients."""
         paddings = [x.paddings[-1], *x.paddings]
-        return [t[self.checked][~padding[self.checked]] for t, padding in zip(results, paddings, strict=False)]
+        by_token = [t[self.checked][~padding[self.checked]] for t, padding in zip(results, paddings, strict=False)]
+        return by_token + _by_role(x.model, results[len(paddings) :])
 
     def reference(self, x: Inputs) -> list[Tensor]:
-        model = copy.deepcopy(x.model).to(self.exact_dtype).eval().requires_grad_(False)
-        sequences = [t[self.checked].detach().to(self.exact_dtype).requires_grad_(self.train) for t in x.sequences]
-        out = self.exact(model, sequences, x)
-        grads = torch.autograd.grad(out, sequences, x.upstream[self.checked].to(out.dtype)) if self.train else ()
+        """The weights' gradients need every sequence, so in training the `checked` ones are the last of many groups."""
+        model = copy.deepcopy(x.model).to(self.exact_dtype).eval()
+        for last in reversed(range(self.batch, 0 if self.train else self.batch - 1, self.checked.start)):
+            some = x.changed(paddings=[t[:last] for t in x.paddings], keeps=[t[:last] for t in x.keeps])
+            sequences = [t[:last][self.checked].detach() for t in x.sequences]
+            sequences = [
+                t.to(self.exact_dtype).requires_grad_(self.train) if t.is_floating_point() else t for t in sequences
+            ]
+            out = self.exact(model, sequences, some)
+            if self.train:
+                out.backward(x.upstream[:last][self.checked].to(out.dtype))
+        grads = [leaf.grad for leaf in (*sequences, *model.parameters()) if leaf.requires_grad and self.train]
         return self.excerpt(x, [out.detach(), *grads])
+
+
+def _by_role(model: Any, grads: list[Tensor]) -> list[Tensor]:
+    """One vector for each role of a weight, over all layers: in a single layer it can be too small to judge."""
+    names = (name for name, parameter in model.named_parameters() if parameter.requires_grad)
+    roles = defaultdict(list)
+    for name, grad in zip(names, grads, strict=False):
+        if not name.endswith("key.bias"):  # The softmax ignores it, so its gradient is rounding alone.
+            roles[re.sub(r"\.\d+", "", name, count=1)].append(grad.flatten())
+    return [torch.cat(parts) for parts in roles.values()]

@@ -8,8 +8,9 @@ from typing import Any
 from fusedformer.benchmarks.workloads.attention import Attention, Decode
 from fusedformer.benchmarks.workloads.blocks import AddNorm, Experts, FeedForward
 from fusedformer.benchmarks.workloads.generation import FusedGenerate, Generate
-from fusedformer.benchmarks.workloads.huggingface import T5, Bert, ModernBert, Qwen3
+from fusedformer.benchmarks.workloads.huggingface import T5, Bert, MiniLM, ModernBert, Qwen3
 from fusedformer.benchmarks.workloads.masks import SCOREBOARD_MASKS
+from fusedformer.benchmarks.workloads.serving import Serve
 from fusedformer.benchmarks.workloads.stacks import Encoder, Seq2Seq
 from fusedformer.benchmarks.workloads.work import Work
 
@@ -17,9 +18,9 @@ from fusedformer.benchmarks.workloads.work import Work
 class Workload:
     """Its cases are each of `works` under every combination of the `axes`, which are fields of the work."""
 
-    def __init__(self, about: str, targets: tuple[float, ...], *works: Work, **axes: Sequence[Any]) -> None:
+    def __init__(self, about: str, targets: tuple[float, float], *works: Work, **axes: Sequence[Any]) -> None:
         self.about = about
-        self.targets = targets  # speedups over the default and, if given, over the best peer
+        self.targets = targets  # speedups over the default and over the best peer
         self.cases: list[Work] = []
         checkerboard = []
         for work, *picks in itertools.product(works, *(enumerate(values) for values in axes.values())):
@@ -33,61 +34,63 @@ class Workload:
 BOTH = (False, True)
 DIMS = (64, 128)
 DENSE = {"mask": ("none", "causal"), "length": (512, 2048, 8192, 16384), "train": BOTH}
+GRAPHED_TRAINING: dict[str, Any] = {"train": True, "dropout": 0.1, "cuda_graphs": True}
 PADDED = Encoder(batch=64, length=512, mask="padding")
 
 # fmt: off
 WORKLOADS = {
-    "encoder-padded": Workload("Encoder inference on 64 padded sequences of up to 512 tokens", (2, 2), PADDED),
+    "encoder-padded": Workload("Encoder inference on 64 padded sequences of up to 512 tokens", (2.5, 1.45), PADDED),
     "encoder-full": Workload(
-        "Encoder inference on 32 sequences of 512 tokens, with no padding", (1.5, 1.2), Encoder(batch=32, length=512)
+        "Encoder inference on 32 sequences of 512 tokens, with no padding", (1.35, 1.2), Encoder(batch=32, length=512)
     ),
     "encoder-latency": Workload(
-        "Encoder inference on 1 or 8 sequences of up to 128 tokens, with our CUDA graphs", (3, 1.3),
+        "Encoder inference on 1 or 8 sequences of up to 128 tokens, with our CUDA graphs", (12, 1.5),
         Encoder(batch=1, length=128, cuda_graphs=True), Encoder(batch=8, length=128, mask="padding", cuda_graphs=True),
     ),
     "encoder-fp32": Workload(
-        "Encoder inference in float32 on 64 padded sequences of up to 512 tokens", (2, 2), replace(PADDED, dtype="fp32")
+        "Encoder inference in float32 on 64 padded sequences of up to 512 tokens",
+        (3.4, 3.3), replace(PADDED, dtype="fp32")
     ),
     "encoder-train": Workload(
-        "Encoder training with dropout on 64 padded sequences of up to 512 tokens", (3, 2),
+        "Encoder training with dropout on 64 padded sequences of up to 512 tokens", (5.5, 1.6),
         replace(PADDED, train=True, dropout=0.1),
     ),
     "encoder-window": Workload(
-        "Encoder inference on 2 sequences of 8k tokens, with a window of 128 keys each way as a mask tensor", (5, 1.3),
-        Encoder(batch=2, length=8192, mask="window"),
+        "Encoder inference on 2 sequences of 8k tokens, with a window of 128 keys each way as a mask tensor",
+        (47, 1.3), Encoder(batch=2, length=8192, mask="window"),
     ),
     "seq2seq-train": Workload(
-        "Encoder-decoder training with dropout on 128 padded pairs of up to 128 tokens", (2.5, 1.5),
-        Seq2Seq(batch=128, length=128, layers=6, width=512, heads=8, hidden=2048, train=True, dropout=0.1),
+        "Encoder-decoder training with dropout on 128 padded pairs of up to 128 tokens", (4.5, 1.5),
+        Seq2Seq(batch=128, length=128, layers=6, width=512, heads=8, hidden=2048, **GRAPHED_TRAINING),
     ),
     "generate": Workload(
-        "Our 1.2B Llama generating 1 or 128 tokens after 1 or 32 prompts of 512", (4, 1.3),
+        "Our 1.2B Llama generating 1 or 128 tokens after 1 or 32 prompts of 512", (6, 1.3),
         Generate(), batch=(1, 32), new=(1, 128),
     ),
     "mask-fresh": Workload(
-        "Attention's forward pass, with a new mask tensor on each call", (3, 2),
+        "Attention's forward pass, with a new mask tensor on each call", (5, 1.7),
         Attention(fresh=True), mask=SCOREBOARD_MASKS, length=(1024, 4096), head_dim=DIMS,
     ),
     "mask-reused": Workload(
-        "Attention training, with masks that are prepared once", (4, 1.2),
+        "Attention training, with masks that are prepared once", (9.5, 1.75),
         Attention(train=True), mask=SCOREBOARD_MASKS, length=(4096, 16384), head_dim=DIMS,
     ),
     "mask-dropout": Workload(
-        "Attention training with dropout, and masks that are prepared once", (4, 3),
+        "Attention training with dropout, and masks that are prepared once", (9, 3),
         Attention(train=True, dropout=0.1), mask=SCOREBOARD_MASKS, length=(2048, 8192), head_dim=DIMS,
     ),
     "bias-train": Workload(
-        "Attention training with a trainable bias and padding", (2, 2),
+        "Attention training with a trainable bias and padding", (7.5, 1.6),
         Attention(train=True, bias=True, mask="padding"), length=(512, 2048), head_dim=DIMS,
     ),
     "attention-fp32": Workload(
-        "Full and causal attention in float32 on 2k tokens", (2, 2),
+        "Full and causal attention in float32 on 2k tokens", (3, 3),
         Attention(dtype="fp32"), mask=("none", "causal"), head_dim=DIMS, train=BOTH,
     ),
     "dense-64": Workload("Full and causal attention at head dim 64", (1, 1), Attention(head_dim=64), **DENSE),
     "dense-128": Workload("Full and causal attention at head dim 128", (1, 1), Attention(head_dim=128), **DENSE),
     "decode-attention": Workload(
-        "One decoding step of grouped-query attention, on partly filled caches of 4k or 64k keys", (2, 1.2),
+        "One decoding step of grouped-query attention, on partly filled caches of 4k or 64k keys", (2.8, 1.8),
         Decode(batch=32, length=4096, heads=32, kv_heads=8, head_dim=128),
         Decode(batch=1, length=65536, heads=32, kv_heads=8, head_dim=128),
     ),
@@ -96,31 +99,39 @@ WORKLOADS = {
         FeedForward(), FeedForward(width=2048, hidden=5632, gated=True), train=BOTH,
     ),
     "experts": Workload(
-        "A mixture of 64 SwiGLU experts, 8 for each of 8k tokens", (2, 1.3),
+        "A mixture of 64 SwiGLU experts, 8 for each of 8k tokens", (2, 1.4),
         Experts(tokens=8192, width=2048), train=BOTH,
     ),
     "add-norm": Workload(
-        "Dropout, a residual sum and LayerNorm on 32k tokens", (2, 1.1),
+        "Dropout, a residual sum and LayerNorm on 32k tokens", (2.8, 1.9),
         AddNorm(tokens=32768, dropout=0.1), width=(768, 4096), train=BOTH,
     ),
     "hf-bert": Workload(
-        "Hugging Face BERT inference on 64 padded sequences of up to 512 tokens", (2,), Bert(batch=64, length=512)
+        "Hugging Face BERT inference on 64 padded sequences of up to 512 tokens", (4, 1.3), Bert(batch=64, length=512)
     ),
     "hf-bert-train": Workload(
-        "Hugging Face BERT training with dropout on 64 padded sequences of up to 512 tokens", (2,),
+        "Hugging Face BERT training with dropout on 64 padded sequences of up to 512 tokens", (4.4, 1.4),
         Bert(batch=64, length=512, train=True, dropout=0.1),
     ),
     "hf-t5-train": Workload(
-        "Hugging Face T5-base training with dropout on 32 padded pairs of up to 512 and 128 tokens", (2,),
-        T5(batch=32, length=512, train=True, dropout=0.1),
+        "Hugging Face T5-base training with dropout on 32 padded pairs of up to 512 and 128 tokens", (9, 2),
+        T5(batch=32, length=512, **GRAPHED_TRAINING),
     ),
     "hf-llama-generate": Workload(
-        "Hugging Face Llama 1.2B generating 32 tokens after 8 left-padded prompts of up to 512", (1,),
+        "Hugging Face Llama 1.2B generating 32 tokens after 8 left-padded prompts of up to 512", (9, 1.5),
         FusedGenerate(batch=8, new=32),
     ),
     "hf-embed": Workload(
         "Hugging Face ModernBERT-base and Qwen3-0.6B embedding 32 and 64 padded sequences of up to 2048 and 512 tokens",
         (3.5, 1.4), ModernBert(batch=32, length=2048), Qwen3(batch=64, length=512),
+    ),
+    "hf-embed-latency": Workload(
+        "Hugging Face MiniLM-L6 embedding 1 or 8 padded sequences of up to 128 tokens, with our CUDA graphs", (8, 1.5),
+        MiniLM(batch=1, length=128, cuda_graphs=True), batch=(1, 8),
+    ),
+    "hf-serve": Workload(
+        "Hugging Face Llama 1.2B through generate_batch: 256 new tokens after each of 256 prompts of up to 1024",
+        (3, 1.3), Serve(),
     ),
 }
 # fmt: on

@@ -13,6 +13,7 @@ from torch.autograd.profiler import profile
 import fusedformer as ff
 from fusedformer.benchmarks.workloads import layers, masks
 from fusedformer.benchmarks.workloads.model import Model
+from fusedformer.benchmarks.workloads.packing import Packing, compiled_and_graphed, packings
 from fusedformer.benchmarks.workloads.work import OURS, Inputs, Provider, Unsupported, twin
 
 # On a GPU the fast path computes GELU's tanh approximation, which shows in float32.
@@ -33,7 +34,6 @@ def fast_path_off() -> Iterator[None]:
 class Encoder(Model):
     mask: str = "none"  # "padding", or "window" for `window` keys on either side, given as a tensor
     window: int = 128
-    cuda_graphs: bool = False
 
     known_masks: ClassVar[tuple[str, ...]] = ("none", "padding", "window")
 
@@ -81,15 +81,19 @@ class Encoder(Model):
     def keep(self, x: Inputs) -> Tensor | None:
         return ~x.paddings[0][:, None, None] if self.mask == "padding" else x.near
 
-    def padded(self, attend: layers.Attend, compile: bool, mask: Callable[[Inputs], Any]) -> Provider:
-        unit: layers.Compile = "layer" if compile else ""
+    def padded(self, attend: layers.Attend, compile: bool, mask: Callable[..., Any], tuned: bool = False) -> Provider:
+        unit: layers.Compile = "tuned layer" if tuned else "layer" if compile else ""
         forward = self.autocast(lambda x: layers.run_padded(x.model, attend, unit, x.sequences, mask(x)))
         return Provider(forward, compiled=compile)
 
     def packed(self, attend: layers.Attend, compile: bool) -> Provider:
-        unit: layers.Compile = "" if not compile else "layer" if self.train or self.dtype == "fp32" else "stack"
-        forward = self.autocast(lambda x: layers.run_packed(x.model, attend, unit, x.sequences, x.paddings))
-        return Provider(forward, compiled=compile)
+        run = self.on_packed_tokens(attend, compile)
+        return Provider(lambda x: run(x, packings(x)), compiled=compile)
+
+    def on_packed_tokens(self, attend: layers.Attend, compile: bool) -> Callable[[Inputs, list[Packing]], Tensor]:
+        by_layer = self.train or self.dtype == "fp32" or attend is layers.cudnn
+        unit: layers.Compile = "" if not compile else "layer" if by_layer else "stack"
+        return self.autocast(lambda x, found: layers.run_packed(x.model, attend, unit, x.sequences, found))
 
     def peers(self) -> dict[str, Provider]:
         stock = self.autocast(lambda x: self.stock(x.model, x))
@@ -101,11 +105,15 @@ class Encoder(Model):
         peers["compile"] = self.padded(layers.sdpa, True, self.keep)
         peers["compile-graphs"] = peers["compile"]._replace(graphed=True)
         if self.mask == "padding":
-            for name, attend in [("varlen", layers.varlen), ("jagged", layers.jagged)]:
-                peers |= {name: self.packed(attend, False), f"{name}-compile": self.packed(attend, True)}
+            peers |= {"varlen": self.packed(layers.varlen, False), "jagged": self.packed(layers.jagged, False)}
+            peers["jagged-compile"] = self.packed(layers.jagged, True)
+            peers |= compiled_and_graphed("varlen", self.on_packed_tokens(layers.varlen, True))
+            if self.dtype != "fp32":
+                peers |= compiled_and_graphed("cudnn", self.on_packed_tokens(layers.cudnn, True))
         if self.mask == "window" and not self.dropout:
-            peers["flex"] = self.padded(layers.flex, True, functools.cache(lambda x: x.band.block_mask()))
-            peers["flex-graphs"] = peers["flex"]._replace(graphed=True)
+            for name, tuned in ("flex", False), ("flex-tuned", True):
+                peers[name] = self.padded(layers.flex, True, functools.cache(lambda x: x.band.block_mask()), tuned)
+                peers[f"{name}-graphs"] = peers[name]._replace(graphed=True)
         return peers
 
     def prove_fast_path(self, call: Callable[[], object]) -> None:

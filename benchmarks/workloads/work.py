@@ -2,10 +2,12 @@
 
 import copy
 import functools
+import importlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
+from importlib.util import find_spec
 from types import SimpleNamespace
 from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 
@@ -17,6 +19,7 @@ from fusedformer.benchmarks import compat
 
 OURS = "fusedformer"
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+VARYING_SETS = 4
 Module = TypeVar("Module", bound=nn.Module)
 
 
@@ -33,6 +36,9 @@ class Inputs(SimpleNamespace):
 
     __hash__ = object.__hash__  # type: ignore[assignment]
     __eq__ = object.__eq__
+
+    def changed(self, **fields: Any) -> "Inputs":
+        return Inputs(**vars(self) | fields)
 
 
 class Cost(NamedTuple):
@@ -64,8 +70,8 @@ class Work(ABC):
     dropout: float = 0.0
 
     slack: ClassVar[float] = 1  # The tolerance is multiplied by this, which deep models need.
-    sets: ClassVar[int] = 3  # Timed calls take this many sets of inputs in turn.
-    # An operator is 0, a model 1 and generation 2. Larger work is compiled sooner and timed later.
+    sets: ClassVar[int] = 3  # Timed calls take this many sets of inputs in turn, unless the work `varies`.
+    # An operator is 0, a model 1, generation 2 and serving 3. Larger work is compiled sooner and timed later.
     size_class: ClassVar[int] = 0
 
     def __post_init__(self) -> None:
@@ -87,6 +93,20 @@ class Work(ABC):
 
     @abstractmethod
     def inputs(self, device: torch.device, weights: Any) -> Inputs: ...
+
+    @property
+    def varies(self) -> bool:
+        """Whether the number of tokens differs from call to call, so that all but the first set are `redrawn`."""
+        return False
+
+    @property
+    def period(self) -> int:
+        """After this many timed calls the inputs repeat."""
+        return VARYING_SETS if self.varies else self.sets
+
+    def redrawn(self, inputs: Inputs) -> Inputs:
+        """The same values with new random lengths. It takes little memory."""
+        raise NotImplementedError
 
     @abstractmethod
     def cost(self, inputs: Inputs) -> Cost: ...
@@ -129,7 +149,9 @@ class Work(ABC):
     def input_sets(self, device: torch.device, count: int | None = None) -> list[Inputs]:
         torch.manual_seed(0)
         weights = self.weights(device)
-        return [self.inputs(device, weights) for _ in range(count or self.sets)]
+        first = self.inputs(device, weights)
+        others = range((count or self.period) - 1)
+        return [first, *(self.redrawn(first) if self.varies else self.inputs(device, weights) for _ in others)]
 
     def providers(self, on_gpu: bool = True) -> dict[str, Provider]:
         """Ours and the peers. Each call gives new ones, with nothing prepared."""
@@ -172,10 +194,32 @@ def _leaves_the_kernels(call: Callable[[], object]) -> None:
 
 
 @functools.cache
-def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    """One compiled version a process, specialised to each shape. A graph break is an error, not a slow peer."""
-    compat.allow_recompiles(1024)
-    return torch.compile(function, fullgraph=True, dynamic=False)
+def compiled(function: Callable[..., Any], whole: bool = True, tuned: bool = False) -> Callable[..., Any]:
+    """One compiled version a process, specialised to each size that is not `varying`.
+
+    A graph break is an error, not a slow peer, unless the function cannot be compiled `whole`.
+    `tuned` has Inductor time its candidates for FlexAttention's tiles.
+    """
+    compat.allow_recompiles()
+    options: Any = {"max_autotune": True, "max_autotune_gemm_backends": "ATEN"} if tuned else None
+    return torch.compile(function, fullgraph=whole, dynamic=False if whole else None, options=options)
+
+
+def varying(x: Tensor, dim: int = 0) -> Tensor:
+    """Mark `dim` as a number of tokens, so that one compilation serves every batch."""
+    if not torch.compiler.is_compiling():
+        compat.mark_dynamic(x, dim)
+    return x
+
+
+@functools.cache
+def optional(module: str, device: torch.device) -> Any:
+    """A module of a peer's GPU kernels, which need not be installed."""
+    if not find_spec(module.partition(".")[0]):
+        raise Unsupported("not installed")
+    if device.type != "cuda":
+        raise Unsupported("needs a GPU")
+    return importlib.import_module(module)
 
 
 def twin(model: Module) -> Module:

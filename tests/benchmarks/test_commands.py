@@ -142,7 +142,7 @@ def test_ratios_are_geometric_means_and_losses_show(tmp_path, invented):
     assert mean_ratios(invented.standings()["mask-fresh"]) == pytest.approx([4, 0.5])
     invented.write(tmp_path / "results.json")
     output = fusedformer("report", tmp_path / "results.json")
-    assert "mask-fresh 4.00x 0.50x 3 / 2 flex 1 of 2" in output and "cudnn: wrong: off by 3" in output
+    assert "mask-fresh 4.00x 0.50x 5 / 1.7 flex 1 of 2" in output and "cudnn: wrong: off by 3" in output
 
 
 def test_the_overall_mean_counts_each_workload_once(tmp_path, invented):

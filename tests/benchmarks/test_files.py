@@ -52,6 +52,9 @@ def run(monkeypatch):
 
             prepare = close = lambda *_: None
 
+            def trace(self, cases):
+                return cases
+
         monkeypatch.setattr(runner, "Session", Session)
         return invoke(*args)
 

@@ -46,7 +46,7 @@ def test_failures_become_cells_and_the_others_are_still_timed():
 
 
 @pytest.mark.parametrize(
-    ("seconds", "plan"), [(1e-4, (5, 200)), (0.01, (5, 2)), (0.06, (3, 1)), (0.3, (2, 1)), (2, (1, 1))]
+    ("seconds", "plan"), [(1e-4, (5, 500)), (0.03, (5, 2)), (0.15, (3, 1)), (0.6, (2, 1)), (2, (1, 1))]
 )
 def test_timing_fits_its_box(seconds, plan):
-    assert schedule(seconds, box=0.1) == plan
+    assert schedule(seconds, box=0.25) == plan

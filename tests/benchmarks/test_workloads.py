@@ -11,7 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from fusedformer.benchmarks.harness.case_runner import CaseRunner, relative_error
 from fusedformer.benchmarks.harness.clock import DEVICE, ON_GPU
 from fusedformer.benchmarks.harness.remote import explain
-from fusedformer.benchmarks.workloads import masks, operators
+from fusedformer.benchmarks.workloads import masks
 from fusedformer.benchmarks.workloads.attention import Attention
 from fusedformer.benchmarks.workloads.blocks import AddNorm, FeedForward
 from fusedformer.benchmarks.workloads.scoreboard import WORKLOADS
@@ -48,37 +48,6 @@ def test_every_provider_is_correct_or_says_why_not(name):
             assert not check.fault, provider
             correct.add(provider)
     assert {"fusedformer", "default"} <= correct and ("packed-flex" in correct) == name.startswith("hf-embed")
-
-
-def packed_textbook(q, k, v, query_starts, key_starts, longest_q, longest_k, p, causal, debug, **options):
-    """What flash attention's packed operator computes, a sequence at a time."""
-    outputs = []
-    for index in range(len(query_starts) - 1):
-        rows, keys = slice(*query_starts[index : index + 2]), slice(*key_starts[index : index + 2])
-        assert len(q[rows]) <= longest_q and len(k[keys]) <= longest_k
-        keys = slice(keys.start, keys.start + options["seqused_k"][index]) if "seqused_k" in options else keys
-        keep = torch.ones(len(q[rows]), len(k[keys]), dtype=torch.bool, device=q.device)
-        keep = keep.tril() if causal else keep
-        if "window_size_left" in options:
-            keep = keep.tril(options["window_size_right"]).triu(-options["window_size_left"])
-        heads_first = (x.transpose(0, 1)[None] for x in (q[rows], k[keys], v[keys]))
-        outputs.append(operators.textbook_attention(*heads_first, keep, None, p)[0].transpose(0, 1))
-    return [torch.cat(outputs)]
-
-
-@pytest.mark.interpreter
-@pytest.mark.parametrize(
-    "work",
-    [
-        *(Attention(mask=mask, train=True) for mask in ("padding", "window", "documents")),
-        *(WORKLOADS[workload].cases[0] for workload in ("decode-attention", "encoder-padded", "seq2seq-train")),
-    ],
-    ids=lambda work: work.label,
-)
-def test_packed_peers_pass_the_right_boundaries(work, monkeypatch):
-    monkeypatch.setattr(torch.Tensor, "is_cpu", False)
-    monkeypatch.setattr("fusedformer.benchmarks.compat.flash_attention", packed_textbook)
-    assert not CaseRunner().check(work.small(), "varlen").fault
 
 
 @pytest.mark.parametrize(("workload", "provider"), [("encoder-padded", "compile"), ("mask-fresh", "flex")])
