@@ -70,7 +70,7 @@ class Graph(TorchDispatchMode):
 
 class Recorder:
     def __init__(self, device):
-        self.follow_last_replay = lambda: None
+        self.follow_last_replay = self.make_room = lambda: None
 
     def record(self, call):
         state, listening = torch.get_rng_state(), launch.listener.set((graph := Graph()).hear)
@@ -115,10 +115,11 @@ def _on_pytorch():
 
 
 @contextmanager
-def graphs(kernels=False):
+def graphs(kernels=False, patient=False):
     """Yields a list that gains each capture: without a GPU, its `Graph`.
 
-    Without a GPU or `kernels`, calls run on PyTorch's operators, which saves the interpreter's time.
+    Without a GPU or `kernels`, calls run on PyTorch's operators, which saves the interpreter's time. Unless
+    `patient`, a prefill is captured when it first comes.
     """
     made, recorder = [], capture.Recorder if DEVICE == "cuda" else Recorder
     record = recorder.record
@@ -130,6 +131,10 @@ def graphs(kernels=False):
 
     with ExitStack() as stack:
         stack.enter_context(mock.patch.object(recorder, "record", counted))
+        if not patient:
+            seen = store.Graphs._has_come_before
+            at_once = lambda self, key: self._patient or seen(self, key)  # noqa: E731
+            stack.enter_context(mock.patch.object(store.Graphs, "_has_come_before", at_once))
         if DEVICE == "cpu":
             patches = [
                 mock.patch.object(capture, "Recorder", Recorder),

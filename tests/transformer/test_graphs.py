@@ -260,6 +260,23 @@ def test_token_counts_round_up_to_few_sizes():
     assert len(set(counts.values())) <= store.MAX_GRAPHS
 
 
+@pytest.mark.parametrize("fault", ["mismatch", "sync", "memory", pytest.param("invalid", marks=pytest.mark.gpu)])
+def test_after_a_failed_capture_all_runs_eagerly_and_random_numbers_still_come(fault):
+    holder, module, calls = store.Graphs(dependent=True), nn.Identity(), []
+
+    def function(x):
+        calls.append(None)
+        if fault == "memory":
+            raise torch.OutOfMemoryError
+        if fault == "invalid" and len(calls) > 1:
+            torch.cuda.current_stream().synchronize()
+        return x + (x.sum().item() if fault == "sync" else len(calls))
+
+    with pytest.warns(UserWarning, match="runs without CUDA graphs") as warned:
+        assert all(holder.run(module, lambda: function, (), randn(size)) is None for size in (2, 3))
+    assert len(warned) == 1 and holder.failure and not len(holder) and randn(2).isfinite().all()
+
+
 @pytest.mark.gpu
 def test_a_replay_launches_nothing_from_python():
     from fusedformer.kernels.runtime.launch import record_launches

@@ -16,13 +16,12 @@ import torch
 from torch import Tensor
 
 from fusedformer.graphs.inference import Checked
-from fusedformer.graphs.store import Graphs
+from fusedformer.graphs.store import Graphs, is_small
 from fusedformer.packing import bucket, to_host
 
 from .prompts import Packed, pack_prompts
 from .workspace import Workspace
 
-MAX_PREFILL_TOKENS = 8192  # to replay as a graph; beyond this the GPU's work outlasts the launches
 STEPS_BETWEEN_LOOKS = 8  # A look for stop tokens makes the GPU wait for Python.
 
 Results = Sequence[Tensor]  # The logits [batch, vocabulary], then the next state's rows from its second on.
@@ -32,6 +31,7 @@ class Decoding(ABC):
     """One call of `generate`. A subclass gives the model's two functions, and the choice of a token."""
 
     model: Any
+    width: int
     device: torch.device
     count: int  # the most tokens to choose
     replays: bool  # whether to use CUDA graphs
@@ -69,7 +69,7 @@ class Decoding(ABC):
     def run_prefill(self, *prompts: tuple[np.ndarray, np.ndarray]) -> Tensor:
         """Each prompt is its tokens and its padding, [batch, length]."""
         batch = len(prompts[0][0])
-        small = self.replays and sum(int((~padding).sum()) for _, padding in prompts) <= MAX_PREFILL_TOKENS
+        small = self.replays and is_small(sum(int((~padding).sum()) for _, padding in prompts), self.width)
         documents = bucket(0, batch, True)[1] if small else batch
         packed = [pack_prompts(*prompt, self.device, small) for prompt in prompts]
 

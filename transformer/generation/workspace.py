@@ -14,6 +14,8 @@ from fusedformer.kernels.runtime.arguments import ceil_div
 
 Part = tuple[tuple[int, ...], torch.dtype]  # the shape and dtype of one tensor
 _ALIGNMENT = 256
+_SMALL = 2**30  # bytes. A buffer below this at least doubles when it grows.
+_MAX_IDLE = 8
 
 
 class Workspace:
@@ -24,7 +26,8 @@ class Workspace:
         self._buffer = torch.empty(0, dtype=torch.uint8)
         self._views: list[Tensor] = []
         self.request: Any = None  # what the views were cut for
-        self.prefills, self.steps = store.Graphs(runs_root=True), store.Graphs(runs_root=True, dependent=dependent)
+        self.prefills = store.Graphs(runs_root=True, patient=True)
+        self.steps = store.Graphs(runs_root=True, dependent=dependent)
 
     @property
     def failure(self) -> str:
@@ -46,14 +49,15 @@ class Workspace:
         if len(self._buffer) < sum(sizes) or self._buffer.device != device:
             self.prefills.clear()
             self.steps.clear()
+            size = max(sum(sizes), min(2 * len(self._buffer), _SMALL))  # Each growth costs all the graphs.
             self._buffer = torch.empty(0, dtype=torch.uint8)  # It is freed first, so that the two never coexist.
-            self._buffer = torch.empty(sum(sizes), dtype=torch.uint8, device=device)
+            self._buffer = torch.empty(size, dtype=torch.uint8, device=device)
         pieces = zip(self._buffer[: sum(sizes)].split(sizes), parts, strict=True)
         return [piece.view(dtype)[: math.prod(shape)].view(shape) for piece, (shape, dtype) in pieces]
 
 
 class SpareWorkspace(GraphHolder):
-    """Holds at most one idle workspace. A copy or an unpickled one starts empty."""
+    """Holds the idle workspaces: one, or a few if calls have overlapped. A copy or an unpickled one starts empty."""
 
     def __init__(self) -> None:
         self._idle: list[Workspace] = []
@@ -63,7 +67,7 @@ class SpareWorkspace(GraphHolder):
 
     @property
     def failure(self) -> str:
-        return "".join(workspace.failure for workspace in self._idle)
+        return max((workspace.failure for workspace in self._idle), default="")
 
     def release(self) -> None:
         self._idle = []  # A borrower returns its workspace to the old list.
@@ -79,4 +83,5 @@ class SpareWorkspace(GraphHolder):
         try:
             yield workspace
         finally:
-            idle[:] = [workspace]
+            idle.append(workspace)
+            del idle[:-_MAX_IDLE]

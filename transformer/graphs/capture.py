@@ -2,6 +2,7 @@
 
 import gc
 import threading
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -21,6 +22,7 @@ CAPTURING = threading.RLock()
 Call = Callable[[], Sequence[Tensor]]
 _ATEN = torch.ops.aten
 _INDEXING = (_ATEN.index, _ATEN.index_put, _ATEN.index_put_)
+_spare_streams: dict[torch.device, list[Any]] = {}
 
 
 class CaptureError(RuntimeError):
@@ -38,20 +40,38 @@ class Recorder:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._pool = torch.cuda.graph_pool_handle()
-        self._capture_stream = torch.cuda.Stream(device)
+        # cuBLAS keeps a workspace for each stream, and PyTorch has only 32 streams, so they are used again.
+        spare = _spare_streams.setdefault(device, [])
+        self._capture_stream = spare.pop() if spare else torch.cuda.Stream(device)
+        weakref.finalize(self, spare.append, self._capture_stream)
         self._last_stream = torch.cuda.current_stream(device)
+        self._newest: Any = None  # A pool cannot be used again once all its graphs are gone, as after a failed check.
+
+    def make_room(self) -> None:
+        """A capture can use neither the allocator's cached blocks nor the pools of graphs that are gone."""
+        torch.cuda.empty_cache()
 
     def record(self, call: Call) -> Recording:
         graph = torch.cuda.CUDAGraph()
         torch.cuda.synchronize(self._device)
-        # Not `torch.cuda.graph`, which would empty the allocator's cache in the middle of serving.
+        # Not `torch.cuda.graph`, which would empty the allocator's cache for each new shape in the middle of serving.
         with torch.cuda.device(self._device), torch.cuda.stream(self._capture_stream):
             graph.capture_begin(self._pool, capture_error_mode="thread_local")
             try:
                 outputs = call()
             finally:
-                graph.capture_end()
+                self._end(graph)
         return Recording(graph.replay, outputs)
+
+    def _end(self, graph: torch.cuda.CUDAGraph) -> None:
+        try:
+            graph.capture_end()
+        except RuntimeError:  # PyTorch's generator now counts as capturing, and would refuse every draw.
+            (trivial := torch.cuda.CUDAGraph()).capture_begin(capture_error_mode="thread_local")
+            torch.zeros(1, device=self._device)
+            trivial.capture_end()
+            raise
+        self._newest = graph
 
     def follow_last_replay(self) -> None:
         """Keep replays in order when the caller changes stream."""
@@ -82,7 +102,7 @@ def capture(pool: Pool, calls: Sequence[Call], dependent: bool = False) -> list[
     """
     device = pool.device
     with CAPTURING, capturing():
-        pool.take_turn()
+        is_first = pool.take_turn() == 1
         before = rng_state(device)
         with record_paths() as paths, SyncGuard(device) as guard:  # This also compiles the kernels.
             expected = [x.clone() for call in calls for x in call()]
@@ -91,6 +111,8 @@ def capture(pool: Pool, calls: Sequence[Call], dependent: bool = False) -> list[
         try:
             if not stays_on_the_kernels(paths):
                 return None
+            if is_first or torch.is_grad_enabled():
+                pool.recorder.make_room()
             if dependent and (gpu := target(device)) is not None and gpu.arch >= 90:
                 with dependent_launches():
                     if not isinstance(result := _record(pool, calls, expected, rewind, warm_up=True), str):
@@ -119,12 +141,12 @@ def _record(
     except RuntimeError as error:
         return f"its capture failed: {error}"
     rewind()
-    results = []
+    remaining = iter(expected)
     for replay, outputs in recordings:
         replay()
-        results += [x.clone() for x in outputs]
-    is_right = len(results) == len(expected) and all(map(_agree, results, expected))
-    return recordings if is_right else "its first replay did not match the eager call"
+        if not all(_agree(x, wanted) for x, wanted in zip(outputs, remaining, strict=False)):
+            return "its first replay did not match the eager call"
+    return recordings
 
 
 @contextmanager

@@ -61,17 +61,19 @@ def _cublas_settings() -> Hashable:
 class Graphs(GraphHolder):
     """A copy or an unpickled one starts empty."""
 
-    def __init__(self, runs_root: bool = False, dependent: bool = False) -> None:
+    def __init__(self, runs_root: bool = False, dependent: bool = False, patient: bool = False) -> None:
+        """With `patient`, as always in training, a call is only captured when it comes for the second time."""
+        self._patient = patient
         self._runs_root, self._dependent = runs_root, dependent  # See `Snapshot` and `capture`.
         self._lock = threading.RLock()  # The graphs share buffers.
         self._graphs: dict[Hashable, Function | None] = {}  # None: this call cannot be captured
-        self._seen: set[Hashable] = set()  # calls with gradients that have come once
+        self._seen: set[Hashable] = set()  # the calls that have come once
         self._snapshot: Snapshot | None = None
         self._pools: dict[torch.device, Pool] = {}
         self.failure = ""  # Why a capture has failed. No other is tried.
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Graphs, (self._runs_root, self._dependent)
+        return Graphs, (self._runs_root, self._dependent, self._patient)
 
     def __len__(self) -> int:
         return sum(graph is not None for graph in list(self._graphs.values()))  # Another thread may add one.
@@ -113,7 +115,9 @@ class Graphs(GraphHolder):
                     return result
             if self.failure:
                 return None
-            if training and not (needs_grad(*inputs, *module.parameters()) and self._has_come_before(key)):
+            if training and not needs_grad(*inputs, *module.parameters()):
+                return None
+            if (training or self._patient) and not self._has_come_before(key):
                 return None
             if (function := prepare()) is None:
                 return None
@@ -136,7 +140,7 @@ class Graphs(GraphHolder):
         return self.run(module, on_tensors, key, *tensors.values())
 
     def _has_come_before(self, key: Hashable) -> bool:
-        """Capturing a backward costs several steps, which a shape that comes only once would not repay."""
+        """A capture costs several calls, which a shape that comes only once would not repay."""
         has_come = key in self._seen
         self._seen = {key} if len(self._seen) > _MAX_SEEN else self._seen | {key}
         return has_come
@@ -154,8 +158,9 @@ class Graphs(GraphHolder):
                     return InferenceGraph.of(pool, function, buffers, self._dependent)
                 buffers = [buffer.requires_grad_(x.requires_grad) for buffer, x in zip(buffers, inputs, strict=True)]
                 return TrainingGraph(pool, buffers).capture(module, function)
-            except CaptureError as error:
-                self.give_up(module, str(error))
+            except (CaptureError, torch.OutOfMemoryError) as error:
+                self._pools = self._pools if len(self) else {}
+                self.give_up(module, str(error) if isinstance(error, CaptureError) else "a capture ran out of memory")
                 return None
 
 

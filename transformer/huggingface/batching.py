@@ -15,7 +15,7 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from fusedformer.graphs.store import Graphs, can_replay_on
 from fusedformer.huggingface import compat
-from fusedformer.huggingface.capturable import why_not_captured
+from fusedformer.huggingface.capturable import why_masks_are_stock, why_not_captured
 from fusedformer.huggingface.decoder import Survey, run_decoder, windows_of
 from fusedformer.huggingface.packed import view_of
 from fusedformer.huggingface.paged import PagedChunks, PagedStep
@@ -54,26 +54,28 @@ class Served:
     def __init__(self, model: Any, in_place: bool, uses_graphs: bool) -> None:
         windows = windows_of(DynamicCache(config=model.config), model.config.num_hidden_layers)
         graphs = Graphs(runs_root=True, dependent=True) if uses_graphs else None
-        vars(self).update(_model=model, windows=windows, _in_place=in_place, _graphs=graphs)
+        vars(self).update(fused_model=model, windows=windows, _in_place=in_place, _graphs=graphs)
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._model, name)
+        return getattr(self.fused_model, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        setattr(self._model, name, value)
+        setattr(self.fused_model, name, value)
 
     def __call__(self, **batch: Any) -> Any:
         if not isinstance(batch.get("cache"), PagedAttentionCache):  # The manager measures the model's keys.
-            return self._model(**batch)
+            return self.fused_model(**batch)
+        if reason := why_masks_are_stock(self.fused_model.config):
+            raise RuntimeError(f"this manager was made for a fused model, but now {reason}; make a new one")
         if batch.get("block_table") is not None:
             return CausalLMOutputWithPast(logits=self._step(batch))
         cache = PagedChunks(self.windows, batch, self._in_place)
         return CausalLMOutputWithPast(
-            logits=run_decoder(self._model, cache, batch["input_ids"], operator.call, batch["logits_to_keep"])
+            logits=run_decoder(self.fused_model, cache, batch["input_ids"], operator.call, batch["logits_to_keep"])
         )
 
     def _step(self, batch: dict[str, Any]) -> Tensor:
-        model, graphs, pool, tables = self._model, self._graphs, batch["cache"], batch["block_table"]
+        model, graphs, pool, tables = self.fused_model, self._graphs, batch["cache"], batch["block_table"]
         boundaries = batch["cu_seq_lens_k"]
         lengths = (boundaries["full_attention"] if isinstance(boundaries, dict) else boundaries).diff()
         state = torch.stack([batch["input_ids"][0], batch["position_ids"][0], lengths, batch["logits_to_keep"]])

@@ -22,6 +22,8 @@ class Target(NamedTuple):
     ring: bool = False
 
     def write(self, q: Tensor, k: Tensor, v: Tensor, tables: Any = None) -> tuple[Tensor, Tensor]:
+        if not q.dtype == k.dtype == v.dtype == self.keys.dtype:  # Under autocast, attention would cast them so too.
+            q, k, v = (x.to(self.keys.dtype) for x in (q, k, v))
         options: Any = {"inv_freq": None, "sequences": self.rows, "tables": tables, "ring": self.ring}
         return rotary_into_cache(q, k, v, self.slots, self.keys, self.values, **options)
 
@@ -58,7 +60,7 @@ class ForwardCache(Cache):
 
     def rotate(self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, v: Tensor, layer: int) -> tuple[Tensor, Tensor]:
         """Rotary positions, and in the same launch the write that the coming `update` would do."""
-        if (target := self.target(layer)) is None:
+        if (target := self.target(layer)) is None or k.dtype != target.keys.dtype:
             return rotary_from_tables(q, k, cos, sin)
         q, k = target.write(q, k, v, (cos, sin))
         self._written = k, v

@@ -60,6 +60,8 @@ def _is_usual(config: Any, ids: Tensor, tensors: dict[str, Any], options: dict[s
             return False
         if x.device != ids.device and not (name == "attention_mask" and x.is_cpu):
             return False
+    if "position_ids" in tensors and "attention_mask" not in tensors:  # They mark documents, but not beside a mask.
+        return False
     settings = vars(config)
     if any(type(x) not in (bool, str) for x in options.values()) or config.is_encoder_decoder:
         return False

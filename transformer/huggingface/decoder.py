@@ -12,8 +12,10 @@ from fusedformer.generation.workspace import Part
 from fusedformer.graphs.snapshot import Snapshot
 from fusedformer.huggingface.caches import CacheMask, ForwardCache, MeasuringCache
 from fusedformer.huggingface.capturable import why_masks_are_stock
+from fusedformer.huggingface.families import OWN_CODE
 from fusedformer.huggingface.packed import CACHES, StandIn, view_of
 from fusedformer.huggingface.source import parameter_names
+from fusedformer.kernels.runtime.arguments import autocast_dtype
 from fusedformer.kernels.runtime.backend import backend
 from fusedformer.kernels.runtime.compat import children_of
 from fusedformer.traced.classes import stock_class
@@ -90,7 +92,10 @@ def _why_not_decoded(model: Any) -> str:
         return f"it takes no {missing.pop()}"
     if vars(model.config).get("attention_chunk_size"):
         return "its attention is chunked"
-    if any(module.training for module in model.modules()):
+    # A module that was added later, as by `resize_token_embeddings`, is in training mode, but drops nothing out.
+    if any(
+        x.training and (isinstance(x, nn.Dropout) or type(x).__module__.startswith(OWN_CODE)) for x in model.modules()
+    ):
         return "it is in training mode"
     return why_masks_are_stock(model.config)
 
@@ -111,4 +116,5 @@ def _measure(model: Any) -> tuple[Any, ...]:
         run_decoder(model, cache, torch.zeros_like(cache.positions), rotary)
     if [layer for layer, *_ in cache.seen] != list(range(layers)):
         return ("its layers do not each keep their own keys and values",)
-    return "", tuple(tuple((x.shape[1::2], x.dtype) for x in pair) for _, *pair in cache.seen), tables, cache.is_direct
+    heads = tuple(tuple((x.shape[1::2], autocast_dtype(x) or x.dtype) for x in pair) for _, *pair in cache.seen)
+    return "", heads, tables, cache.is_direct

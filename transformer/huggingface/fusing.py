@@ -147,6 +147,8 @@ def unfuse(root: nn.Module) -> None:
     """Restore the attention and experts that each config had. The caller restores the classes."""
     for _, module, owners in _walk(root):
         model = owners[-1]
+        if attention_of(model.config) in NAMES and hasattr(module, "destroy_cached_continuous_batching_manager"):
+            module.destroy_cached_continuous_batching_manager()  # It runs on our attention.
         for setting, before in vars(module).pop(BEFORE, {}).items():
             setattr(module.config, setting, before)
         attention = getattr(vars(module).get("config"), ATTENTION, None)

@@ -87,7 +87,7 @@ def _replays(model: Any) -> bool:
 
 class Generation(Decoding):
     def __init__(self, model: Any, survey: Survey, request: Request, prompts: Prompts) -> None:
-        self.model, self.device = model, model.device
+        self.model, self.device, self.width = model, model.device, model.config.hidden_size
         self._survey, self._request, self._prompts = survey, request, prompts
         input_ids, processors, criteria, config, _, inputs = request
         self._cache = inputs[cache_name(model)]
@@ -108,7 +108,9 @@ class Generation(Decoding):
         streamer, prompts, steps, has_ended = self._request.streamer, self._prompts, 0, False
         # A step past the end would overwrite keys in a ring that the returned cache needs.
         wraps = self._returns_cache and any(size and size < self._longest + self.count for size in prompts.windows)
-        runs_ahead = self.replays and self._sampler.may_run_ahead and streamer is None and not wraps
+        # Such a step is given the padding token, which need not be in the vocabulary.
+        can_pad = 0 <= (self._request.config.pad_token_id or 0) < len(self.model.get_input_embeddings().weight)
+        runs_ahead = self.replays and self._sampler.may_run_ahead and can_pad and streamer is None and not wraps
         for state in self.states(workspace, STEPS_BETWEEN_LOOKS if runs_ahead else 1):
             (tokens, has_ended), steps = self._sampler.accept(state), steps + 1
             if streamer is not None:

@@ -51,7 +51,7 @@ class Generation(Decoding):
         self.stop_tokens = frozenset(as_stop_tokens(model.config.stop_tokens if stop_tokens is None else stop_tokens))
         self.model, self.prompts, self.sources, self.count = model, prompts, sources, max_new_tokens
         self.sampling, self.cuda_graphs = Sampling(temperature, top_k, top_p, generator), cuda_graphs
-        self.choice = self.sampling.variant
+        self.choice, self.width = self.sampling.variant, model.config.d_model
 
     def result(self) -> Any:
         on_cpu = self.model.embedding.weight.is_cpu

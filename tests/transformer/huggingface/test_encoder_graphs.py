@@ -69,6 +69,14 @@ def test_larger_batches_share_a_graph_of_the_layers_on_packed_tokens(captures, m
     assert len(captures) == (2 if family in ("t5", "bart") else 1)
 
 
+def test_documents_in_position_ids_stay_apart(captures):
+    stock, ids = build("llama", "sdpa", "LlamaModel"), text(6, lengths=[6])["input_ids"]
+    inputs = {"input_ids": ids, "position_ids": torch.arange(6, device=ids.device)[None] % 3, "use_cache": False}
+    fused = fused_copy(stock, cuda_graphs=True)
+    for _ in range(3):
+        assert_same(answers(fused, inputs), answers(stock, inputs))
+
+
 def test_a_model_of_images_has_a_graph_of_its_layers(captures):
     stock = build("vit", "sdpa", num_hidden_layers=2)
     fused = fused_copy(stock, cuda_graphs=True)

@@ -222,6 +222,31 @@ def test_adapters_and_changes_to_the_model_show_in_the_next_call(captures):
     assert not any(map(torch.equal, seen[:3], seen[1:4]))
 
 
+@pytest.mark.parametrize("family", ["llama", "qwen3"])
+def test_autocast_on_float32_weights(captures, family):
+    options, inputs = {"output_logits": True, "return_dict_in_generate": True, "max_new_tokens": 2}, prompts(6, 3)
+    with torch.autocast(DEVICE, torch.bfloat16):
+        expected, result = (run(model, inputs, **options)[0].logits for model in pair(family))
+    torch.testing.assert_close(result, expected, rtol=0, atol=0.15)  # They reach 4, where bfloat16's step is 0.03.
+
+
+def test_a_resized_vocabulary_and_a_padding_token_outside_it(captures):
+    stock, inputs = build("llama"), prompts(5)
+    stock.resize_token_embeddings(VOCABULARY + 2, mean_resizing=False)
+    stops = early_stops(stock, inputs, **SAMPLING)
+    assert_as_stock(
+        (stock, fused_copy(stock, cuda_graphs=True)), inputs, eos_token_id=stops, pad_token_id=-1, **SAMPLING
+    )
+
+
+def test_a_prefill_is_captured_when_it_comes_again():
+    models = pair()
+    with graphs(patient=True) as captures:
+        for count in 1, 2, 2:
+            assert_as_stock(models, prompts(6, 3))
+            assert len(captures) == count
+
+
 def test_bad_ids_and_lengths_are_refused_and_the_users_cache_is_kept(captures):
     models, inputs = pair("gpt2", n_positions=10), prompts(7, 3)
     fused, cache = models[1], hf.DynamicCache()
@@ -309,6 +334,7 @@ def test_threads_share_a_model(captures):
     (stock, fused), batches = pair("qwen2"), [prompts(3 + index, 2) for index in range(6)]
     with ThreadPoolExecutor(3) as pool:
         results = list(pool.map(lambda inputs: fused.generate(**inputs, **NEW), batches))
+    assert len(captures) <= 2 * 3
     assert all(torch.equal(x, stock.generate(**inputs, **NEW)) for x, inputs in zip(results, batches, strict=True))
 
 

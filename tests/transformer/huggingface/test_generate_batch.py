@@ -63,8 +63,8 @@ def test_steps_are_replayed_and_a_manager_can_be_kept():
         assert_as_stock(stock, fused, prompts(4, 3, 5), 20, persistent=True)
         made = len(captures)
         assert_as_stock(stock, fused, prompts(2, 6, 1), 20, persistent=True)
-    fused.destroy_cached_continuous_batching_manager()
     assert 1 <= made <= len(captures) <= 4 and fused.config._attn_implementation.startswith("fusedformer")
+    assert not assert_as_stock(stock, ff.unfuse(fused), prompts(4, 3))
 
 
 @pytest.mark.interpreter
