@@ -90,7 +90,7 @@ class LinearAttention(Attention):
 
     def softmax(self) -> Provider:
         """Causal SDPA computes another function, so its proof holds it to softmax attention in place of `reference`."""
-        sdpa, newest = self.sdpa(self.dense()), []
+        sdpa, newest = self.sdpa(self.dense()), list[Inputs]()
 
         def forward(x: Inputs) -> Tensor:
             newest[:] = [x]

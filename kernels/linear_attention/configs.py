@@ -36,16 +36,19 @@ def chunk_size(problem: Problem) -> int:
 
 
 def sweep_tile(problem: Problem, transposed: bool) -> Tile:
-    """The widest that does not spill on sm_90, by offline compilation. No GPU has timed them."""
+    """As many columns as the registers of sm_90 hold, by offline compilation. No GPU has timed these."""
     k_dim, v_dim = (int(x.shape[3]) for x in ((problem.v, problem.q) if transposed else (problem.q, problem.v)))
     k_block, dtype = block_dim(k_dim), problem.q.dtype
     if dtype == torch.float32:
-        columns, warps, stages = 32 if k_block <= 64 else 16, 8, 2
+        columns, warps, stages = 32 if k_block <= 64 and not problem.normalize else 16, 8, 2
     elif k_block == 256:
-        columns, warps, stages = 32 if dtype == torch.bfloat16 else 16, 8, 2
+        columns, warps, stages = 32 if dtype == torch.bfloat16 and not problem.normalize else 16, 8, 2
+    elif dtype == torch.float16 and (problem.normalize or (transposed and k_block == 128)):
+        columns, warps, stages = 16 if problem.normalize else 64, 8, 2
     else:
-        is_heavy = dtype == torch.float16 and k_block == 128 and (transposed or problem.normalize)
-        columns, warps, stages = 32 if problem.normalize else 64, 8 if is_heavy else 4, 3 if k_block <= 64 else 2
+        columns, warps, stages = 32 if problem.normalize else 64, 4, 3 if k_block <= 64 else 2
+    if k_block == 128 and kernel_target(problem.q).arch // 10 not in (9, 10):  # Both operands take registers there.
+        columns = min(columns, 32)
     return Tile(chunk_size(problem), k_block, min(block_dim(v_dim), columns), warps, stages)
 
 
@@ -54,4 +57,4 @@ def count_segments(problem: Problem) -> int:
     batch, heads, length, v_dim = *problem.q.shape[:3], problem.v.shape[3]
     programs = batch * heads * ceil_div(v_dim, sweep_tile(problem, False).v_block)
     room = _PROGRAMS_PER_SM * kernel_target(problem.q).sm_count // programs
-    return torch.sym_max(torch.sym_min(room, length // _MIN_SEGMENT), 1)
+    return torch.sym_max(torch.sym_min(room, length // _MIN_SEGMENT), 1)  # type: ignore[return-value]

@@ -23,13 +23,12 @@ def load_operand(
     pointers, inside = rows[:, None] + first, live[:, None]
     if DIM % BLOCK:
         inside &= first + tl.arange(0, BLOCK)[None, :] < DIM
-    high = load_rows(pointers, inside, BLOCK, BLOCK)
+    parts: tl.tuple = (load_rows(pointers, inside, BLOCK, BLOCK),)
+    scale = tl.full([cfg.chunk], 1.0, tl.float32)
     if cfg.split:
         scale = tl.load((rows + 2 * PART).to(tl.pointer_type(tl.float32)), mask=live, other=0.0)
-        operand = (high, load_rows(pointers + PART, inside, BLOCK, BLOCK)), scale
-    else:
-        operand = (high,), tl.full([cfg.chunk], 1.0, tl.float32)
-    return operand
+        parts += (load_rows(pointers + PART, inside, BLOCK, BLOCK),)
+    return parts, scale
 
 
 @triton.jit

@@ -10,27 +10,25 @@ state, a scan turns those sums into the state at each boundary, and then all the
 from typing import Any, NamedTuple
 
 import torch
-import triton
-import triton.language as tl
 from torch import Tensor
 
 from fusedformer.kernels.attention.configs import block_dim
-from fusedformer.kernels.attention.memory import load_rows, row_pointers
 from fusedformer.kernels.attention.mma import split_streamed
 from fusedformer.kernels.attention.params import aligned, empty_rows, view
 from fusedformer.kernels.common.no_specialize import no_specialize
-from fusedformer.kernels.runtime.arguments import ceil_div, contiguous, next_power_of_2
+from fusedformer.kernels.runtime.arguments import ceil_div, contiguous
 from fusedformer.kernels.runtime.custom_op import custom_op
 from fusedformer.kernels.runtime.launch import constants, launch
 
 from .configs import chunk_size, count_segments, needs_rescale, sweep_tile
 from .decay import DecayTerms, Tokens, linear_decay_gradient, linear_decay_table
+from .normalizer import Normalizer, linear_normalizer_table
 from .problem import EPS, Problem
-from .schedule import count_slots, decode_sizes, sizes_of
+from .schedule import count_slots, sizes_of
 from .states import SCAN_BLOCK, States, linear_scan
-from .sweep import Normalizer, Operands, SweepConfig, linear_sweep
+from .sweep import Operands, SweepConfig, linear_sweep
 
-_ROWS = tl.constexpr(32)
+_SPLIT_ROWS = 32  # in one program of `split_streamed`
 
 
 class Results(NamedTuple):
@@ -75,7 +73,7 @@ def _operand(x: Tensor) -> Tensor:
         return x
     parts = x.new_empty((batch, heads, length, 2 * block_dim(dim) + 16), dtype=torch.float16)
     arguments = view(x), view(parts), no_specialize(heads), no_specialize(length), dim, block_dim(dim)
-    launch(split_streamed, batch * heads * ceil_div(length, _ROWS.value), x.device, *arguments)
+    launch(split_streamed, batch * heads * ceil_div(length, _SPLIT_ROWS), x.device, *arguments)
     return parts
 
 
@@ -186,27 +184,14 @@ def linear_attention_forward(problem: Problem, return_state: bool) -> list[Tenso
     return results
 
 
-@triton.jit
-def linear_deltas(
-    out: tl.tuple, d_out: tl.tuple, deltas: tl.tensor, sizes: tl.tuple, DIM: tl.constexpr, BLOCK: tl.constexpr
-) -> None:
-    """`out` and `d_out` [batch, heads, length, DIM] -> `deltas` [batch, heads, length], their negated dot products."""
-    sizes = decode_sizes(sizes)
-    tiles = tl.cdiv(sizes.length, _ROWS)
-    pair, rows = tl.program_id(0) // tiles, tl.program_id(0) % tiles * _ROWS + tl.arange(0, _ROWS)
-    where, live = (pair // sizes.heads, pair % sizes.heads, rows[:, None]), rows < sizes.length
-    x = load_rows(row_pointers(out, *where), live[:, None], DIM, BLOCK).to(tl.float32)
-    x *= load_rows(row_pointers(d_out, *where), live[:, None], DIM, BLOCK).to(tl.float32)
-    tl.store(deltas + tl.cast(pair, tl.int64) * sizes.length + rows, -tl.sum(x, 1), mask=live)
-
-
 def _normalizer(launcher: _Launcher, out: Tensor | None, totals: Tensor | None, d_out: Tensor) -> Normalizer:
     if out is None or totals is None:
         return Normalizer()
-    deltas, (_, _, length, dim) = _floats(out, *totals.shape), out.shape
-    arguments = view(aligned(out)), view(d_out), deltas, launcher.sizes, dim, next_power_of_2(dim)
-    launch(linear_deltas, launcher.pairs * ceil_div(length, _ROWS.value), out.device, *arguments)
-    return Normalizer(totals.contiguous(), deltas)
+    normalizer = Normalizer(totals.contiguous(), _floats(out, launcher.chunk_slots, 2, launcher.chunk))
+    arguments = view(aligned(out)), view(d_out), normalizer, launcher.cu, launcher.sizes, launcher.problem.scale
+    sizes = launcher.chunk, out.shape[3], block_dim(out.shape[3])
+    launch(linear_normalizer_table, launcher.chunk_slots, out.device, *arguments, *sizes, warps=8)
+    return normalizer
 
 
 def _decay_terms(launcher: _Launcher) -> list[DecayTerms]:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from fusedformer.kernels.attention.memory import row_pointers
 from fusedformer.kernels.attention.schedule import clamp
 from fusedformer.kernels.common.no_specialize import decode, no_specialize
 from fusedformer.kernels.runtime.arguments import ceil_div
@@ -83,6 +84,12 @@ def locate(cu: tl.tensor, sizes: tl.tuple, program: tl.tensor, span: tl.tensor) 
         sequence = sequence_of(cu, sizes, low, head)
         index = tl.maximum(slot - sequence.start // span - low, 0)
     return sequence, index
+
+
+@triton.jit
+def token_pointers(x: tl.tuple, sequence: tl.tuple, head: tl.tensor, tokens: tl.tensor) -> tl.tensor:
+    """To a sequence's rows of a `View`. Rounding the stride tells the compiler that 16-byte accesses are safe."""
+    return row_pointers(x, sequence.batch, head, 0) + (sequence.start + tokens).to(tl.int64) * ((x.row >> 3) * 8)
 
 
 @triton.jit

@@ -8,8 +8,8 @@ from fusedformer.kernels.runtime.arguments import ceil_div, contiguous, next_pow
 from fusedformer.kernels.runtime.custom_op import custom_op
 from fusedformer.kernels.runtime.launch import launch
 
+from .normalizer import EPS
 from .problem import Problem
-from .sweep import EPS
 
 _COLUMNS = tl.constexpr(32)
 

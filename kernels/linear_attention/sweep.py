@@ -16,26 +16,22 @@ A gradient is the same sweep with other tensors in the places of q, k and v:
 Without q it only sums what a segment adds to the state. Without k and v it only reads one state, which is attention
 with neither causality nor decay.
 
-Normalisation acts as one more column of ones in the true v, and so of `-d_out . out` in the true d_out. That column of
-the state is carried apart, as `key_sum`.
+Normalisation adds a column to the true v and d_out, and so to the state. That one is carried apart, as `key_sum`.
 """
 
 from typing import NamedTuple
 
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from fusedformer.kernels.attention.memory import row_pointers, store_rows
+from fusedformer.kernels.attention.memory import store_rows
 from fusedformer.kernels.attention.params import View
 
-from . import problem
 from .decay import chunk_decays, decayed, exchange_history, store_terms, sum_inner_pairs
 from .mma import add_weighted, load_operand, read_state, row_products, weighted, write_state
-from .schedule import chunk_slot, decode_sizes, locate
+from .normalizer import EPS, query_weights
+from .schedule import chunk_slot, decode_sizes, locate, token_pointers
 from .states import SUM_COPIES, add_stored, first_boundary, store_state
-
-EPS = tl.constexpr(problem.EPS)
 
 
 class Operands(NamedTuple):
@@ -44,13 +40,6 @@ class Operands(NamedTuple):
     v: View | None
     out: View | None
     primal: View | None  # the input that `out` is the gradient of, if the decay needs a gradient too
-
-
-class Normalizer(NamedTuple):
-    """float32 [batch, heads, length]."""
-
-    totals: Tensor | None = None  # the sum of each query's weights, which the forward writes
-    deltas: Tensor | None = None  # -d_out . out, in the backward
 
 
 class SweepConfig(NamedTuple):
@@ -71,24 +60,6 @@ class SweepConfig(NamedTuple):
     split: bool  # The inputs are hi/lo splits of float32.
     v_part: int  # the width of each part of a split v
     rescale: bool  # Scores and weighted values are scaled into float16's range, as the state always is.
-
-
-@triton.jit
-def _rows(x: tl.tuple, sequence: tl.tuple, head: tl.tensor, tokens: tl.tensor) -> tl.tensor:
-    return row_pointers(x, sequence.batch, head, 0) + (sequence.start + tokens).to(tl.int64) * ((x.row >> 3) * 8)
-
-
-@triton.jit
-def _token_weights(
-    normalizer: tl.tuple, numbers: tl.tensor, live: tl.tensor, scale: tl.tensor, cfg: tl.constexpr
-) -> tuple:
-    """What multiplies each true query, and in a normalised backward the extra column of its d_out."""
-    deltas = tl.full([cfg.chunk], 1.0, tl.float32)
-    gains = deltas * scale
-    if normalizer.deltas is not None:
-        gains /= tl.load(normalizer.totals + numbers, mask=live, other=1.0) + EPS
-        deltas = tl.load(normalizer.deltas + numbers, mask=live, other=0.0)
-    return gains, deltas
 
 
 @triton.jit
@@ -116,19 +87,18 @@ def _chunk_step(arguments: tl.tuple, carried: tl.tuple, at: tl.tuple, block: tl.
     live, slot = inside & sequence.is_real, chunk_slot(sequence, sizes, chunk, cfg.chunk)
     row_head = sequence.head // cfg.group if cfg.by_key else sequence.head
     column_head = sequence.head if cfg.by_key else sequence.head // cfg.group
-    numbers = sequence.pair * sizes.length + sequence.start + tokens
-    gains, deltas = _token_weights(normalizer, numbers, live, scale, cfg)
+    gains, deltas = query_weights(normalizer.table, slot, scale, cfg)
     reads, writes, kept = chunk_decays(table, slot, cfg)
     reads, writes = (reads, writes * gains) if cfg.by_key else (reads * gains, writes)
     HAS_EXTRA: tl.constexpr = cfg.normalize and cfg.transposed  # The extra column is one of q and k here.
-    SUMS_WEIGHTS: tl.constexpr = cfg.normalize and normalizer.deltas is None
+    SUMS_WEIGHTS: tl.constexpr = cfg.normalize and normalizer.table is None
 
     # Read the state, update it, and only then form the scores: that order needs the fewest registers.
     if x.primal is not None:
         other_pairs = exchange_history(decay_terms.history, carried, at, columns, cfg) * kept
-        primal = load_operand(_rows(x.primal, sequence, row_head, tokens), live, first_column, cfg, True)
+        primal = load_operand(token_pointers(x.primal, sequence, row_head, tokens), live, first_column, cfg, True)
     if x.q is not None:
-        q = load_operand(_rows(x.q, sequence, row_head, tokens), live, 0, cfg, False)
+        q = load_operand(token_pointers(x.q, sequence, row_head, tokens), live, 0, cfg, False)
         out = read_state(q, state, cfg)
         if HAS_EXTRA:
             out += key_sum[None, :] if cfg.by_key else deltas[:, None] * key_sum[None, :]
@@ -138,8 +108,8 @@ def _chunk_step(arguments: tl.tuple, carried: tl.tuple, at: tl.tuple, block: tl.
         if x.primal is not None:
             outer_pairs = tl.sum(weighted(primal, 1.0) * out, 1)
     if x.k is not None:
-        k = load_operand(_rows(x.k, sequence, column_head, tokens), live, 0, cfg, False)
-        v = load_operand(_rows(x.v, sequence, column_head, tokens), live, first_column, cfg, True)
+        k = load_operand(token_pointers(x.k, sequence, column_head, tokens), live, 0, cfg, False)
+        v = load_operand(token_pointers(x.v, sequence, column_head, tokens), live, first_column, cfg, True)
         state, key_sum = _written(carried, k, v, (writes, deltas, kept), cfg)
     if x.q is not None and x.k is not None:
         scores = row_products(q, k)
@@ -151,11 +121,13 @@ def _chunk_step(arguments: tl.tuple, carried: tl.tuple, at: tl.tuple, block: tl.
         out = add_weighted(out, scores, v, cfg)
     if x.q is not None:
         if SUMS_WEIGHTS:
+            numbers = sequence.pair * sizes.length + sequence.start + tokens
             tl.store(normalizer.totals + numbers, totals, mask=inside & (block == 0))
             if cfg.divide:
                 out *= (1.0 / (totals + EPS))[:, None]
         written = inside[:, None] & (columns < cfg.v_dim)[None, :] if cfg.v_dim % cfg.v_block else inside[:, None]
-        store_rows(_rows(x.out, sequence, sequence.head, tokens)[:, None] + first_column, written, out, cfg.v_block)
+        rows = token_pointers(x.out, sequence, sequence.head, tokens)[:, None]
+        store_rows(rows + first_column, written, out, cfg.v_block)
     if x.primal is not None:
         if not cfg.reverse:
             other_pairs = sum_inner_pairs(scores * row_products(primal, v))
