@@ -251,7 +251,7 @@ def _append(
 
     queries, new, tables = q.shape[2], k.shape[2], rotation["tables"]
     if tables is not None and _is_readable(used):
-        last = int(used.max()) + max(new, queries if is_ordered else 1)
+        last = max(used.tolist()) + max(new, queries if is_ordered else 1)
         if last > tables[0].shape[0]:
             raise ValueError(f"rotary_cos has {tables[0].shape[0]} positions, but this call needs {last}")
     if queries == new and (is_ordered or queries == 1):

@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention.flex_attention import BlockMask
 
 from fusedformer.kernels.common.dropout import Dropout
 from fusedformer.kernels.runtime import arguments
@@ -18,7 +19,7 @@ from fusedformer.kernels.runtime.replay.api import replayable
 from fusedformer.kernels.runtime.tracing import is_exporting, is_traced, surely
 
 from . import dispatch, paged_cache, pytorch
-from .mask import Mask, MaskPlan, over_scores, tiles_of, up_to_date
+from .mask import Mask, MaskPlan, over_scores, tiles_of, tiles_of_function, up_to_date
 from .problem import MAX_LENGTH, Problem
 
 if HAS_TRITON:
@@ -48,7 +49,7 @@ def attention(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    mask: Mask | MaskPlan | None = None,
+    mask: Mask | MaskPlan | BlockMask | None = None,
     *,
     bias: Tensor | None = None,
     scale: float | None = None,
@@ -83,7 +84,7 @@ def attention(
 
 def self_attention(
     qkv: Tensor,
-    mask: Mask | MaskPlan | None = None,
+    mask: Mask | MaskPlan | BlockMask | None = None,
     *,
     bias: Tensor | None = None,
     scale: float | None = None,
@@ -120,10 +121,10 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, qkv: Tensor | None, mask: Any, opti
     if options.block_table is not None:
         problem = paged_problem(q, k, v, options.block_table, mask, options)
         return attend_paged(problem, options.return_lse, paged_cache.read_and_check(problem))
-    problem = _problem(*checked_inputs(q, k, v), k.shape[2], mask, options)
+    q, k, v = checked_inputs(q, k, v)
+    problem = _problem(q, k, v, k.shape[2], mask, options)
     lse, weights = options.return_lse, options.return_weights
-    q, k, v, dropout_p = problem.q, problem.k, problem.v, problem.dropout.p
-    reason, survivors = dispatch.why_kernels_cannot_run(problem), None
+    reason, dropout_p, survivors = dispatch.why_kernels_cannot_run(problem), problem.dropout.p, None
     if q.numel() == 0 or v.numel() == 0:
         note_path("attention", "an input is empty")
     elif weights and needs_grad(q, k, v, problem.bias, problem.sinks, problem.slopes, problem.relative_bias):
@@ -171,7 +172,11 @@ def _seeded(problem: Problem) -> Problem:
 @exported_as("attention")
 def _plan_and_attend(problem: Problem, lse: bool, weights: bool, mean: bool) -> list[Tensor]:
     if problem.tiles.by_query is None and not is_traced():
-        problem = problem._replace(tiles=tiles_of(problem.keep, problem.bias, problem.intervals))
+        if problem.function.text:
+            tiles = tiles_of_function(problem.function, problem.sizes(), problem.intervals, problem.q.device)
+        else:
+            tiles = tiles_of(problem.keep, problem.bias, problem.intervals)
+        problem = problem._replace(tiles=tiles)
     return list(_on_kernels(problem, None, lse, "mean" if mean else weights))
 
 
@@ -212,11 +217,14 @@ def checked_inputs(q: Tensor, k: Tensor, v: Tensor, is_paged: bool = False) -> t
     return q, k, v
 
 
-def _plan(mask: Mask | MaskPlan | None, bias: Tensor | None, queries: int, keys: int) -> MaskPlan:
+def _plan(mask: Any, bias: Tensor | None, queries: int, keys: int) -> MaskPlan:
+    if isinstance(mask, BlockMask):
+        mask = Mask(function=mask)
     if mask is None or isinstance(mask, Mask):
         return (_NO_MASK if mask is None else mask).plan_unwatched(queries, keys, bias=bias)
     if not isinstance(mask, MaskPlan):
-        raise TypeError(f"mask must be a Mask or its plan, got {type(mask).__name__}; wrap a tensor as Mask(keep=...)")
+        advice = "a function as Mask(function=...)" if callable(mask) else "a tensor as Mask(keep=...)"
+        raise TypeError(f"mask must be a Mask or its plan, got {type(mask).__name__}; wrap {advice}")
     if bias is None:
         return mask
     if mask.bias is not None:
@@ -255,9 +263,9 @@ def _problem(q: Tensor, k: Tensor, v: Tensor, keys: int, mask: Any, options: Opt
     dropout, tf32 = Dropout.of(options.dropout_p), q.dtype == torch.float32 and arguments.tf32_allowed()
     bias, keep, sinks, intervals, tiles = plan.bias, plan.keep, options.sinks, plan.intervals, plan.tiles
     numbers = scale, softcap, tf32
-    return Problem(
-        q, k, v, bias, keep, sinks, slopes, intervals, tiles, dropout, *numbers, table, options.deterministic
-    )
+    problem = Problem(q, k, v, bias, keep, sinks, slopes, intervals, tiles, dropout, *numbers, table)
+    problem = problem._replace(deterministic=True) if options.deterministic else problem
+    return problem if plan.function is None else plan.function.applied_to(problem, (batch, heads, queries, keys))
 
 
 def paged_problem(q: Tensor, k: Tensor, v: Tensor, table: Tensor, mask: Any, options: Options) -> Problem:
@@ -270,9 +278,10 @@ def paged_problem(q: Tensor, k: Tensor, v: Tensor, table: Tensor, mask: Any, opt
         raise ValueError(f"lengths are limited to {MAX_LENGTH}, but block_table has room for {keys} keys a sequence")
     # The documents' keys do not lie along one axis, so no length of the cache bounds their boundaries.
     if isinstance(mask, Mask) and mask.cu_seqlens is not None:
-        _refuse_with_pages("documents and a block_table", keep=mask.keep, bias=options.bias)
+        _refuse_with_pages("documents and a block_table", keep=mask.keep, function=mask.function, bias=options.bias)
         keys = q.shape[2] if mask.cu_seqlens_k is None else MAX_LENGTH
     elif isinstance(mask, MaskPlan) and mask.intervals.cu_queries is not None:
+        _refuse_with_pages("documents and a block_table", function=mask.function)
         keys = mask.keys
     problem = _problem(q, k, v, keys, mask, options)
     _refuse_with_pages(

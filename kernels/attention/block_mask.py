@@ -12,6 +12,8 @@ The counts let a kernel cut both lists to an interval of keys without a search. 
 also packed to `hidden_bits`: [batch, heads, query tiles, key tiles, 2 (by query, by key), 64, 2 words].
 """
 
+from collections.abc import Sequence
+
 import torch
 import triton
 import triton.language as tl
@@ -22,25 +24,38 @@ from fusedformer.kernels.runtime.arguments import ceil_div
 from fusedformer.kernels.runtime.custom_op import custom_op
 from fusedformer.kernels.runtime.launch import launch
 
+from . import mask_program
 from .problem import PLAN_TILE, Tiles
 
 TILE = tl.constexpr(PLAN_TILE)
 WORDS = tl.constexpr(PLAN_TILE // 32)
-HIDDEN, FULL, PARTIAL = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
+HIDDEN, FULL, PARTIAL = map(tl.constexpr, (mask_program.HIDDEN, mask_program.FULL, mask_program.PARTIAL))
 # Every value is hugely negative. That hides the tile only from rows with an ordinary key elsewhere.
 FINITELY_MASKED = tl.constexpr(3)
 
 
 def plan_tiles(mask: Tensor, alone: bool) -> Tiles:
     """Plan a bool or additive `mask` of four axes. `alone` says that nothing else will hide keys."""
-    batch, heads, rows, columns = mask.shape
-    q_tiles, k_tiles = ceil_div(rows, PLAN_TILE), ceil_div(columns, PLAN_TILE)
-    by_query = mask.new_empty((batch, heads, q_tiles, 4 * k_tiles + 2), dtype=torch.int32)
-    bits = (batch, heads, q_tiles, k_tiles, 2, PLAN_TILE, PLAN_TILE // 32)
-    by_key = by_query.new_empty((batch, heads, k_tiles, 4 * q_tiles + 2))
-    tiles = Tiles(by_query, by_key, by_query.new_empty(bits) if mask.dtype == torch.bool else None)
+    tiles = empty_tiles(mask.shape, mask.device, mask.dtype == torch.bool)
     plan_mask(mask.detach(), tiles, alone)
     return tiles
+
+
+def empty_tiles(shape: Sequence[int], device: torch.device, has_bits: bool) -> Tiles:
+    batch, heads, rows, columns = shape
+    q_tiles, k_tiles = ceil_div(rows, PLAN_TILE), ceil_div(columns, PLAN_TILE)
+    by_query = torch.empty((batch, heads, q_tiles, 4 * k_tiles + 2), dtype=torch.int32, device=device)
+    bits = (batch, heads, q_tiles, k_tiles, 2, PLAN_TILE, PLAN_TILE // 32)
+    by_key = by_query.new_empty((batch, heads, k_tiles, 4 * q_tiles + 2))
+    return Tiles(by_query, by_key, by_query.new_empty(bits) if has_bits else None)
+
+
+def fill_lists(kinds: Tensor, tiles: Tiles) -> None:
+    """From the contiguous `kinds` of all tiles."""
+    assert tiles.by_query is not None and tiles.by_key is not None
+    (batch, heads, q_tiles, _), k_tiles = tiles.by_query.shape, tiles.by_key.shape[2]
+    shape = (no_specialize(heads), no_specialize(q_tiles), no_specialize(k_tiles))
+    launch(list_tiles, batch * heads * (q_tiles + k_tiles), kinds.device, kinds, *tiles[:2], shape, warps=1)
 
 
 @custom_op("tiles")
@@ -77,7 +92,7 @@ def plan_mask(mask: Tensor, tiles: Tiles, alone: bool) -> None:
     if row_maxes is not None:
         ordinary = masked_below / 9  # A key above this outweighs any that is finitely masked.
         launch(resolve_finite_tiles, matrices * q_tiles, device, kinds, row_maxes, no_specialize(k_tiles), ordinary)
-    launch(list_tiles, matrices * (q_tiles + k_tiles), device, kinds, tiles.by_query, tiles.by_key, shape, warps=1)
+    fill_lists(kinds, tiles)
 
 
 @triton.jit

@@ -1,5 +1,6 @@
 """Tile sizes for the attention kernels: safe rules here, measured ones in `kernels/tables`."""
 
+import functools
 from typing import Literal, NamedTuple
 
 import torch
@@ -8,6 +9,7 @@ from fusedformer.kernels.runtime.arguments import next_power_of_2
 from fusedformer.kernels.runtime.device import Target
 from fusedformer.kernels.runtime.tuned import tuned
 
+from .mask_program import PAIR, steps_of
 from .problem import PLAN_TILE, Problem
 
 Kernel = Literal["forward", "decode", "dq", "dkv", "dbias"]
@@ -75,6 +77,8 @@ def choose_tile(kernel: Kernel, problem: Problem, gpu: Target) -> Tile:
         # In a paged cache each key has an address of its own, which leaves wide rows no registers for a second loop.
         tile = tile._replace(n=tile.n if row_bytes <= 256 else 16, one_loop=True, hoist=False)
     tile = tuned(gpu, key, tile)
+    if problem.function.text:
+        tile = _with_room_for(problem.function.text, kernel, tile)
     plan, planned = problem.tiles.by_query, max(tile.m, tile.n)
     if plan is not None and plan.shape[2] == 1 and problem.q.shape[2] > PLAN_TILE:
         # Every query sees the same keys. Its loop is then long, and a program may own any number of queries.
@@ -82,6 +86,16 @@ def choose_tile(kernel: Kernel, problem: Problem, gpu: Target) -> Tile:
         planned = max(tile.m, tile.n) if kernel == "dkv" else tile.n
     assert plan is None or planned <= PLAN_TILE, f"{tile} spans tiles of the plan"
     return tile
+
+
+@functools.cache
+def _with_room_for(program: str, kernel: Kernel, tile: Tile) -> Tile:
+    """Tiles were measured without a mask function. One that does more than compare indices needs more registers."""
+    steps = steps_of(program)
+    loads = [step.axes & PAIR for step in steps if step.op == "load"]
+    if kernel == "dkv" and PAIR in loads:
+        tile = tile._replace(n=min(tile.n, 32))
+    return tile._replace(registers=0, hoist=False) if len(steps) > 12 or any(loads) else tile
 
 
 def _default(kernel: Kernel, row_bytes: int, problem: Problem, gpu: Target) -> Tile:

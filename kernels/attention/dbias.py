@@ -171,7 +171,9 @@ def attention_dbias(
     span = sizes.heads if SUM_HEADS else 1
     members, group = sizes.batch // batches * span, (home, matrix // heads, matrix % heads, span)
 
-    BY_POSITION: tl.constexpr = inputs.slopes is not None or inputs.relative_bias is not None
+    BY_POSITION: tl.constexpr = (
+        inputs.slopes is not None or inputs.relative_bias is not None or inputs.function is not None
+    )
     acc = tl.zeros((cfg.m, cfg.n), tl.float32)
     for tile in tl.range(row_steps * key_steps, disable_licm=True):
         row = first_row + tile // key_steps * cfg.m

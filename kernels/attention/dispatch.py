@@ -11,6 +11,7 @@ from fusedformer.kernels.runtime.device import target
 from fusedformer.kernels.runtime.tracing import surely
 from fusedformer.kernels.runtime.tuned import tuned
 
+from .mask_function import LazyKeep
 from .problem import MAX_BIAS_ROW, MAX_HEAD_DIM, Problem
 from .torch_sdpa import has_unusual_strides
 
@@ -27,6 +28,8 @@ _UNMEASURED = {64: Threshold(0), 128: Threshold(128)}  # For head dims up to 64,
 
 def why_kernels_cannot_run(problem: Problem) -> str:
     q, v, bias = problem.q, problem.v, problem.bias
+    if isinstance(problem.keep, LazyKeep):
+        return problem.keep.why_it_has_no_program()
     others = problem.keep, problem.sinks, problem.slopes, problem.relative_bias, problem.block_table
     if reason := obstacle(q, problem.k, v, bias, *others):
         return reason

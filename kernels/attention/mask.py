@@ -1,21 +1,25 @@
 """Describes which keys each query sees."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.attention.flex_attention import BlockMask
 
 from fusedformer.kernels.runtime.arguments import check_device, check_floating, check_integers, needs_grad
-from fusedformer.kernels.runtime.backend import device_obstacle, is_strided
+from fusedformer.kernels.runtime.backend import device_obstacle, is_strided, obstacle
 from fusedformer.kernels.runtime.compat import HAS_TRITON, has_storage, version_of
-from fusedformer.kernels.runtime.tracing import is_exporting, surely
+from fusedformer.kernels.runtime.tracing import is_exporting, is_traced, surely
 
-from .problem import MAX_LENGTH, NO_TILES, Intervals, Tiles
+from .mask_function import LazyKeep, MaskFunction, function_of, read
+from .problem import MAX_LENGTH, NO_TILES, Intervals, Problem, Program, Tiles
 
 if HAS_TRITON:
     from .block_mask import plan_tiles
+    from .mask_kernels import plan_program
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,6 +34,7 @@ class Mask:
         document, and tokens outside every document give zeros.
     cu_seqlens_k: the keys' boundaries, where they differ.
     keep: bool, broadcasts to [batch, heads, L, S]; True attends.
+    function: FlexAttention's `mask_mod`, (batch, head, query, key) -> bool, or its `BlockMask`. Each call evaluates it.
     """
 
     causal: bool = False
@@ -39,6 +44,7 @@ class Mask:
     cu_seqlens: Tensor | None = None
     cu_seqlens_k: Tensor | None = None
     keep: Tensor | None = None
+    function: MaskFunction | BlockMask | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.causal, bool):
@@ -64,6 +70,9 @@ class Mask:
         if self.keep is not None and getattr(self.keep, "dtype", None) != torch.bool:
             kind = getattr(self.keep, "dtype", type(self.keep))
             raise TypeError(f"keep must be a bool tensor, got {kind}; an additive mask goes in `bias`")
+        if not (self.function is None or callable(self.function) or isinstance(self.function, BlockMask)):
+            kind = type(self.function).__name__
+            raise TypeError(f"function must be a callable or a BlockMask, got {kind}; a mask tensor goes in `keep`")
 
     def plan(self, queries: int, keys: int, *, bias: Tensor | None = None) -> "MaskPlan":
         """Read the mask tensors once, for any number of calls at these lengths. No host sync.
@@ -88,6 +97,8 @@ class Mask:
         if bias is not None:
             check_floating("bias", bias)
             bias = over_scores("bias", bias, queries, keys)
+        if self.function is not None:  # Its tiles wait for a call, which knows the batch, the heads and the device.
+            return MaskPlan(queries, keys, intervals, keep, bias, NO_TILES, None, FunctionPlan(self.function))
         # The size of a plan would tie an exported program to a range of lengths, so there each call plans for itself.
         tiles = NO_TILES if is_exporting() else tiles_of(keep, bias, intervals)
         return MaskPlan(queries, keys, intervals, keep, bias, tiles)
@@ -119,6 +130,7 @@ class MaskPlan(NamedTuple):
     bias: Tensor | None
     tiles: Tiles
     source: "_Source | None" = None  # what to plan again from; None if the tensors cannot have changed
+    function: "FunctionPlan | None" = None
 
     def check_fits(self, batch: int, heads: int, queries: int, keys: int, device: torch.device) -> None:
         if self.queries != queries or self.keys != keys:
@@ -150,6 +162,70 @@ def tiles_of(keep: Tensor | None, bias: Tensor | None, intervals: Intervals) -> 
     if not is_strided(source) or device_obstacle(source.device):
         return NO_TILES
     return plan_tiles(source, intervals.is_everything())
+
+
+def tiles_of_function(program: Program, sizes: Sequence[int], intervals: Intervals, device: torch.device) -> Tiles:
+    """For sizes (batch, heads, L, S). As in `tiles_of`, documents get none."""
+    return NO_TILES if intervals.cu_queries is not None else plan_program(program, sizes, device)
+
+
+class FunctionPlan:
+    """A mask function, and the tiles that it had on the newest call.
+
+    Each call runs the function on placeholders, which is the only way to see what its Python variables now hold.
+    """
+
+    def __init__(self, function: MaskFunction | BlockMask) -> None:
+        self.function = function
+        self._newest: tuple[Any, list[Any], Tiles] | None = None
+        self._of_blocks: tuple[Any, MaskFunction] | None = None
+
+    def applied_to(self, problem: Problem, sizes: tuple[int, int, int, int]) -> Problem:
+        """`problem` with the function, which takes in its `keep`. The scores' shape is `sizes`."""
+        if any(surely(size == 0) for size in sizes):
+            return problem
+        source, inputs = read(self._callable(sizes, problem.q.device), problem.keep, sizes, problem.q.device)
+        if not isinstance(source, Program):
+            return problem._replace(keep=cast(Tensor, LazyKeep.of(source, sizes, problem.q.device)))
+        problem = problem._replace(keep=None, function=source)
+        if is_exporting() or obstacle(problem.q):
+            return problem
+        return problem._replace(tiles=self._tiles(source, inputs, sizes, problem.intervals, problem.q.device))
+
+    def _callable(self, sizes: Sequence[int], device: torch.device) -> MaskFunction:
+        if not isinstance(blocks := self.function, BlockMask):
+            return blocks
+        lists = blocks.kv_num_blocks, blocks.kv_indices, blocks.full_kv_num_blocks, blocks.full_kv_indices
+        if is_traced() or not all(map(_is_comparable, lists)):
+            return function_of(blocks, sizes, device)
+        state, newest = (sizes, device, torch.is_inference_mode_enabled(), *map(_state, lists)), self._of_blocks
+        if newest is None or newest[0] != state:
+            newest = self._of_blocks = state, function_of(blocks, sizes, device)
+        return newest[1]
+
+    def _tiles(
+        self, program: Program, inputs: list[Any], sizes: Sequence[int], intervals: Intervals, device: torch.device
+    ) -> Tiles:
+        if is_traced() or not all(map(_is_comparable, inputs)):
+            return tiles_of_function(program, sizes, intervals, device)
+        state = (
+            program.text,
+            sizes,
+            device,
+            torch.is_inference_mode_enabled(),
+            [_state(x) if isinstance(x, Tensor) else x for x in inputs],
+        )
+        newest = self._newest
+        if newest is None or newest[0] != state:  # The tensors are kept, so that no others can take their addresses.
+            newest = self._newest = state, inputs, tiles_of_function(program, sizes, intervals, device)
+        return newest[2]
+
+
+def _is_comparable(x: Any) -> bool:
+    """Whether a later change to `x` would show."""
+    if isinstance(x, Tensor):
+        return not x.is_inference()
+    return x is None or isinstance(x, int | float | str | torch.Size | torch.dtype | torch.device)
 
 
 class _Source:

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from .block_mask import TILE, WORDS
+from .mask_kernels import run_program
 from .schedule import clamp
 
 
@@ -43,10 +44,26 @@ def _visible(band: tl.tuple, hidden: tl.tensor, rows: tl.tensor, column: tl.tens
 
 
 @triton.jit
-def apply_mask(scores: tl.tensor, inputs: tl.tuple, at: tl.tuple, cfg: tl.constexpr) -> tl.tensor:
-    """`scores` with -inf where the rows do not see the columns."""
+def _function_shows(
+    inputs: tl.tuple, owner: tl.tuple, rows: tl.tensor, column: tl.tensor, cfg: tl.constexpr
+) -> tl.tensor:
+    """A mask function's indices count along the whole tensors, as those of `keep` do, and not within a document."""
+    sequence, head = owner
+    columns = column + tl.arange(0, cfg.n)[None, :]
+    queries, keys = (columns, rows) if cfg.by_key else (rows, columns)
+    if inputs.cu_queries is not None:
+        queries, keys = sequence.q_start + queries, sequence.k_start + keys
+    return run_program(inputs.function, (sequence.batch, tl.cast(head, tl.int32), queries, keys), cfg)
+
+
+@triton.jit
+def apply_mask(scores: tl.tensor, inputs: tl.tuple, owner: tl.tuple, at: tl.tuple, cfg: tl.constexpr) -> tl.tensor:
+    """`scores` with -inf where the rows do not see the columns. `owner` is (sequence, head)."""
     band, tiles, step, rows, column, _ = at
     hidden = None if inputs.hidden_bits is None else _hidden_words(inputs, at, cfg)
     if not cfg.one_loop or (column < tiles.inner) | (column >= tiles.inner_end) | (step >= tiles.partial_step):
-        scores = tl.where(_visible(band, hidden, rows, column, cfg), scores, float("-inf"))
+        visible = _visible(band, hidden, rows, column, cfg)
+        if inputs.function is not None:
+            visible &= _function_shows(inputs, owner, rows, column, cfg)
+        scores = tl.where(visible, scores, float("-inf"))
     return scores

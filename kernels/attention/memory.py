@@ -3,7 +3,32 @@
 import triton
 import triton.language as tl
 
+from fusedformer.kernels.runtime.device import INTERPRETED
+
 from .paging import slots_at
+
+_HAS_ASSEMBLER = tl.constexpr(not INTERPRETED)
+
+
+@triton.jit
+def load_in_place(pointers: tl.tensor) -> tl.tensor:
+    """`tl.load`, by the threads that hold the scores.
+
+    Triton would choose a layout for the load, pass the values through shared memory, and repeat the softmax in that
+    layout. The interpreter has no assembly.
+    """
+    DTYPE: tl.constexpr = pointers.dtype.element_ty
+    if not _HAS_ASSEMBLER:
+        bits = tl.load(pointers)
+    elif DTYPE.primitive_bitwidth == 64:
+        bits = tl.inline_asm_elementwise("ld.global.nc.b64 $0, [$1];", "=l,l", [pointers], tl.int64, True, 1)
+    elif DTYPE.primitive_bitwidth == 32:
+        bits = tl.inline_asm_elementwise("ld.global.nc.f32 $0, [$1];", "=f,l", [pointers], tl.float32, True, 1)
+    elif DTYPE.primitive_bitwidth == 16:
+        bits = tl.inline_asm_elementwise("ld.global.nc.b16 $0, [$1];", "=h,l", [pointers], tl.int16, True, 1)
+    else:
+        bits = tl.inline_asm_elementwise("ld.global.nc.u8 $0, [$1];", "=h,l", [pointers], tl.int16, True, 1).to(tl.int8)
+    return bits.to(DTYPE, bitcast=True)
 
 
 @triton.jit

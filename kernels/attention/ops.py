@@ -16,7 +16,7 @@ from .backward import attention_backward
 from .dbias import attention_weights
 from .forward import attention_forward, unpack_results
 from .params import empty_rows
-from .problem import Gradients, Intervals, Problem, Softmax, Tiles
+from .problem import Gradients, Intervals, Problem, Program, Softmax, Tiles
 
 
 def attend(problem: Problem, qkv: Tensor | None, want_lse: bool, weights: bool | str) -> tuple[Tensor, ...]:
@@ -74,20 +74,21 @@ class _Attention(torch.autograd.Function):
         out, lse, softmax = unpack_results(attention_forward(problem, want_lse, True), want_lse)
         intervals, (dropout_p, seed) = problem.intervals, problem.dropout
         # The mask's tensors are saved too, so that autograd notices if one changes before the backward.
-        mask = (*problem.tiles, *intervals.vectors())
+        mask = (*problem.tiles, *intervals.vectors(), *problem.function.tables)
         ctx.save_for_backward(q, k, v, bias, sinks, table, problem.slopes, seed, out, lse, *softmax, *mask)
         ctx.bounds = intervals.left, intervals.right, intervals.offset
         ctx.dropout_p, ctx.numbers = dropout_p, (problem.scale, problem.softcap, problem.tf32)
-        ctx.deterministic = problem.deterministic
+        ctx.deterministic, ctx.function = problem.deterministic, (problem.function.text, *problem.function.numbers)
         return out if lse is None else (out, lse)
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor, d_lse: Tensor | None = None) -> Any:
         q, k, v, bias, sinks, table, slopes, seed, out, lse, row_max, log_sum, *mask = ctx.saved_tensors
         (by_query, by_key, hidden_bits, *vectors), (*needed, _, _) = mask, ctx.needs_input_grad
-        intervals, tiles = Intervals._make([*ctx.bounds, *vectors]), Tiles(by_query, by_key, hidden_bits)
+        intervals, tiles = Intervals._make([*ctx.bounds, *vectors[:4]]), Tiles(by_query, by_key, hidden_bits)
+        function = Program.of(ctx.function[0], vectors[4:], list(ctx.function[1:]))
         dropout, softmax = Dropout(ctx.dropout_p, seed), Softmax(row_max, log_sum)
-        rest = bias, None, sinks, slopes, intervals, tiles, dropout, *ctx.numbers, table, ctx.deterministic
+        rest = bias, None, sinks, slopes, intervals, tiles, dropout, *ctx.numbers, table, ctx.deterministic, function
         problem = Problem(*_split(q, k, v), *rest)
         if d_lse is not None:  # Merging log-sum-exps sends NaN to the rows that see nothing.
             d_lse = d_lse.masked_fill(lse == -torch.inf, 0)

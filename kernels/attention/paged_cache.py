@@ -12,6 +12,7 @@ from fusedformer.kernels.runtime.arguments import ceil_div
 from fusedformer.kernels.runtime.backend import can_sync
 
 from . import pytorch
+from .mask_function import with_lazy_keep
 from .problem import EVERYTHING, Intervals, Problem
 from .pytorch import Result
 
@@ -82,6 +83,7 @@ def read_and_check(problem: Problem) -> Sequences | None:
 
 def attend(problem: Problem, lse: bool, sequences: Sequences | None) -> Result:
     """Gather the keys that are needed, and attend to them densely. `sequences` is from `read_and_check`."""
+    problem = with_lazy_keep(problem)
     q, k, v = problem.q, problem.k, problem.v
     if q.numel() == 0 or v.numel() == 0 or problem.block_table is None or problem.block_table.numel() == 0:
         return _attend_to_nothing(problem, q, lse)
@@ -159,7 +161,7 @@ def _attend_group(problem: Problem, q: Tensor, rows: slice, sequences: Sequences
         k, v = _padded_keys(problem, rows, sequences, origin[:, None] + np.arange(keys))
     if has_columns:
         bias, keep = (
-            x if x is None else x[..., :keys] for x in (_rows_of(problem.bias, rows), _rows_of(problem.keep, rows))
+            x if x is None else x[:, :, :, :keys] for x in (_rows_of(problem.bias, rows), _rows_of(problem.keep, rows))
         )
         problem = problem._replace(bias=bias, keep=keep)
     elif q.shape[2] == 1:  # A lone query sees every key that its sequence needs.

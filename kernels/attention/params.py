@@ -15,6 +15,7 @@ from fusedformer.kernels.runtime.device import INTERPRETED, kernel_target
 from fusedformer.kernels.runtime.launch import constants, launch
 
 from .configs import Tile, block_dim
+from .mask_kernels import operands_of, program_config
 from .problem import PLAN_TILE, Problem
 
 _L2_SHARE = 24 * 2**20  # bytes of streamed tensors that running programs may hold in the cache together
@@ -61,6 +62,7 @@ class Inputs(NamedTuple):
     reach: int | None  # its R, `no_specialize`d
     pages: Pages | None
     first_slots: Tensor | None
+    function: tuple[Any, ...] | None  # the operands of the mask function
 
 
 class Sizes(NamedTuple):
@@ -204,7 +206,13 @@ class Sweep(NamedTuple):
         streams = descriptors(tile, tile.n, self.streamed, problem.q.shape[3], problem.v.shape[3])
         sizes, config = self._sizes(), self._config()
         tile = tile if self.by_key or not tile.turn_bias else tile._replace(turn_bias=False)
-        arguments = (self._inputs(config), sizes, *streams, *own, constants(tile, config))
+        arguments = (
+            self._inputs(config),
+            sizes,
+            *streams,
+            *own,
+            constants(tile, config, program_config(problem.function.text)),
+        )
         options = {"warps": tile.warps, "stages": tile.stages, "registers": tile.registers}
         launch(kernel, matrices * self.slots, problem.q.device, *arguments, **options)
 
@@ -230,6 +238,7 @@ class Sweep(NamedTuple):
             reach=None if problem.relative_bias is None else no_specialize(problem.relative_bias.shape[1] // 2),
             pages=_pages(problem),
             first_slots=contiguous(problem.first_slots),
+            function=operands_of(problem.function),
         )
 
     def _sizes(self) -> Sizes:
@@ -281,7 +290,7 @@ class Sweep(NamedTuple):
             precision="ieee" if is_exact else "tf32" if problem.tf32 else "bf16x6",
             bias_by_query=bias_queries > 1,
             bias_by_key=bias_keys > 1,
-            bias_planned=tiles.by_query is not None and tiles.hidden_bits is None,
+            bias_planned=tiles.by_query is not None and tiles.hidden_bits is None and not problem.function.text,
             batch_first=bias_batch == 1 and bias_heads > 1,
             # A plan of one tile along the streamed axis stands for that whole axis.
             span=1 if lists is None else PLAN_TILE // self.tile.n if lists.shape[2] > 1 else 2**24,

@@ -1,6 +1,6 @@
 """One attention call in checked, canonical form: what the kernels and the PyTorch path both start from."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -46,10 +46,31 @@ class Tiles(NamedTuple):
 
     by_query: Tensor | None
     by_key: Tensor | None
-    hidden_bits: Tensor | None  # None for an additive mask, whose partial tiles read its values
+    hidden_bits: Tensor | None  # None where partial tiles read an additive mask, or run a mask function
 
 
 NO_TILES = Tiles(None, None, None)
+
+
+# A PyTorch operator has a fixed list of at most 64 arguments, so a mask function has this many slots.
+Tables = NamedTuple("Tables", [(f"table{n}", Tensor | None) for n in range(10)])  # type: ignore[misc]
+Numbers = NamedTuple("Numbers", [(f"number{n}", int) for n in range(12)])  # type: ignore[misc]
+
+
+class Program(NamedTuple):
+    """A mask function, as `mask_program.py` describes."""
+
+    text: str  # its steps; empty for no function
+    tables: Tables
+    numbers: Numbers
+
+    @staticmethod
+    def of(text: str, tables: list[Any], numbers: list[int]) -> "Program":
+        spare_tables, spare_numbers = len(Tables._fields) - len(tables), len(Numbers._fields) - len(numbers)
+        return Program(text, Tables(*tables, *[None] * spare_tables), Numbers(*numbers, *[0] * spare_numbers))
+
+
+NO_PROGRAM = Program.of("", [], [])
 
 
 class Problem(NamedTuple):
@@ -68,6 +89,7 @@ class Problem(NamedTuple):
     tf32: bool
     relative_bias: Tensor | None  # [heads, 2R + 1], by the key's position less the query's, from -R to R
     deterministic: bool = False  # as if `torch.use_deterministic_algorithms` were on
+    function: Program = NO_PROGRAM
     # [sequences, pages each]. With it, k and v are [pages, kv heads, page size, dim], and S is the room in one row.
     block_table: Tensor | None = None
     first_slots: Tensor | None = None  # [batch], where each sequence has a single page: the slot of its first key
@@ -76,6 +98,10 @@ class Problem(NamedTuple):
     def key_count(self) -> int:
         """S."""
         return self.k.shape[2] * (1 if self.block_table is None else self.block_table.shape[1])
+
+    def sizes(self) -> tuple[int, int, int, int]:
+        """The shape of the scores."""
+        return self.q.shape[0], self.q.shape[1], self.q.shape[2], self.key_count()
 
 
 class Softmax(NamedTuple):

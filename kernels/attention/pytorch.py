@@ -9,15 +9,18 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from fusedformer.kernels.runtime import compat
-from fusedformer.kernels.runtime.arguments import needs_grad
+from fusedformer.kernels.runtime.arguments import ceil_div, needs_grad
 from fusedformer.kernels.runtime.backend import can_sync
 from fusedformer.kernels.runtime.tracing import is_exporting_to_onnx
 
-from .problem import Intervals, Problem
+from .mask_function import LazyKeep, with_lazy_keep
+from .problem import PLAN_TILE, Intervals, Problem
 from .torch_sdpa import call_sdpa
 
 _BLOCK_ROWS = (32, 512)  # the fewest and the most queries that are handled at once, to keep memory linear in length
 _BLOCK_SCORES = 2**22  # about as many scores as a block holds, and as one head may have before it is cut into blocks
+_FEW_PARTS = 4
+_NARROW = 4096  # keys: what blocks of no more than this save for the backward is linear in length
 _WORTH_A_CALL = 2**14  # elements of K: masking this many takes as long as one more call
 
 
@@ -29,7 +32,7 @@ class Result(NamedTuple):
 
 class _Block(NamedTuple):
     rows: slice
-    columns: slice
+    columns: Any  # a slice, or a vector of indices
     intervals: Intervals  # the mask within them
     document: int = 0
 
@@ -42,6 +45,7 @@ def attend(
     With `weights`, the bool `survivors` [batch, heads, L, S] may stand in for a draw of dropout. `is_clean` says that
     the keys past each length hold no NaN, and are too few to be worth cutting off.
     """
+    problem = with_lazy_keep(problem)
     q, k, intervals = problem.q, problem.k, problem.intervals
     keys, table = k.shape[2], problem.relative_bias
     if table is not None and (needs_grad(table) or problem.bias is not None):  # Sums need float32.
@@ -64,13 +68,16 @@ def attend(
     for (rows, columns, local, document), q_part, k_part, v_part in zip(blocks, q_parts, k_parts, v_parts, strict=True):
         bias, keep = _cut(problem.bias, rows, columns), _cut(problem.keep, rows, columns)
         part = problem._replace(q=q_part, k=k_part, v=v_part, bias=bias, keep=keep, intervals=local)
+        is_narrow = _is_narrow(intervals) or (isinstance(keep, LazyKeep) and k_part.shape[2] <= _NARROW)
         if intervals.cu_queries is not None:
             if (slopes := problem.slopes) is not None:
                 part = part._replace(slopes=slopes[None, min(document, slopes.shape[0] - 1)])
             parts.append(attend(part, lse))
-        elif _is_narrow(intervals) or not (torch.is_grad_enabled() and compat.may_hook_saved_tensors() and can_sync(q)):
+        elif is_narrow or not (torch.is_grad_enabled() and compat.may_hook_saved_tensors() and can_sync(q)):
             parts.append(_attend_block(part, lse))
         else:  # What the blocks save for the backward would add up to all the scores.
+            if isinstance(keep, LazyKeep) and keep.why_it_has_no_program():  # It may answer otherwise by then.
+                part = part._replace(keep=keep.compute())
             parts.append(checkpoint(_attend_block, part, lse, use_reentrant=False))
     out = torch.cat([part.out.transpose(1, 2) for part in parts], dim=1).transpose(1, 2)
     return Result(out, torch.cat([part.lse for part in parts if part.lse is not None], dim=2) if lse else None, None)
@@ -135,7 +142,9 @@ def _is_narrow(intervals: Intervals) -> bool:
 def _row_blocks(problem: Problem, lse: bool) -> list[_Block]:
     """Blocks of queries, each with the keys that it may see. Empty when the whole is best done at once."""
     (batch, heads, queries, _), keys, intervals = problem.q.shape, problem.k.shape[2], problem.intervals
-    (fewest, most), (left, right) = _BLOCK_ROWS, (intervals.left, intervals.right)
+    fewest, most = _BLOCK_ROWS
+    if isinstance(problem.keep, LazyKeep) and problem.q.is_cpu and can_sync(problem.q) and queries > most:
+        return _live_blocks(problem, problem.keep)
     if _is_narrow(intervals):
         size = most
     elif queries * keys > _BLOCK_SCORES and _holds_every_pair(problem, lse):
@@ -144,34 +153,86 @@ def _row_blocks(problem: Problem, lse: bool) -> list[_Block]:
         return []
     if queries <= size:
         return []
-    offset, blocks = keys - queries if intervals.offset is None else intervals.offset, []
-    for start in range(0, queries, size):
-        rows = slice(start, min(start + size, queries))
-        if intervals.offsets is not None:
-            blocks.append(_block(intervals, rows, slice(0, keys), None, intervals.offsets + start))
-            continue
-        first = 0 if left is None else min(max(start + offset - left, 0), keys)
-        last = keys if right is None else min(max(rows.stop + offset + right, 0), keys)
-        blocks.append(_block(intervals, rows, slice(first, last), start + offset - first, None))
+    return [
+        _band_block(problem, slice(start, min(start + size, queries)), 0, keys) for start in range(0, queries, size)
+    ]
+
+
+def _band_block(problem: Problem, rows: slice, first: int, end: int) -> _Block:
+    """The block of these queries, and of the keys in [first, end) that the causal and window masks show them."""
+    intervals = problem.intervals
+    if intervals.offsets is not None:
+        return _block(intervals, rows, slice(first, end), None, intervals.offsets + (rows.start - first))
+    offset = problem.k.shape[2] - problem.q.shape[2] if intervals.offset is None else intervals.offset
+    if intervals.left is not None:
+        first = min(max(rows.start + offset - intervals.left, first), end)
+    if intervals.right is not None:
+        end = min(max(rows.stop + offset + intervals.right, first), end)
+    return _block(intervals, rows, slice(first, end), rows.start + offset - first, None)
+
+
+def _live_blocks(problem: Problem, keep: LazyKeep) -> list[_Block]:
+    """Blocks of queries, each with the tiles of keys that a mask function may show it."""
+    (batch, heads, queries, keys), blocks, start = problem.sizes(), [], 0
+    live = keep.live_tiles().expand(ceil_div(queries, PLAN_TILE), ceil_div(keys, PLAN_TILE)).numpy()
+    # Keys can be picked out only where nothing depends on their distance from the query.
+    has_positions = (
+        not problem.intervals.is_everything() or problem.slopes is not None or problem.relative_bias is not None
+    )
+    while start < len(live):
+        for count in 4, 2, 1:
+            tiles = live[start : start + count].any(0).nonzero()[0].tolist() or [0]
+            span = tiles[-1] + 1 - tiles[0]
+            if batch * heads * count * (span if has_positions else len(tiles)) * PLAN_TILE**2 <= 4 * _BLOCK_SCORES:
+                break
+        rows = slice(start * PLAN_TILE, min((start + count) * PLAN_TILE, queries))
+        block = _band_block(problem, rows, tiles[0] * PLAN_TILE, min((tiles[-1] + 1) * PLAN_TILE, keys))
+        if not has_positions and len(tiles) < span:
+            columns = (
+                problem.q.new_tensor(tiles, dtype=torch.int64)[:, None] * PLAN_TILE
+                + torch.arange(PLAN_TILE, device="cpu")
+            ).flatten()
+            block = block._replace(columns=columns[columns < keys])
+        blocks.append(block)
+        start += count
     return blocks
 
 
 def _holds_every_pair(problem: Problem, lse: bool) -> bool:
     """Whether `_attend_block` would make scores or a mask with an element for each query and key."""
     is_biased = problem.relative_bias is not None or (problem.dropout.p > 0 and problem.bias is not None)
-    if lse or is_biased or not _fits_sdpa(problem):
+    if lse or is_biased or isinstance(problem.keep, LazyKeep) or not _fits_sdpa(problem):
         return True
     return (problem.intervals.left is not None or problem.intervals.right is not None) and not is_plain_sdpa(problem)
 
 
-def _key_parts(x: Tensor, columns: list[slice]) -> list[Tensor]:
-    if all(before.stop == after.start for before, after in itertools.pairwise(columns)):
+def _key_parts(x: Tensor, columns: list[Any]) -> list[Tensor]:
+    are_slices = all(isinstance(c, slice) for c in columns)
+    if are_slices and all(before.stop == after.start for before, after in itertools.pairwise(columns)):
         sizes = [columns[0].start, *(c.stop - c.start for c in columns), x.shape[2] - columns[-1].stop]
         return list(x.split_with_sizes(sizes, 2)[1:-1])
+    if len(columns) > _FEW_PARTS and needs_grad(x) and can_sync(x) and not compat.in_forward_mode():
+        return list(_OverlappingParts.apply(x, columns))
     return [x[:, :, c] for c in columns]
 
 
-def _cut(tensor: Tensor | None, rows: slice, columns: slice) -> Tensor | None:
+class _OverlappingParts(torch.autograd.Function):
+    """`x[:, :, c]` for many c. Autograd would give each part a gradient as large as `x`, which takes quadratic time."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, columns: list[Any]) -> tuple[Tensor, ...]:
+        ctx.shape, ctx.columns = x.shape, columns
+        return tuple(x[:, :, c] for c in columns)
+
+    @staticmethod
+    def backward(ctx: Any, *d_parts: Tensor) -> tuple[Tensor, None]:
+        d_x = d_parts[0].new_zeros(ctx.shape)
+        for c, d_part in zip(ctx.columns, d_parts, strict=True):
+            d_x[:, :, c] += d_part
+        return d_x, None
+
+
+def _cut(tensor: Tensor | None, rows: slice, columns: Any) -> Tensor | None:
     if tensor is None:
         return None
     return tensor[:, :, rows if tensor.shape[2] > 1 else slice(None), columns if tensor.shape[3] > 1 else slice(None)]
@@ -210,7 +271,12 @@ def _geometry(problem: Problem) -> tuple[Tensor, list[Tensor]]:
 def is_plain_sdpa(problem: Problem) -> bool:
     """Whether SDPA needs no mask tensor for this, only perhaps `is_causal`."""
     intervals = problem.intervals
-    if problem.bias is not None or problem.relative_bias is not None or problem.keep is not None:
+    if (
+        problem.bias is not None
+        or problem.relative_bias is not None
+        or problem.keep is not None
+        or problem.function.text
+    ):
         return False
     if not _fits_sdpa(problem):
         return False
@@ -238,6 +304,8 @@ def _stored_bias(problem: Problem, table: Tensor) -> Tensor:
 
 
 def _attend_block(problem: Problem, lse: bool, weights: bool = False, survivors: Tensor | None = None) -> Result:
+    if isinstance(problem.keep, LazyKeep):
+        problem = problem._replace(keep=problem.keep.compute())
     if problem.relative_bias is not None:
         stored = _stored_bias(problem, problem.relative_bias)
         problem = problem._replace(bias=stored if problem.bias is None else problem.bias + stored, relative_bias=None)

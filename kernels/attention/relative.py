@@ -11,30 +11,10 @@ from torch import Tensor
 
 from fusedformer.kernels.common.no_specialize import decode
 from fusedformer.kernels.runtime.arguments import ceil_div
-from fusedformer.kernels.runtime.device import INTERPRETED
 
+from .memory import load_in_place
 from .params import Sweep
 from .schedule import clamp
-
-_HAS_ASSEMBLER = tl.constexpr(not INTERPRETED)
-
-
-@triton.jit
-def _look_up(pointers: tl.tensor) -> tl.tensor:
-    """`tl.load` as float32, by the threads that hold the scores.
-
-    Triton would choose a layout for the load, pass the values through shared memory, and repeat the softmax in that
-    layout. The interpreter has no assembly.
-    """
-    DTYPE: tl.constexpr = pointers.dtype.element_ty
-    if not _HAS_ASSEMBLER:
-        values = tl.load(pointers)
-    elif DTYPE.primitive_bitwidth == 32:
-        values = tl.inline_asm_elementwise("ld.global.nc.f32 $0, [$1];", "=f,l", [pointers], tl.float32, True, 1)
-    else:
-        bits = tl.inline_asm_elementwise("ld.global.nc.b16 $0, [$1];", "=h,l", [pointers], tl.int16, True, 1)
-        values = bits.to(DTYPE, bitcast=True)
-    return values.to(tl.float32)
 
 
 @triton.jit
@@ -56,7 +36,7 @@ def add_relative(scores: tl.tensor, inputs: tl.tuple, owner: tl.tuple, at: tl.tu
     if is_far:  # Adding inside each branch keeps the scores in the tensor cores' layout.
         scores += tl.load(middle + clamp(corner, -reach, reach)).to(tl.float32)
     else:
-        scores += _look_up(middle + clamp(distances, -reach, reach))
+        scores += load_in_place(middle + clamp(distances, -reach, reach)).to(tl.float32)
     return scores
 
 

@@ -74,7 +74,7 @@ def score_tile(
     if inputs.relative_bias is not None:
         scores = add_relative(scores, inputs, owner, at, cfg)
     if MASKED:
-        scores = apply_mask(scores, inputs, at, cfg)
+        scores = apply_mask(scores, inputs, owner, at, cfg)
     return scores, cap_slope
 
 

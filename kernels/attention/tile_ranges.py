@@ -86,6 +86,8 @@ def tile_ranges(
     first, inner, inner_end, end = bounds
     inner = clamp(inner, first, end)
     inner_end = clamp(inner_end, inner, end)
+    if inputs.function is not None and inputs.block_indices is None:  # Without a plan, any tile may be partial.
+        inner_end = inner
     clear = (inner * cfg.n, inner_end * cfg.n)
     if cfg.one_loop:
         inner_end = inner
