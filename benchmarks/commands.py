@@ -28,7 +28,7 @@ Train = Annotated[bool | None, Option("--train/--forward", show_default=False, r
 
 
 @contextmanager
-def _exit_on(*kinds: type[Exception]) -> Iterator[None]:
+def exit_on(*kinds: type[Exception]) -> Iterator[None]:
     """Show these errors as a message, with no traceback, and exit with 2."""
     try:
         yield
@@ -46,7 +46,7 @@ def _refuse_all_but(context: typer.Context, *allowed: str) -> None:
             raise ValueError(f"{name} does not apply to --model, which takes --batch, --length, --dtype and --train")
 
 
-@_exit_on(OSError)
+@exit_on(OSError)
 def bench(
     context: typer.Context,
     workloads: Annotated[list[str] | None, Argument(help="Workloads to run, as names or globs. Default: all.")] = None,
@@ -91,9 +91,9 @@ def bench(
     if model is not None:
         from fusedformer.benchmarks import pretrained
 
-        with _exit_on(ValueError):
+        with exit_on(ValueError):
             _refuse_all_but(context, "model", "batch", "length", "dtype", "train")
-        with _exit_on(pretrained.Unusable):
+        with exit_on(pretrained.Unusable):
             typer.echo(pretrained.run(model, batch, length, dtype, bool(train)))
         return
 
@@ -105,7 +105,7 @@ def bench(
     settings = {"batch": batch, "length": length, "heads": heads, "kv_heads": kv_heads, "head_dim": head_dim}
     settings |= {"window": window, "layers": layers, "tokens": tokens, "width": width, "hidden": hidden}
     own = settings | {"dtype": dtype, "mask": mask, "dropout": dropout, "train": train}
-    with _exit_on(ValueError):
+    with exit_on(ValueError):
         if (resume or update) and not json:
             raise ValueError("--resume and --update need --json FILE")
         works = selection.choose_works(workloads or ["*"], own, case or [], "quick" if quick else "half" * half)
@@ -119,7 +119,7 @@ def bench(
     runner.conclude(output.results)
 
 
-@_exit_on(OSError)
+@exit_on(OSError)
 def scale(
     series: Annotated[list[str] | None, Argument(help="causal, window or encoder. Default: all.")] = None,
     quick: Quick = False,
@@ -144,7 +144,7 @@ def scale(
 
     own = {"batch": batch, "heads": heads, "head_dim": head_dim, "layers": layers, "dtype": dtype, "train": train}
     path = out / "scale.json"
-    with _exit_on(ValueError):
+    with exit_on(ValueError):
         cases = scaling.choose_cases(series or ["*"], own, longest, provider or [], quick)
         output = Output(path, resume, sweep=scaling.stored_curves)
         scaling.check_same_shapes(cases, output.results)
@@ -160,7 +160,7 @@ def scale(
     runner.sign_off(results)
 
 
-@_exit_on(OSError)
+@exit_on(OSError)
 def profile(
     workloads: Annotated[list[str] | None, Argument(help="Names or globs. Default: encoder-padded.")] = None,
     quick: Annotated[bool, Option("--quick", help="Fewer calls.")] = False,
@@ -178,7 +178,7 @@ def profile(
     from fusedformer.benchmarks import profiling, selection
 
     own = {"batch": batch, "length": length, "layers": layers, "dtype": dtype, "mask": mask, "train": train}
-    with _exit_on(ValueError):
+    with exit_on(ValueError):
         chosen = selection.choose_works(workloads or ["encoder-padded"], own, [case], "")
         works = {name: next(cases)[1] for name, cases in itertools.groupby(chosen, lambda pair: pair[0])}
         peers = {name: selection.matching([against], work.peers(), "peer")[0] for name, work in works.items()}
@@ -191,7 +191,7 @@ def profile(
         plots.profile_plot(profiled, folders[profiled["workload"]] / "profile.png")
 
 
-@_exit_on(ImportError)
+@exit_on(ImportError)
 def host(rounds: Annotated[int, Option(min=1, help="Passes over the shapes. The best time counts.")] = 3) -> None:
     """Time the Python of a 12-layer encoder with its launches stubbed, on repeated and on new shapes. Needs no GPU."""
     import rich
@@ -201,31 +201,31 @@ def host(rounds: Annotated[int, Option(min=1, help="Passes over the shapes. The 
     rich.print(host.table(host.run(rounds)))
 
 
-@_exit_on(OSError)
+@exit_on(OSError)
 def publish(
     root: Annotated[Path, Argument(help="The checkout.", exists=True, file_okay=False)] = Path(),
 ) -> None:
     """Regenerate the tables and plots in README.md and docs/benchmarks.md from benchmarks/results/."""
     from fusedformer.benchmarks import publishing
 
-    with _exit_on(ValueError):
+    with exit_on(ValueError):
         typer.echo(f"Wrote {', '.join(map(str, publishing.publish(root)))}.")
 
 
-@_exit_on(OSError)
+@exit_on(OSError)
 def report(file: Annotated[Path, Argument(help="A results file written by bench.")]) -> None:
     """Print the tables of a results file."""
     from fusedformer.benchmarks import runner
     from fusedformer.benchmarks.results_file import Results
 
-    with _exit_on(ValueError):
+    with exit_on(ValueError):
         results = Results.read(file)
     for key in results.cases():
         runner.show_case(results, *key)
     runner.conclude(results)
 
 
-@_exit_on(OSError)
+@exit_on(OSError)
 def compile(
     workloads: Annotated[list[str] | None, Argument(help="Names or globs. Default: all.")] = None,
     arch: Annotated[str, Option(help="The GPU architecture.")] = "sm_90",
@@ -240,7 +240,7 @@ def compile(
     from fusedformer.kernels.runtime.device import SHARED_KIB
 
     known = {f"sm_{number}": number for number in SHARED_KIB}
-    with _exit_on(ValueError):
+    with exit_on(ValueError):
         if arch not in known:
             raise ValueError(f"unknown architecture {arch!r}; choose from {', '.join(known)}")
         names = selection.matching(workloads or ["*"], WORKLOADS, "workload")
@@ -250,7 +250,7 @@ def compile(
         raise typer.Exit(1)
 
 
-@_exit_on(OSError)
+@exit_on(OSError)
 def tune(
     patterns: Annotated[
         list[str] | None, Argument(help="Families (attention, feedforward, norm) or globs over keys, first to last.")
@@ -263,6 +263,6 @@ def tune(
     """Measure candidate tiles on this GPU and write the winners to its tile table."""
     from fusedformer.benchmarks.tuning import session
 
-    with _exit_on(ValueError):
+    with exit_on(ValueError):
         plan = session.plan(patterns or [], log, out)
     session.run(plan, max_spill, log, seconds)
