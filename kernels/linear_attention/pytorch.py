@@ -9,9 +9,11 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import has_static_value
 
 from fusedformer.kernels.runtime.arguments import autocast_dtype, ceil_div
-from fusedformer.kernels.runtime.tracing import is_traced
+from fusedformer.kernels.runtime.custom_op import exported_as
+from fusedformer.kernels.runtime.tracing import is_exporting, is_exporting_to_onnx, is_traced
 
 from .problem import EPS, Problem
 
@@ -23,6 +25,9 @@ _CACHED_ELEMENTS = 2**17  # in each intermediate, for each thread
 
 def attend(problem: Problem, return_state: bool) -> tuple[Tensor, Tensor | None]:
     """The output, and on request the state after each sequence."""
+    if is_exporting() and not is_exporting_to_onnx() and not has_static_value(problem.q.shape[2]):
+        out, *finals = _attend_at_any_length(problem, return_state)
+        return out, finals[0] if finals else None
     if autocast_dtype(problem.q) is not None:
         with torch.autocast(problem.q.device.type, enabled=False):
             return attend(problem, return_state)
@@ -39,6 +44,18 @@ def attend(problem: Problem, return_state: bool) -> tuple[Tensor, Tensor | None]
         out, state = _attend(problem._replace(**dict(zip(problem._fields, parts, strict=False)), state=state), True)
         outs.append(out)
     return torch.cat(outs, 2), state if return_state else None
+
+
+def _allocate(problem: Problem, return_state: bool) -> list[Tensor]:
+    out, dtype = problem.q.new_empty((*problem.q.shape[:3], problem.v.shape[3])), problem.q.dtype
+    final = out.new_empty(problem.state_shape, dtype=torch.promote_types(dtype, torch.float32))
+    return [out, final] if return_state else [out]
+
+
+@exported_as("linear_attention_pytorch", _allocate)
+def _attend_at_any_length(problem: Problem, return_state: bool) -> list[Tensor]:
+    """The depth of the scan depends on the length, so an exported program keeps the call whole."""
+    return [x.contiguous() for x in attend(problem, return_state) if x is not None]
 
 
 def _attend(problem: Problem, return_state: bool) -> tuple[Tensor, Tensor | None]:

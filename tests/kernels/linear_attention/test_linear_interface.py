@@ -58,6 +58,8 @@ def test_compiles_whole(backend, cu):
     compiled = torch.compile(ff.linear_attention, fullgraph=True, backend="aot_eager", dynamic=cu is None)
     with ff.backend(backend):
         arguments = inputs(9, heads=(2, 1), state=True, normalize=True, cu=cu)
+        # PyTorch 2.11 cannot trace the tests' poisoned `new_empty_strided`, which other layouts call.
+        arguments |= {name: arguments[name].clone(memory_format=torch.contiguous_format) for name in "qkv"}
         torch.testing.assert_close(with_gradients(compiled, arguments), with_gradients(ff.linear_attention, arguments))
         if cu is None:
             with torch.no_grad():
@@ -65,12 +67,13 @@ def test_compiles_whole(backend, cu):
                 assert_same(compiled(**arguments), ff.linear_attention(**arguments))
 
 
-def test_an_exported_program_takes_any_length():
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_an_exported_program_takes_any_length(backend):
     class Attend(torch.nn.Module):
         def forward(self, x):
             return ff.linear_attention(x, x, x, log_decay=-x[..., 0].abs())
 
-    with ff.backend("triton"):
+    with ff.backend(backend):
         lengths = [{2: torch.export.Dim("length", max=2**20)}]
         program = torch.export.export(Attend(), (randn(1, 2, 9, 16),), dynamic_shapes=lengths).module()
         arguments = {"x": randn(1, 2, 70, 16, grad=True)}
