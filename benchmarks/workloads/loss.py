@@ -19,6 +19,7 @@ from fusedformer.benchmarks.workloads.operators import varlen_attention
 from fusedformer.benchmarks.workloads.work import Cost, Inputs, Provider, Unsupported, Work, compiled, twin
 
 IGNORED = -100
+_LARGE_CHUNK = 2048  # rows
 _LLAMA = "transformers.models.llama.modeling_llama"
 
 
@@ -49,6 +50,25 @@ def _pytorch_loss(x: Tensor, weight: Tensor, labels: Tensor, **chunking: Any) ->
 
 def _liger_loss(x: Tensor, weight: Tensor, labels: Tensor, **chunking: Any) -> Tensor:
     return _liger(x).functional.liger_fused_linear_cross_entropy(x, weight, labels, **chunking)
+
+
+def _compiled_loss(x: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
+    return compiled(_stock_loss)(x, weight, labels)
+
+
+def _large_liger_loss(x: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
+    """Liger's chunk has `chunk_mem_const * tokens * width / vocabulary` rows, rounded up to a power of two."""
+    return _liger_loss(x, weight, labels, chunk_mem_const=max(_LARGE_CHUNK * len(weight) // x.numel(), 1))
+
+
+def _on_labelled_rows(loss: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """What a user can write to spare any loss its ignored labels. Like ours, it waits for the GPU once."""
+
+    def select(x: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
+        (rows,) = (labels != IGNORED).nonzero(as_tuple=True)
+        return loss(x.index_select(0, rows), weight, labels[rows])
+
+    return select
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,14 +112,20 @@ class Loss(Work):
 
     def peers(self) -> dict[str, Provider]:
         """Both chunked peers default to a few hundred rows, which saves memory. Each also runs with 2,048."""
-        return {
+        large = {"batch_chunk_size": _LARGE_CHUNK, "chunking_method": None}
+        peers = {
             "default": Provider(self.calling(_stock_loss), bulky=True),
-            "compile": Provider(lambda x: compiled(_stock_loss)(*x.leaves, x.labels), compiled=True, bulky=True),
+            "compile": Provider(self.calling(_compiled_loss), compiled=True, bulky=True),
             "pytorch": Provider(self.calling(_pytorch_loss)),
-            "pytorch-large": Provider(self.calling(_pytorch_loss, batch_chunk_size=2048, chunking_method=None)),
+            "pytorch-large": Provider(self.calling(_pytorch_loss, **large)),
             "liger": Provider(self.calling(_liger_loss)),
-            "liger-large": Provider(self.calling(_liger_loss, chunk_mem_const=8)),
+            "liger-large": Provider(self.calling(_large_liger_loss)),
         }
+        labelled = {
+            "labelled-compile": Provider(self.calling(_on_labelled_rows(_compiled_loss)), compiled=True, bulky=True),
+            "labelled-liger": Provider(self.calling(_on_labelled_rows(_large_liger_loss))),
+        }
+        return peers | labelled if self.ignored else peers
 
     def reference(self, x: Inputs) -> list[Tensor]:
         hidden, weight = leaves = [leaf.detach().to(self.exact_dtype).requires_grad_(self.train) for leaf in x.leaves]
@@ -251,7 +277,7 @@ def _compiled_step(batch: str) -> Callable[[Inputs], Tensor]:
         model, inputs = convert(x.model), dict(getattr(x, batch))
         labels = F.pad(inputs.pop("labels")[:, 1:], (0, 1), value=IGNORED).flatten()
         hidden = model.model(**inputs).last_hidden_state.flatten(0, 1)
-        return compiled(_stock_loss)(hidden, model.lm_head.weight, labels)
+        return _compiled_loss(hidden, model.lm_head.weight, labels)
 
     return step
 

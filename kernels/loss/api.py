@@ -15,7 +15,8 @@ from .pytorch import textbook
 
 REDUCTIONS = ("mean", "sum", "none")
 _LABEL_DTYPES = (torch.int64, torch.int32, torch.uint8)
-_FEW_LOGITS = 2**20  # On PyTorch's operators, chunks would cost more time than so few logits cost memory.
+_FEW_LOGITS = 2**20  # Chunks would cost more time than so few logits cost memory.
+_GPU_FACTOR = 16  # On a GPU, this many times as many are done before a chunk's launches are. It is an estimate.
 
 
 def linear_cross_entropy(
@@ -73,19 +74,28 @@ def head_loss(x: Tensor, head: Head, target: Tensor, options: Options, reduction
     x, labels = x.reshape(target.numel(), x.shape[-1]), target.flatten().long()
     if x.numel() == 0 or head.weight.numel() == 0:
         result = textbook(x, head, labels, options, reduction)
-    elif use_kernels("linear_cross_entropy", obstacle(x, *head, labels), _why_cublas_is_faster(x, options.dtype)):
+    elif use_kernels(
+        "linear_cross_entropy", obstacle(x, *head, labels), _why_torch_is_faster(x, head, labels, options)
+    ):
         result = _in_chunks(x, head, labels, options, reduction, on_kernels=True)
     elif _needs_plain_operators(x, *head, labels):
         result = textbook(x, head, labels, options, reduction)
-    elif can_sync(labels) and len(x) * len(head.weight) <= _FEW_LOGITS:
+    elif _has_few_logits(head, labels):
         result = _at_once(x, head, labels, options, reduction)
     else:
         result = _in_chunks(x, head, labels, options, reduction, on_kernels=False)
     return result.view(shape) if reduction == "none" else result
 
 
-def _why_cublas_is_faster(x: Tensor, dtype: torch.dtype) -> str:
-    if dtype == torch.float32:
+def _has_few_logits(head: Head, labels: Tensor) -> bool:
+    most = _FEW_LOGITS * (_GPU_FACTOR if labels.is_cuda else 1)
+    return can_sync(labels) and len(labels) * len(head.weight) <= most
+
+
+def _why_torch_is_faster(x: Tensor, head: Head, labels: Tensor, options: Options) -> str:
+    if x.is_cuda and _has_few_logits(head, labels):
+        return "so few logits would wait for the kernels' launches"
+    if options.dtype == torch.float32:
         return "the kernels do not use TF32" if arguments.tf32_allowed() else ""
     return "the width is not a multiple of 16" if x.shape[1] % 16 else ""
 
@@ -100,6 +110,9 @@ def _needs_plain_operators(*tensors: Tensor | None) -> bool:
 
 
 def _at_once(x: Tensor, head: Head, labels: Tensor, options: Options, reduction: str) -> Tensor:
+    """The textbook form, on the labelled rows."""
+    if not labels.is_cpu:  # A GPU's own check of the labels would end the process.
+        ops.count_labelled(labels, len(head.weight), options.ignore_index)
     (rows,) = (labels != options.ignore_index).nonzero(as_tuple=True)
     if len(rows) == len(labels):
         return textbook(x, head, labels, options, reduction)

@@ -24,6 +24,7 @@ _CHUNKS = 12  # As a rule a chunk has this share of the tokens.
 _MOST_ROWS = 4096  # Beyond this, reading the weight and its gradient again costs little beside a chunk's products.
 _LEAST_GPU_LOGITS = 2**25  # With fewer in a chunk, a GPU would wait for its launches. This is an estimate.
 _MOST_HALF_SUMS = 16  # This many roundings to float16 stay below one to bfloat16.
+_HALF_TOP = 2.0**15  # half of float16's largest number, which leaves room for roundings
 
 
 class Path(NamedTuple):
@@ -32,23 +33,26 @@ class Path(NamedTuple):
 
 
 class Sums(NamedTuple):
-    """The losses, and gradients that still lack a common factor. One that is not wanted is empty."""
+    """The losses, and gradients in scales that suit their dtypes. A gradient that is not wanted is empty."""
 
     losses: Tensor  # [tokens]
     d_x: Tensor
     d_weight: Tensor
     d_bias: Tensor
-    column_scales: Tensor  # [width]: the powers of two that `d_weight` has been multiplied by
+    unit: Tensor  # 0-D: what all three gradients have yet to be multiplied by
+    column_scales: Tensor  # [width]: the powers of two that `d_weight` has yet to be divided by
 
 
 def _chunk_rows(x: Tensor, vocabulary: int) -> int:
     """Each chunk reads the whole weight, so its logits may always be half as large as that."""
-    least = max(x.shape[1] // 2, _LEAST_GPU_LOGITS // vocabulary if x.is_cuda else 1)
-    rows = min(max(ceil_div(len(x), _CHUNKS), least), _MOST_ROWS)
+    tokens, width = x.shape
+    rows = min(max(ceil_div(tokens, _CHUNKS), width // 2), _MOST_ROWS)
+    if x.is_cuda:
+        rows = max(rows, _LEAST_GPU_LOGITS // max(vocabulary, width))
     return ceil_div(rows, ROW_TILE) * ROW_TILE
 
 
-def _allocate(x: Tensor, head: Head, labels: Any, factors: Any, options: Options, wanted: Wanted, *_: Any) -> Any:
+def _allocate(x: Tensor, head: Head, labels: Any, upstream: Any, options: Options, wanted: Wanted, *_: Any) -> Any:
     """Gradients are kept in float32, unless they end as bfloat16, which float32 would hold in twice the memory.
 
     The weight's is then summed in float16, whose three more bits cover the roundings. `_column_scales` keeps it in
@@ -58,61 +62,75 @@ def _allocate(x: Tensor, head: Head, labels: Any, factors: Any, options: Options
     in_half = head.weight.dtype == options.dtype == torch.bfloat16 and tokens <= _MOST_HALF_SUMS * _MOST_ROWS
     d_x_dtype = x.dtype if x.dtype == torch.bfloat16 else wide
     sums = Sums(
-        x.new_zeros(tokens + 1, dtype=wide),
-        x.new_zeros((tokens + 1, width) if wanted.x else 0, dtype=d_x_dtype),
-        x.new_empty(head.weight.shape if wanted.weight else 0, dtype=torch.float16 if in_half else wide),
-        x.new_zeros(head.weight.shape[0] if wanted.bias else 0, dtype=wide),
-        x.new_ones(width, dtype=wide),
+        losses=x.new_zeros(tokens + 1, dtype=wide),
+        d_x=x.new_zeros((tokens + 1, width) if wanted.x else 0, dtype=d_x_dtype),
+        d_weight=x.new_empty(head.weight.shape if wanted.weight else 0, dtype=torch.float16 if in_half else wide),
+        d_bias=x.new_zeros(head.weight.shape[0] if wanted.bias else 0, dtype=wide),
+        unit=x.new_ones((), dtype=wide),
+        column_scales=x.new_ones(width, dtype=wide),
     )
     return list(sums)
 
 
 def sum_over_chunks(
-    x: Tensor, head: Head, labels: Tensor, factors: Tensor, options: Options, wanted: Wanted, path: Path
+    x: Tensor, head: Head, labels: Tensor, upstream: Tensor | None, options: Options, wanted: Wanted, path: Path
 ) -> Sums:
-    """`factors` [tokens] are those of the gradients. With the class weights they must keep within [-1, 1]."""
-    sums = Sums(*loss_chunks(x, head, labels, factors, options, wanted, path))
+    """`upstream` [tokens] is the gradient of each token's loss. None stands for ones."""
+    sums = Sums(*loss_chunks(x, head, labels, upstream, options, wanted, path))
     return sums._replace(losses=sums.losses[:-1], d_x=sums.d_x[:-1])
 
 
 @custom_op(allocate=_allocate)
 def loss_chunks(
-    x: Tensor, head: Head, labels: Tensor, factors: Tensor, options: Options, wanted: Wanted, path: Path
+    x: Tensor, head: Head, labels: Tensor, upstream: Tensor | None, options: Options, wanted: Wanted, path: Path
 ) -> list[Tensor]:
     """The fields of `Sums`. Without a count every chunk is launched, and the kernels find out which rows to skip."""
     with without_autocast():
-        sums = Sums(*_allocate(x, head, labels, factors, options, wanted))
-        tokens, ignored, count = len(x), labels == options.ignore_index, path.labelled
+        sums = Sums(*_allocate(x, head, labels, upstream, options, wanted))
+        tokens, vocabulary, count = len(x), len(head.weight), path.labelled
+        ignored = labels == options.ignore_index
         labels = labels.masked_fill(ignored, 0)
         if count is None:
-            _check_on_device(labels, len(head.weight))
+            _check_on_device(labels, vocabulary)
+            labels.clamp_(0, vocabulary - 1)  # No kernel strays while that error is on its way.
             count = int((~ignored).sum()) if x.is_cpu and not path.on_kernels else tokens
         if not count:
             sums.d_weight.zero_()
             return list(sums)
-        if wanted.weight and options.dtype.itemsize == 2:
-            sums.column_scales.copy_(_column_scales(x.masked_fill(ignored[:, None], 0)))
+
+        head, in_half = _cast(head, options), wanted.weight and sums.d_weight.dtype == torch.float16
+        factors = (~ignored).to(sums.unit.dtype) if upstream is None else upstream.masked_fill(ignored, 0)
+        if any(wanted):
+            bounds = _gradient_bounds(factors, labels, head.class_weight, options.smoothing)
+            unit = _unit(bounds, options.dtype)
+            factors = factors / unit
+            sums.unit.copy_(unit * options.scale)
+            if in_half:
+                sums.column_scales.copy_(_column_scales(x.masked_fill(ignored[:, None], 0), bounds / unit))
 
         # The labelled tokens come first, in chunks of equal size.
         step = ROW_TILE if path.on_kernels else 1
-        chunks = ceil_div(count, _chunk_rows(x, len(head.weight)))
+        chunks = ceil_div(count, _chunk_rows(x, vocabulary))
         rows, end = ceil_div(count, chunks * step) * step, ceil_div(count, step) * step
         sources = F.pad(ignored.argsort(stable=True)[:count], (0, end - count))
-        is_spare = torch.arange(end, device=x.device) >= (~ignored).sum()
+        is_live = torch.arange(end, device=x.device) < (~ignored).sum()
+        is_spare = ~is_live
         destinations = sources.masked_fill(is_spare, tokens)
-        labels, factors = labels[sources].clamp(0, len(head.weight) - 1), factors[sources].masked_fill(is_spare, 0)
+        labels, factors = labels[sources], factors[sources].masked_fill(is_spare, 0)
 
-        steps = (KernelSteps if path.on_kernels else TorchSteps)(_cast(head, options), options, rows)
+        steps = (KernelSteps if path.on_kernels else TorchSteps)(head, options, rows)
         for start in range(0, end, rows):
             part = slice(start, start + rows)
             rows_of_x = x.index_select(0, sources[part]).to(options.dtype).masked_fill_(is_spare[part, None], 0)
-            chunk = Chunk(rows_of_x, labels[part], factors[part], (~is_spare[part]).sum(), start == 0)
+            chunk = Chunk(rows_of_x, labels[part], factors[part], is_live[part].sum(), start == 0)
             losses = steps.losses(chunk, any(wanted), sums.d_bias if wanted.bias else None)
             sums.losses.index_copy_(0, destinations[part], losses)
             if wanted.x:
                 sums.d_x.index_copy_(0, destinations[part], steps.input_gradient().to(sums.d_x.dtype))
+            if in_half:
+                chunk.x.mul_(sums.column_scales)
             if wanted.weight:
-                steps.add_weight_gradient(chunk._replace(x=rows_of_x.mul_(sums.column_scales)), sums.d_weight)
+                steps.add_weight_gradient(chunk, sums.d_weight)
     return list(sums)
 
 
@@ -133,7 +151,28 @@ def _check_on_device(labels: Tensor, vocabulary: int) -> None:
     labels.new_zeros(1).expand(vocabulary).gather(0, labels)
 
 
-def _column_scales(x: Tensor) -> Tensor:
-    """No gradient of a logit exceeds 1, so a column's sum of sizes bounds the weight's. These bring it to 2^14."""
-    bounds = torch.linalg.vector_norm(x, 1, dim=0, dtype=torch.float32)
-    return torch.exp2(14 - bounds.clamp(min=2.0**-100).log2().ceil())
+def _gradient_bounds(factors: Tensor, labels: Tensor, class_weight: Tensor | None, smoothing: float) -> Tensor:
+    """[tokens]: no logit of a token has a larger gradient than this."""
+    if class_weight is None:
+        return factors.abs()
+    sizes = class_weight.abs()
+    return factors.abs() * (sizes[labels] * (1 - smoothing) + sizes.mean() * smoothing)
+
+
+def _unit(bounds: Tensor, dtype: torch.dtype) -> Tensor:
+    """The unit of the logits' gradient. It puts the largest at 1, or in float16 near the top of the range.
+
+    Most probabilities would vanish in float16, and a `GradScaler`'s factor is not known until the backward.
+    """
+    largest = bounds.max()
+    return largest.masked_fill(largest == 0, 1) / (_HALF_TOP if dtype == torch.float16 else 1)
+
+
+def _column_scales(x: Tensor, bounds: Tensor) -> Tensor:
+    """Powers of two for the columns of `x`, with which no sum in the weight's gradient can pass `_HALF_TOP`.
+
+    It overwrites `x`. The two floors keep the scales, and the scaled `x` of a token with no gradient, finite.
+    """
+    terms = x.bfloat16().mul_(bounds.clamp(min=2.0**-40)[:, None])
+    largest = torch.linalg.vector_norm(terms, 1, dim=0, dtype=torch.float32)
+    return torch.exp2(-largest.clamp(min=2.0**-100).log2().ceil()) * _HALF_TOP

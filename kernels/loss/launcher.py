@@ -3,6 +3,7 @@
 import functools
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from fusedformer.kernels.gemm.grouped import Groups
@@ -28,7 +29,7 @@ class KernelSteps:
         # The float32 split scales by the largest value in each row, so there the skipped rows must be finite.
         allocate = weight.new_zeros if weight.element_size() == 4 else weight.new_empty
         self._buffer = self._logits = allocate((rows, ceil_div(len(weight), COLUMNS.value) * COLUMNS.value))
-        self._live = weight.new_empty(0)
+        self._live = weight.new_empty(0)  # int32 [1]: the chunk's tokens, in whole tiles. No product goes past them.
 
     def losses(self, chunk: Chunk, differentiate: bool, d_bias: Tensor | None) -> Tensor:
         """float32 [rows]. With `differentiate` the logits become their gradient, whose sum is added to `d_bias`."""
@@ -72,8 +73,8 @@ class KernelSteps:
         work, tile = choose("d_weight", weight)
         in_use = live.clamp(int(chunk.is_first), 1) * (ceil_div(len(weight), tile.m) * tile.m)
         operands = self._logits[:, : len(weight)].T, chunk.x.T, None
-        how = {"groups": Groups(in_use), "bounds": torch.nn.functional.pad(live, (1, 0))}
-        launch_gemm(loss_product, work, tile, operands, (total,), (not chunk.is_first,), **how)  # type: ignore[arg-type]
+        groups, bounds, adds = Groups(in_use), F.pad(live, (1, 0)), not chunk.is_first
+        launch_gemm(loss_product, work, tile, operands, (total,), (adds,), groups=groups, bounds=bounds)
 
 
 @functools.cache

@@ -35,6 +35,13 @@ def textbook(x: Tensor, head: Head, target: Tensor, options: Options, reduction:
     return F.cross_entropy(logits, target, class_weight, **how)  # type: ignore[arg-type]
 
 
+def _product(gradient: Tensor, other: Tensor) -> Tensor:
+    """The logits' gradient fills float16's range, so a product with it needs float32's."""
+    if gradient.dtype != torch.float16:
+        return gradient @ other
+    return torch.mm(gradient, other, out_dtype=torch.float32) if gradient.is_cuda else gradient.float() @ other.float()
+
+
 class TorchSteps:
     """As `launcher.KernelSteps`."""
 
@@ -84,12 +91,12 @@ class TorchSteps:
         return losses
 
     def input_gradient(self) -> Tensor:
-        return self._logits @ self._head.weight
+        return _product(self._logits, self._head.weight)
 
     def add_weight_gradient(self, chunk: Chunk, total: Tensor) -> None:
         if total.dtype == chunk.x.dtype:
             total.addmm_(self._logits.T, chunk.x, beta=0 if chunk.is_first else 1)
             return
         for rows in slabs(total):
-            product = self._logits.T[rows] @ chunk.x
+            product = _product(self._logits.T[rows], chunk.x)
             total[rows].copy_(product) if chunk.is_first else total[rows].add_(product)

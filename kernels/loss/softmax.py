@@ -172,9 +172,8 @@ def loss_gradient(
         rows = start + tl.arange(0, _GRADIENT_ROWS)[:, None]
         tile = logits + rows.to(tl.int64) * row_stride + columns[None, :]  # No product reads the padding's columns.
         values, slope = _transformed(tl.load(tile), transform)
-        gradient = tl.exp2((values - tl.load(coefficients.row_max + rows)) * _LOG2_E) * tl.load(
-            coefficients.mass + rows
-        )
+        row_max, mass = tl.load(coefficients.row_max + rows), tl.load(coefficients.mass + rows)
+        gradient = tl.exp2((values - row_max) * _LOG2_E) * mass
         is_label = columns[None, :] == tl.load(labels + rows).to(tl.int32)
         gradient -= tl.where(is_label, tl.load(coefficients.hard + rows), 0.0)
         if smoothed is not None:

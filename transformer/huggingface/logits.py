@@ -123,10 +123,8 @@ class Logits:
             real_args, real_keywords = tree_map_only(Logits, Logits.real, (args, keywords))
             return function(*real_args, **real_keywords)
 
-        if name in ("add", "mul") and len(args) == 2 and args[1] is self:
-            followed = args[::-1]
-        else:
-            followed = args
+        commutes = name in ("add", "mul") and len(args) == 2
+        followed = args[::-1] if commutes and args[1] is self else args  # A rule takes the logits first.
         if followed and followed[0] is self and not self._uses.why_computed:
             if function is F.cross_entropy and (loss := _cross_entropy(self._form, *args[1:], **keywords)) is not None:
                 self._uses.has_loss = True

@@ -16,7 +16,7 @@ from fusedformer.huggingface.packed import StandIn, view_of
 from fusedformer.huggingface.source import named_arguments, parameter_names
 from fusedformer.kernels.runtime.compat import children_of
 from fusedformer.layer.patches import patched_function, patched_method
-from fusedformer.layer.plain import has_global_hooks, why_not_plain
+from fusedformer.layer.plain import has_global_hooks, is_plain, why_not_plain
 from fusedformer.traced.classes import SHARDING, Fused, adopt, release, stock_class
 
 _LOSS_FUNCTIONS = ("ForCausalLMLoss", "ForMaskedLMLoss")
@@ -82,14 +82,26 @@ class FusedLoss(Fused):
             path, module = ".".join(self.loss_head[:depth]), children_of(module).get(name)
             if module is None:
                 return f"it has no {path}"
-            is_holder = depth < len(self.loss_head) and stock_class(module).__module__.startswith(OWN_CODE)
-            kinds = (type(module),) if is_holder else (nn.Sequential,) if depth < len(self.loss_head) else (nn.Linear,)
-            reason = why_not_plain(module, kinds)
+            if depth == len(self.loss_head):
+                reason = why_not_plain(_in_use(module), (nn.Linear,))
+            else:
+                is_own = stock_class(module).__module__.startswith(OWN_CODE)
+                reason = why_not_plain(module, (type(module) if is_own else nn.Sequential,))
             # FSDP gathers the model's own weights as its forward begins.
             is_gathered = between_calls and reason == "holds a DTensor" and type(self).__module__.startswith(SHARDING)
             if reason and not is_gathered:
                 return f"{path} {reason}"
         return ""
+
+
+def _in_use(head: Any) -> Any:
+    """PEFT's `modules_to_save` wraps a head and each adapter's copy of it, and calls one of them."""
+    kind = type(head)
+    if (kind.__module__, kind.__name__) != ("peft.utils.other", "ModulesToSaveWrapper") or not is_plain(head, (kind,)):
+        return head
+    names, copies = head.active_adapters, head.modules_to_save
+    has_copy = names and not head.disable_adapters and all(name in copies for name in names)
+    return copies[names[0]] if has_copy else head.original_module
 
 
 def _why_not_compiled(kind: Any) -> str:
@@ -129,7 +141,7 @@ def _mentions(kind: Any, name: str) -> bool:
 def _with_lazy_head(module: Any, path: tuple[str, ...], uses: Uses) -> Any:
     """What stands in for `module`, whose descendant at `path` is the head."""
     if not path:
-        return StandIn(module, lambda head, x: Logits.of(head, x, uses))
+        return StandIn(module, lambda head, x: Logits.of(_in_use(head), x, uses))
     lazy = _with_lazy_head(children_of(module)[path[0]], path[1:], uses)
     if not isinstance(module, nn.Sequential):
         kind: Any = stock_class(module)

@@ -2,6 +2,7 @@
 
 import math
 from contextlib import nullcontext
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -278,6 +279,20 @@ def test_a_second_backward_checkpointing_and_second_derivatives(backend):
         return torch.autograd.grad(sum(x.square().sum() for x in first), leaves)
 
     torch.testing.assert_close(penalty(ff.linear_cross_entropy), penalty(textbook))
+
+
+def test_a_checkpoint_holds_no_gradients_until_its_backward():
+    """So a loss that is checkpointed piece by piece does not hold the weight's gradient once for each piece."""
+    inputs, memory = make(tokens=8, width=64, vocabulary=1000), PeakMemory()
+    with ff.backend("torch"), memory:
+        losses = [checkpoint(ff.linear_cross_entropy, **inputs, use_reentrant=False) for _ in range(4)]
+    assert losses[0].requires_grad and memory.peak < inputs["linear_weight"].nbytes
+
+
+@pytest.mark.parametrize(("vocabulary", "rows"), [(256, 65536), (32000, 4096), (128256, 4096)])
+def test_on_a_gpu_a_small_vocabulary_takes_few_chunks(vocabulary, rows, monkeypatch):
+    monkeypatch.undo()
+    assert chunks._chunk_rows(SimpleNamespace(shape=(2**20, 512), is_cuda=True), vocabulary) == rows
 
 
 def test_torch_func_takes_the_textbook():

@@ -18,6 +18,7 @@ from fusedformer.huggingface.loss import COMPILES_VIEWS, FusedLoss
 from fusedformer.huggingface.source import parameter_names
 from fusedformer.kernels.loss import api
 from support import families
+from support.graphs import graphs
 from support.huggingface import VOCABULARY, Shapes, assert_same, build, fused_copy, inputs_for
 from support.judge import DEVICE, on_kernels, randn
 
@@ -137,6 +138,38 @@ def test_lora_with_gradient_checkpointing(reentrant):
     model.gradient_checkpointing_enable({"use_reentrant": reentrant})
     model.enable_input_require_grads()
     assert_fused(model, stock, labelled(inputs_for("llama")))
+
+
+@pytest.mark.parametrize("fused_first", [True, False])
+def test_a_head_that_peft_trains_a_copy_of(fused_first):
+    def adapted(model):
+        torch.manual_seed(0)
+        options = {"r": 2, "target_modules": ["q_proj"], "init_lora_weights": False, "task_type": "CAUSAL_LM"}
+        model = peft.get_peft_model(model, peft.LoraConfig(**options, modules_to_save=["lm_head"]))
+        model.add_adapter("other", peft.LoraConfig(**options))
+        nn.init.normal_(model.lm_head.modules_to_save["default"].weight)
+        return model
+
+    stock, inputs, options = build("llama"), labelled(inputs_for("llama")), {"fuse_loss": True, "drop_padding": True}
+    model = adapted(fused_copy(stock, **options)) if fused_first else ff.fuse(adapted(copy.deepcopy(stock)), **options)
+    stock = adapted(stock)
+    assert_fused(model, stock, inputs)
+    with model.disable_adapter(), stock.disable_adapter():
+        assert_same(model(**inputs).loss, stock(**inputs).loss)
+    model.lm_head.modules_to_save["default"].register_forward_hook(lambda *_: None)
+    assert model(**inputs).logits is not None
+    model.set_adapter("other"), stock.set_adapter("other")
+    assert_fused(model, stock, inputs)
+
+
+def test_the_layers_replay_as_cuda_graphs_while_the_labels_change():
+    stock, inputs = build("llama", use_cache=False), labelled(inputs_for("llama"))
+    with graphs() as captures:
+        model = fused_copy(stock, fuse_loss=True, drop_padding=True, cuda_graphs=True)
+        for token in 2, 3, 4:
+            inputs["labels"][0, token] = -100
+            assert_fused(model, stock, inputs)
+    assert len(captures) == 2
 
 
 def test_logits_come_back_in_evaluation_and_with_no_labels():
