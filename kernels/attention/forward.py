@@ -68,12 +68,15 @@ def _decode_schedule(problem: Problem, gpu: Target) -> tuple[Tile, int, int, int
     """The tile, the heads to fold, the number of splits and the tiles in each. Paged calls all take it."""
     tile = choose_tile("decode", problem, gpu)
     (batch, heads, queries, _), kv_heads, keys = problem.q.shape, problem.k.shape[1], problem.key_count()
-    if problem.intervals.cu_queries is not None:  # The host knows only the documents' mean length.
+    longest = queries
+    if problem.intervals.cu_queries is not None:
+        # The host does not know the documents' lengths. Rows that decoding leaves idle cost little, since it waits for
+        # memory, so the tile is chosen for the longest that a document can be beside others of one query.
         batch = max(min(problem.intervals.cu_queries.shape[0] - 1, queries), 1)
-        queries = ceil_div(queries, batch)
+        queries, longest = ceil_div(queries, batch), queries - batch + 1
     plan, left, right = problem.tiles.by_query, problem.intervals.left, problem.intervals.right
     fold = heads // kv_heads if plan is None or plan.shape[1] == 1 else 1
-    rows = min(max(next_power_of_2(queries * fold), 16), tile.m)
+    rows = min(max(next_power_of_2(longest * fold), 16), tile.m)
     programs = batch * heads // fold * ceil_div(queries * fold, rows)
     reach = keys if left is None or right is None else min(keys, left + right + queries + tile.n)
     splits = max(min(ceil_div(tile.occupancy * gpu.sm_count, programs), reach // _MIN_SPLIT_KEYS, MAX_SPLITS), 1)

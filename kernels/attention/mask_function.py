@@ -183,7 +183,7 @@ def with_lazy_keep(problem: Problem) -> Problem:
 def _versions(source: Program | Opaque) -> list[int]:
     if isinstance(source, Opaque) or torch.compiler.is_compiling():
         return []
-    return [version_of(table) for table in source.tables if table is not None and not table.is_inference()]
+    return [version_of(table) for table in source.used_tables() if not table.is_inference()]
 
 
 def shape_of(source: Program | Opaque, sizes: Sequence[int]) -> list[int]:

@@ -50,12 +50,11 @@ def operands_of(program: Program) -> tuple[Any, ...] | None:
     if not program.text:
         return None
     tables = []
-    for table in program.tables:
-        if table is not None:
-            # The last stride is left for Triton to specialize, since it is 1 as a rule.
-            strides = (*map(no_specialize, table.stride()[:-1]), *table.stride()[-1:])
-            axes = zip(map(no_specialize, table.shape), strides, strict=True)
-            tables.append((table.view(torch.uint8) if table.dtype == torch.bool else table, *axes))
+    for table in program.used_tables():
+        # The last stride is left for Triton to specialize, since it is 1 as a rule.
+        strides = (*map(no_specialize, table.stride()[:-1]), *table.stride()[-1:])
+        axes = zip(map(no_specialize, table.shape), strides, strict=True)
+        tables.append((table.view(torch.uint8) if table.dtype == torch.bool else table, *axes))
     count = max(program_config(program.text).step_ops.count("number"), 1)
     return tuple(map(no_specialize, program.numbers[:count])), *tables
 

@@ -1,6 +1,6 @@
 """A mask function as a short program of scalar steps: its values on PyTorch, and its bounds over whole tiles.
 
-`mask_tracer.py` writes programs, and `mask_kernels.py` runs them inside the kernels. The first four steps are the
+`mask_tracer.py` makes programs, and `mask_kernels.py` runs them inside the kernels. The first four steps are the
 indices (batch, head, query, key), and the last is the result. `q - kv < 256` continues
 
     4: sub int32 (2, 3)      5: number int32, slot 0      6: lt bool (4, 5)
@@ -183,9 +183,9 @@ class _Bounds:
 
     def _load(self, step: Step, args: list[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
         """Known where a whole tile reads one element, as it does in a table of blocks."""
-        table, is_one = self._exact.tables[step.value], True
-        for low, high in args:
-            is_one = (low == high) & is_one
+        table, is_one = self._exact.tables[step.value], args[0][0] == args[0][1]
+        for low, high in args[1:]:
+            is_one = is_one & (low == high)
         value = look_up(
             table, [low.clamp(-size, size - 1).long() for (low, _), size in zip(args, table.shape, strict=True)]
         )

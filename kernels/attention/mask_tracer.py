@@ -8,6 +8,7 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
@@ -38,7 +39,7 @@ class _Tracer(TorchFunctionMode):
 
     def meaning(self, x: Any) -> Any:
         if not isinstance(x, Tensor):
-            return x
+            return x.item() if isinstance(x, np.generic) else x
         if not _is_placeholder(x):
             return self.writer.load(x.detach().to(self.writer.device, copy=True), []) if x.dim() == 0 else Rows(x, ())
         meaning = self.meanings[x.shape[0]]

@@ -62,7 +62,7 @@ class Writer:
         self.sizes, self.device = sizes, device
         self.steps = [Step("index", "int32", 0, 2**axis, ()) for axis in range(4)]
         self.tables: list[Tensor] = []
-        self.numbers: list[int] = []
+        self.numbers: list[Any] = []  # ints, which are symbolic under a tracer
 
     def emit(self, op: str, dtype: torch.dtype, args: Sequence[int] = (), value: int = 0) -> int:
         axes = 0
@@ -113,7 +113,8 @@ class Writer:
         if dtype.is_floating_point and op in ("floordiv", "mod", "and", "or", "xor", "shl", "shr"):
             raise Untranslatable(f"it applies `{op}` to floating-point values")
         if op in ("floordiv", "mod") and type(b) is int:  # A division by a known power of 2 is only a shift.
-            b = ([self.literal(power) for power in _POWERS_OF_2 if b == power] or [b])[0]
+            powers = [power for power in _POWERS_OF_2 if b == power]
+            b = self.literal(powers[0]) if powers else b
         a, b = self.cast(a, dtype), self.cast(b, dtype)
         larger = max(a.magnitude, b.magnitude)
         sums = dict.fromkeys(("add", "sub"), a.magnitude + b.magnitude) | dict.fromkeys(

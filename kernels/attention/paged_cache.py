@@ -125,8 +125,8 @@ def _groups(sequences: Sequences, width: int, has_one_page: bool) -> Iterator[sl
 
 def _packed(result: Result) -> Result:
     """[sequences, heads, queries, ...] as [1, heads, tokens, ...]."""
-    out, lse = (x if x is None else x.transpose(1, 2).flatten(0, 1)[None].transpose(1, 2) for x in result[:2])
-    return Result(out, lse, None)
+    out, *lse = (x.transpose(1, 2).flatten(0, 1)[None].transpose(1, 2) for x in result if x is not None)
+    return Result(out, lse[0] if lse else None, None)
 
 
 def _dense(problem: Problem, q: Tensor, k: Tensor, v: Tensor, intervals: Intervals, rows: Any = None) -> Problem:
@@ -166,9 +166,10 @@ def _attend_group(problem: Problem, q: Tensor, rows: slice, sequences: Sequences
         problem = problem._replace(bias=bias, keep=keep)
     elif q.shape[2] == 1:  # A lone query sees every key that its sequence needs.
         left = right = None
-    offset = (offsets[0], None) if len(set(offsets)) == 1 else (None, torch.tensor(offsets, device=q.device))
+    offset = offsets[0] if len(set(offsets)) == 1 else None
+    each_offset = torch.tensor(offsets, device=q.device) if offset is None else None
     key_lengths = None if min(lengths) == keys else torch.tensor(lengths, device=q.device)
-    dense = _dense(problem, q, k, v, Intervals(left, right, *offset, key_lengths, None, None), rows)
+    dense = _dense(problem, q, k, v, Intervals(left, right, offset, each_offset, key_lengths, None, None), rows)
     result = pytorch.attend(dense, lse, is_clean=True)
     if all(ends):
         return result
@@ -221,7 +222,7 @@ def _attend_without_reading(problem: Problem, lse: bool) -> Result:
     # twice as much as there is. The tokens past the last document are one more, with no keys.
     size = ceil_div(tokens, count)
     starts = cu_queries.long().clamp(0, tokens)
-    tiles = ceil_div(starts.diff(append=starts.new_full((1,), tokens)).clamp(min=0), size)
+    tiles = (starts.diff(append=starts.new_full((1,), tokens)).clamp(min=0) + size - 1) // size
     ends, tile = tiles.cumsum(0), torch.arange(torch.sym_min(tokens, tokens // size + count + 1), device=q.device)
     first_tile, document = ends - tiles, torch.searchsorted(ends, tile, right=True).clamp(max=count)
     row, owner = (tile - first_tile[document]) * size, document.clamp(max=count - 1)

@@ -35,7 +35,7 @@ def _entries(inputs: tl.tuple, sequence: tl.tuple) -> tl.tensor:
 
 @triton.jit
 def _exists(pages: tl.tensor, inputs: tl.tuple) -> tl.tensor:
-    return (pages >= 0) & (pages < decode(inputs.pages.count))
+    return (pages >= 0) & (pages < decode(inputs.pages.total))
 
 
 @triton.jit

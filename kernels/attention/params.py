@@ -37,7 +37,7 @@ class Pages(NamedTuple):
 
     table: Tensor
     stride: int  # between the table's rows
-    count: int  # of pages in k and v
+    total: int  # pages in k and v
 
 
 class Inputs(NamedTuple):

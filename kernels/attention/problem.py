@@ -69,6 +69,10 @@ class Program(NamedTuple):
         spare_tables, spare_numbers = len(Tables._fields) - len(tables), len(Numbers._fields) - len(numbers)
         return Program(text, Tables(*tables, *[None] * spare_tables), Numbers(*numbers, *[0] * spare_numbers))
 
+    def used_tables(self) -> list[Tensor]:
+        slots: tuple[Tensor | None, ...] = self.tables
+        return [table for table in slots if table is not None]
+
 
 NO_PROGRAM = Program.of("", [], [])
 

@@ -3,6 +3,7 @@
 import itertools
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -181,7 +182,7 @@ def _live_blocks(problem: Problem, keep: LazyKeep) -> list[_Block]:
     )
     while start < len(live):
         for count in 4, 2, 1:
-            tiles = live[start : start + count].any(0).nonzero()[0].tolist() or [0]
+            tiles = np.flatnonzero(live[start : start + count].any(0)).tolist() or [0]
             span = tiles[-1] + 1 - tiles[0]
             if batch * heads * count * (span if has_positions else len(tiles)) * PLAN_TILE**2 <= 4 * _BLOCK_SCORES:
                 break

@@ -103,12 +103,15 @@ def rotary_into_cache(
     tensors = (k, v, positions, k_cache, v_cache, inv_freq, sequences, block_table, *(tables or ()))
     if use_kernels("rotary_into_cache", obstacle(q, *tensors) or _beyond_limits(q, v, inv_freq)):
         cos, sin = tables or (None, None)
-        angles, cache = kernel.Angles(positions, inv_freq, cos, sin, bool(interleaved)), (k_cache, v_cache, block_table)
+        angles, caches = (
+            kernel.Angles(positions, inv_freq, cos, sin, bool(interleaved)),
+            (k_cache, v_cache, block_table),
+        )
         if inv_freq is None and tables is None:
-            kernel.rotate(None, k, v, angles, sequences, None, None, *cache, False, ring)
+            kernel.rotate(None, k, v, angles, sequences, None, None, *caches, False, ring)
             return q, k
         q_out, k_out = torch.empty_like(q), torch.empty_like(k)
-        kernel.rotate(q, k, v, angles, sequences, q_out, k_out, *cache, False, ring)
+        kernel.rotate(q, k, v, angles, sequences, q_out, k_out, *caches, False, ring)
         return q_out, k_out
     if inv_freq is not None:
         q, k = _rotate_in_pytorch(q, k, positions, inv_freq, interleaved)
@@ -226,7 +229,7 @@ def _rotate_in_pytorch(
 
 def _turn_by_tables(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
     halves = [table[:, None].chunk(2, -1) for table in (cos, sin)]
-    return _turn_in_pytorch(q, *halves), _turn_in_pytorch(k, *halves)
+    return _turn_in_pytorch(q, halves[0], halves[1]), _turn_in_pytorch(k, halves[0], halves[1])
 
 
 def _turn_in_pytorch(x: Tensor, cos: Sequence[Tensor], sin: Sequence[Tensor], interleaved: bool = False) -> Tensor:

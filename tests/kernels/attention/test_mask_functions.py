@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import weakref
 
+import numpy as np
 import pytest
 import torch
 from torch.nn.attention import flex_attention as flex
@@ -29,7 +30,7 @@ def causal(b, h, q, kv):
 
 
 def window(b, h, q, kv):
-    return (q >= kv) & (q - kv < 40)
+    return (q >= kv) & (q - kv < np.int64(40))
 
 
 def documents(b, h, q, kv):
@@ -199,6 +200,10 @@ def test_block_masks():
     keep[:64, :64], keep[64:, 128:] = dense(causal, 1, 1, 64, 64), True
     check_function(blocks, keep=keep, **x)
     assert torch.equal(ff.attention(**x, mask=blocks), ff.attention(**x, mask=ff.Mask(function=blocks)))
+    plan = ff.Mask(function=blocks).plan(100, 140)
+    with on_kernels() as launches:
+        assert torch.equal(ff.attention(**x, mask=plan), ff.attention(**x, mask=plan))
+    assert [launch.name for launch in launches].count("list_tiles") == 1
     with pytest.raises(ValueError, match=r"BlockMask must broadcast to \[1, 2, 70, 70\]"):
         ff.attention(**qkv(), mask=blocks)
 
