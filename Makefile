@@ -19,10 +19,18 @@ TRITONS ?= 3.6 3.7 3.8 3.9
 # The editable install is a tree of links, so it is made again when one of these folders gains or loses a file.
 FOLDERS := $(shell find transformer kernels benchmarks -type d -not -name __pycache__ -not -path '*/results*')
 
-.PHONY: bench test families tritons sweep lint clean
+.PHONY: bench peers gpu-check test families tritons sweep lint clean
 
 bench: $(VENV)/huggingface.installed
 	set -f; $(BIN)/fusedformer bench $(ARGS)
+
+# The optional peers of the benchmarks. Without them, `bench` and `gpu-check` report those as not installed.
+peers: $(VENV)/peers.installed
+
+# Test, tune, time and profile on this GPU. Run it again to go on where it stopped. Without a GPU it is a rehearsal.
+gpu-check: $(VENV)/huggingface.installed
+	$(RUN) pip install --quiet pytest hypothesis
+	set -f; $(BIN)/fusedformer gpu-check $(ARGS)
 
 test: $(VENV)/test.installed
 	$(RUN) pytest -n auto --maxprocesses 16 --dist loadgroup $(ARGS)

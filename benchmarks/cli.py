@@ -5,10 +5,11 @@ from typing import Annotated
 import typer
 
 import fusedformer as ff
+from fusedformer.benchmarks.check.command import gpu_check
 from fusedformer.benchmarks.commands import bench, compile, host, profile, publish, report, scale, tune
 
 app = typer.Typer(help="Benchmark, profile and tune fusedformer's kernels.", no_args_is_help=True, add_completion=False)
-for command in bench, scale, profile, host, report, publish, compile, tune:
+for command in bench, scale, profile, host, report, publish, compile, tune, gpu_check:
     app.command()(command)
 
 

@@ -27,7 +27,7 @@ def say(text: str, style: str | None = None) -> None:
 
 def current_commit() -> str:
     """Empty unless the package runs from a checkout of its own."""
-    root = Path(__file__).parents[1]
+    root = Path(__file__).resolve().parents[1]  # An editable install is a tree of links.
     if not (root / ".git").exists():
         return ""
     described = subprocess.run(["git", "describe", "--always", "--dirty"], cwd=root, capture_output=True, text=True)

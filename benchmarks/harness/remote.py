@@ -61,7 +61,7 @@ def call(method: str, *args: Any) -> Any:
     return result
 
 
-def _require_working_cuda() -> None:
+def require_working_cuda() -> None:
     """Raise after an illegal access, or after a failed graph capture that left its stream or the generator in use."""
     if clock.ON_GPU:
         torch.rand(1, device=clock.DEVICE).item()
@@ -75,4 +75,4 @@ def start_pool(size: int) -> WorkerPool:
     os.environ.setdefault("PYTHONWARNINGS", "ignore:resource_tracker")  # It warns when it tidies up a killed worker.
     if not clock.ON_GPU:
         os.environ["TRITON_INTERPRET"] = "1"
-    return WorkerPool(size, "spawn", _require_working_cuda)
+    return WorkerPool(size, "spawn", require_working_cuda)

@@ -15,6 +15,7 @@ from fusedformer.benchmarks.workloads.masks import ragged_lengths
 from fusedformer.kernels.attention.problem import PLAN_TILE
 
 Tiles = list[dict[str, Any]]
+T5_REACH = 128  # Keys that are further from the query share one bias.
 
 # Every switch is spelled out, since a key that refines another inherits its fields.
 PLAIN = {"tma": True, "one_loop": True, "hoist": True} | dict.fromkeys(
@@ -63,7 +64,7 @@ def tiles(kernel: str, dim: int, precision: str, shape: str) -> Tiles:
         switches.append({"tma": False})
     if kernel == "dkv" and "bias" in shape:
         switches += [switch | {"turn_bias": True} for switch in switches]
-    if dim == 128 and kernel != "forward":  # These kernels are short of registers, which `hoist` uses.
+    if (dim == 128 and kernel != "forward") or "relative" in shape:  # These lack the registers that `hoist` uses.
         switches += [switch | {"hoist": False} for switch in switches if switch.get("one_loop", True)]
     found = combine(HALF[kernel, dim], switches)
     if kernel == "forward" and not packs and not short:
@@ -90,26 +91,46 @@ def wave(key: str) -> int:
     return key.endswith("/padding") + ("/dkv/" in key)
 
 
-def packed(dim: int, dtype: torch.dtype, dropout_p: float) -> Job:
-    """The encoder's attention: 64 ragged sequences of up to 512 tokens."""
+def packed(dim: int, dtype: torch.dtype, dropout_p: float, relative: bool = False) -> Job:
+    """The encoder's attention: 64 ragged sequences of up to 512 tokens. A `relative` bias is T5's, and trains."""
 
     def prepare(device: torch.device) -> Call:
         boundaries = F.pad(ragged_lengths(64, 512).cumsum(0), (1, 0)).int()
-        qkv = torch.randn(1, int(boundaries[-1]), 3, 768 // dim, dim, dtype=dtype, device=device, requires_grad=True)
-        mask, upstream = ff.Mask(cu_seqlens=boundaries.to(device)), torch.randn_like(qkv[:, :, 0])
+        qkv = torch.randn(1, int(boundaries[-1]), 3, 768 // dim, dim, dtype=dtype, device=device)
+        return _training(qkv, ff.Mask(cu_seqlens=boundaries.to(device)), dropout_p, relative)
 
-        def call() -> list[torch.Tensor]:
-            out = ff.self_attention(qkv, mask, dropout_p=dropout_p)
-            return [out.detach(), *torch.autograd.grad(out, qkv, upstream)]
-
-        return call
-
-    shape, precision = "packed+dropout" if dropout_p else "packed", "float" if dtype == torch.float32 else "half"
+    shape = "packed" + "+relative" * relative + "+dropout" * bool(dropout_p)
+    precision = "float" if dtype == torch.float32 else "half"
     return Job(f"{shape} {precision} d{dim}", prepare, candidates(dim, precision, shape), wave)
+
+
+def unpacked_relative(causal: bool, dropout_p: float) -> Job:
+    """T5's self-attention where its padding is not dropped."""
+
+    def prepare(device: torch.device) -> Call:
+        qkv = torch.randn(32, 512, 3, 12, 64, dtype=torch.bfloat16, device=device)
+        return _training(qkv, ff.Mask(causal=causal), dropout_p, relative=True)
+
+    shape = f"{'causal' if causal else 'dense'}+relative{'+dropout' * bool(dropout_p)}/short"
+    return Job(f"{shape} half d64", prepare, candidates(64, "half", shape), wave)
+
+
+def _training(qkv: torch.Tensor, mask: ff.Mask, dropout_p: float, relative: bool) -> Call:
+    table = torch.randn(qkv.size(3), 2 * T5_REACH + 1, device=qkv.device) if relative else None
+    leaves, upstream = [x.requires_grad_() for x in (qkv, table) if x is not None], torch.randn_like(qkv[:, :, 0])
+
+    def call() -> list[torch.Tensor]:
+        out = ff.self_attention(qkv, mask, dropout_p=dropout_p, relative_bias=table)
+        return [out.detach(), *torch.autograd.grad(out, leaves, upstream)]
+
+    return call
 
 
 def jobs() -> Iterator[Job]:
     yield packed(64, torch.float32, 0.0)
+    for dropout_p in 0.0, 0.1:
+        yield packed(64, torch.bfloat16, dropout_p, relative=True)
+        yield from (unpacked_relative(causal, dropout_p) for causal in (False, True))
     for dim in (64, 128):
         yield from (packed(dim, torch.bfloat16, dropout_p) for dropout_p in (0.0, 0.1))
         base = Attention(head_dim=dim, train=True, fresh=True)

@@ -1,21 +1,25 @@
 """Compiles on all cores, each distinct kernel once, into Triton's disk cache."""
 
 import functools
+import json
 import multiprocessing.forkserver
 import os
 from concurrent.futures import Future
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 from unittest import mock
 
 import torch
 from triton.backends.nvidia.driver import CudaLauncher
+from triton.runtime.cache import get_cache_manager
 
 from fusedformer.benchmarks.offline import Resources, compile_launch, resources, variant_of
 from fusedformer.benchmarks.workers import Failure, WorkerPool
 from fusedformer.kernels.runtime.launch import Launch
 
 TASK_SECONDS = 180
+SUMMARY = "resources.summary"  # kept beside a kernel in Triton's cache, which then needs none of its intermediate forms
 
 
 class Source(Protocol):
@@ -66,7 +70,13 @@ def _build(source: Source, index: int, launcher: bool) -> Built:
         # Triton 3.6 builds a C stub for each signature at the first launch. Later versions have none, and raise here.
         with suppress(Exception):
             CudaLauncher(kernel.src, kernel.metadata)
-    return Built(resources(kernel), "tt.dot" in kernel.asm["ttir"])
+    cache = get_cache_manager(kernel.hash)
+    if path := cache.get_file(SUMMARY):
+        found, has_dots = json.loads(Path(path).read_bytes())
+        return Built(Resources(*found), has_dots)
+    built = Built(resources(kernel), "tt.dot" in kernel.asm["ttir"])
+    cache.put(json.dumps(built), SUMMARY, binary=False)
+    return built
 
 
 class Compiler:

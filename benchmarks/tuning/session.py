@@ -88,6 +88,8 @@ def tune(contests: list[Contest], tuner: Tuner, lab: Lab | None, table: TableFil
                 table.put(contest.key, dict(winner.fields), f"{lab.name}: {_timing(winner)}")
                 before = "" if contest.current.dropped else f" (the tile in use takes {_timing(contest.current)})"
                 console.print(f"  -> {dict(winner.fields) or 'the default'}: {_timing(winner)}{before}")
+            tile = None if winner is None else dict(winner.fields)
+            tuner.log(json.dumps({"key": contest.key, "tile": tile, "event": "finished"}))
             finished += 1
     except TimeoutError:
         console.print("Out of time. Not tuned: " + " ".join(contest.key for contest in contests[finished:]))

@@ -34,6 +34,9 @@ class TableFile:
         for file in filter(files.has_content, (base, path)):
             self._lines |= _entry_lines(file.read_bytes())
 
+    def has(self, key: str) -> bool:
+        return key in self._lines
+
     def get(self, key: str) -> dict[str, Any]:
         return tomllib.loads(self._lines.get(key, "")).get(key, {})
 

@@ -1,0 +1,197 @@
+"""The stages that compile, tune, time and profile. Each runs the command of that name in a process of its own."""
+
+from collections import defaultdict
+from pathlib import Path
+
+from fusedformer.benchmarks import files, selection, tables
+from fusedformer.benchmarks.check import kernel_cache
+from fusedformer.benchmarks.check.run import Run, Status, distinct, read_lines
+from fusedformer.benchmarks.harness.clock import ON_GPU
+from fusedformer.benchmarks.harness.session import Case
+from fusedformer.benchmarks.output import Output
+from fusedformer.benchmarks.results_file import Results, mean_ratios
+from fusedformer.benchmarks.tuning import session
+from fusedformer.benchmarks.tuning.table import TableFile
+from fusedformer.benchmarks.workloads.scoreboard import WORKLOADS
+from fusedformer.benchmarks.workloads.work import OURS
+from fusedformer.kernels.runtime.tuned import table_path
+
+BEHIND = 2  # A peer that took this many times as long as the best one, on every case of a workload, is left out.
+ALWAYS = ("default", "bettertransformer")
+BOX = 0.15  # three samples
+PROFILED_BELOW_MS = 2000  # A slower call has too many kernels for the profiler.
+PROFILED_TOGETHER = 4  # `profile` holds the tensors of all its workloads at once.
+
+
+def _own_limit(run: Run) -> str:
+    """The `--seconds` with which a command ends by itself before the round does."""
+    return f"--seconds={max(1, 0.95 * run.seconds_left - 25):.0f}"
+
+
+def _crash(name: str, status: int | None, output: str) -> list[str]:
+    last_line = output.strip().rpartition("\n")[2]
+    return [f"`fusedformer {name}` exited with {status}: {last_line[:200]}"] if status else []
+
+
+class Tune:
+    """Keys that the table lacks come first. The winners go to the package's table, where the scoreboard finds them."""
+
+    def __init__(self, run: Run, patterns: list[str]) -> None:
+        self._run, self._log = run, run.folder / "tune.jsonl"
+        plan = session.plan(patterns, None, None)
+        self._keys, self._table = [contest.key for contest in plan.contests], table_path(plan.arch)
+        self._untuned = [key for key in self._keys if not plan.table.has(key)]
+        self._earlier, self._failures = len(read_lines(self._log)), list[str]()
+
+    def work(self) -> None:
+        finished = self._finished()
+        left = [key for key in self._keys if key not in finished]
+        keys = [key for key in left if key in self._untuned] or left
+        ended = self._run.fusedformer("tune", *keys, f"--log={self._log}", _own_limit(self._run))
+        self._failures = _crash("tune", *ended)
+        if ON_GPU and self._table.exists():
+            files.write_text(self._run.folder / self._table.name, self._table.read_text())
+
+    def status(self) -> Status:
+        finished = self._finished()
+        faults = [fault for faults in finished.values() for fault in faults]
+        return Status(len(finished), len(self._keys) - len(finished), self._failures + faults, [])
+
+    def _finished(self) -> dict[str, list[str]]:
+        """The keys that need no more work, with the tiles that gave wrong values and the jobs that could not run.
+
+        A key is tuned again if it had such faults with an earlier command, or the table has lost its winner.
+        """
+        table, finished, faults = TableFile(self._table, self._table), {}, defaultdict(list)
+        for index, line in enumerate(read_lines(self._log)):
+            key = line["key"]
+            if line["event"] == "job failed" or line.get("reason", "").startswith("wrong"):
+                faults[key].append(f"{key} {line['tile']}: {line['reason'][:200]}")
+            elif line["event"] == "finished":
+                found = faults.pop(key, [])
+                if (
+                    key in self._keys
+                    and line["tile"] in (None, table.get(key))
+                    and (index >= self._earlier or not found)
+                ):
+                    finished[key] = found
+        return finished
+
+
+def compile_ahead(run: Run, workloads: list[str], keys: list[str]) -> Status:
+    """Compile what the scoreboard and the tuner will launch on an H100 or H200. It uses no GPU."""
+    failures, done = [], 0
+    for command in ["compile", *workloads], ["tune", *keys]:
+        status, output = run.fusedformer(*command, CUDA_VISIBLE_DEVICES="")
+        failures += _crash(command[0], status, output)
+        done += status is not None
+    kernel_cache.trim(run.kernels)
+    return Status(done, 2 - done, failures, [run.commit])
+
+
+def far_behind(earlier: list[Results], workload: str, peer: str) -> bool:
+    """Whether this peer is not worth a GPU's time. Eager attention has to have shown that it is."""
+    if peer in ALWAYS or peer.startswith(OURS):
+        return False
+    ratios = []
+    for results in earlier:
+        times = {e["case"]: e["median_ms"] for e in results.rows if (e["workload"], e["provider"]) == (workload, peer)}
+        bests = (standing.best for standing in results.standings().get(workload, []))
+        ratios += [times[best["case"]] / best["median_ms"] for best in bests if best and best["case"] in times]
+    return min(ratios) > BEHIND if ratios else peer == "plain"
+
+
+class Scoreboard:
+    """The models, then half the cases of the operators, then the rest, so that each round finishes what it compiles."""
+
+    def __init__(self, run: Run, patterns: list[str]) -> None:
+        self._run, self._path = run, run.folder / "scoreboard.json"
+        self.names = selection.matching(patterns or ["*"], WORKLOADS, "workload")
+        committed = sorted((run.root / "benchmarks" / "results").glob("*.json"))
+        earlier = [Results.read(path) for path in committed if not path.stem.endswith("-scale")]
+        peers = [(name, peer) for name in self.names for work in WORKLOADS[name].cases for peer in work.peers()]
+        self._skipped = [pair for pair in dict.fromkeys(peers) if far_behind(earlier, *pair)]
+        models = [name for name in self.names if WORKLOADS[name].cases[0].size_class]
+        operators = [name for name in self.names if name not in models]
+        self._parts = [part for part in [(models, ""), (operators, "half"), (operators, "")] if part[0]]
+        self._has_started, self._failures = False, list[str]()
+
+    def results(self) -> Results:
+        """Without what failed with an earlier command, so that it is tried again."""
+        results = Output(self._path, resume=True).results
+        stale = [] if self._has_started else [entry for entry in results.faults() if entry["workload"] in self.names]
+        results.untimed = [entry for entry in results.untimed if entry not in stale]
+        return results
+
+    def work(self) -> None:
+        self._keep(self.results())
+        self._has_started = True
+        for names, size in self._parts:
+            if before := len(self._left(names, size)):
+                options = [f"--skip={skip}" for skip in self._skips(names)] + ["--half"] * bool(size)
+                options += [f"--json={self._path}", "--resume", f"--commit={self._run.commit}", _own_limit(self._run)]
+                status, output = self._run.fusedformer("bench", *names, *options, *[f"--box={BOX}"] * ON_GPU)
+                self._keep(results := self.results())
+                self._failures = [] if results.faults() else _crash("bench", status, output)
+                if len(self._left(names, size)) < before or self._run.seconds_left <= 0:
+                    return  # Otherwise this part is stuck, as on a peer that hangs, and the next gets the time.
+
+    def status(self) -> Status:
+        results, left = self.results(), len(self._left(self.names, ""))
+        faults = [entry for entry in results.faults() if entry["workload"] in self.names]
+        failures = [f"{e['provider']} on {e['workload']}: {e['case']}: {tables.excuse(e)}" for e in faults]
+        commits = distinct(entry.get("commit", "") for entry in results.entries)
+        return Status(len(self._cases(self.names, "")) - left, left, self._failures + failures, commits)
+
+    def _skips(self, names: list[str]) -> list[str]:
+        return [f"{name}/{peer}" for name, peer in self._skipped if name in names]
+
+    def _cases(self, names: list[str], size: str) -> list[Case]:
+        return selection.choose_providers(selection.choose_works(names, {}, [], size), [], self._skips(names), False)
+
+    def _left(self, names: list[str], size: str) -> list[Case]:
+        return selection.unfinished(self._cases(names, size), self.results())
+
+    def _keep(self, results: Results) -> None:
+        """`bench` sets aside whatever would replace an earlier result. Here the later one always counts."""
+        if results.device:
+            results.write(self._path)
+        self._path.with_name(f"{self._path.name}.partial").unlink(missing_ok=True)
+
+
+class Profiles:
+    """The timed workloads that miss a target, the furthest first."""
+
+    def __init__(self, run: Run, scoreboard: Scoreboard) -> None:
+        self._run, self._scoreboard, self._folder = run, scoreboard, run.folder / "profiles"
+        self._failures: dict[str, str] = {}
+
+    def work(self) -> None:
+        while (names := self._left()[:PROFILED_TOGETHER]) and self._run.seconds_left > 0:
+            if self._profile(names):  # One failure loses all the workloads of a process, so each gets its own.
+                for name in (name for name in names if not self._path(name).exists()):
+                    if crash := self._profile([name]):
+                        self._failures[name] = f"{name}: {crash[0]}"
+
+    def status(self) -> Status:
+        left = len(self._left())
+        return Status(len(self._wanted()) - left, left, list(self._failures.values()), [])
+
+    def _path(self, name: str) -> Path:
+        return self._folder / name / "profile.json"
+
+    def _profile(self, names: list[str]) -> list[str]:
+        out = self._folder if names[1:] else self._folder / names[0]
+        return _crash("profile", *self._run.fusedformer("profile", *names, "--quick", f"--out={out}"))
+
+    def _wanted(self) -> list[str]:
+        shares = {}
+        for name, standings in self._scoreboard.results().standings().items():
+            default = standings[0].default
+            if name in self._scoreboard.names and default and default["median_ms"] < PROFILED_BELOW_MS:
+                pairs = zip(mean_ratios(standings), WORKLOADS[name].targets, strict=True)
+                shares[name] = min(ratio / target for ratio, target in pairs if ratio)
+        return sorted((name for name in shares if shares[name] < 1), key=shares.__getitem__)
+
+    def _left(self) -> list[str]:
+        return [name for name in self._wanted() if name not in self._failures and not self._path(name).exists()]
