@@ -53,13 +53,12 @@ def test_autocast_casts_q_k_and_v_alone(backend):
 
 
 @pytest.mark.parametrize(("backend", "cu"), [("triton", None), ("triton", [0, 4, 8]), ("torch", [0, 4, 8])])
-def test_compiles_whole(backend, cu):
+def test_compiles_whole(backend, cu, monkeypatch):
+    monkeypatch.undo()  # PyTorch 2.11 cannot trace the poisoned allocations.
     torch.compiler.reset()
     compiled = torch.compile(ff.linear_attention, fullgraph=True, backend="aot_eager", dynamic=cu is None)
     with ff.backend(backend):
         arguments = inputs(9, heads=(2, 1), state=True, normalize=True, cu=cu)
-        # PyTorch 2.11 cannot trace the tests' poisoned `new_empty_strided`, which other layouts call.
-        arguments |= {name: arguments[name].clone(memory_format=torch.contiguous_format) for name in "qkv"}
         torch.testing.assert_close(with_gradients(compiled, arguments), with_gradients(ff.linear_attention, arguments))
         if cu is None:
             with torch.no_grad():
