@@ -9,6 +9,7 @@ ARGS ?=
 
 BIN := $(VENV)/bin
 KERNEL_TESTS := tests/kernels tests/compile tests/driver
+FAMILY_TESTS := tests/transformer/huggingface/test_all_families.py tests/transformer/huggingface/test_loss.py
 # Borrowed tools have no script in $(BIN). -P keeps the checkout's folders from shadowing installed packages.
 RUN := $(BIN)/python -P -m
 # Prints a .pth line that adds the packages of the Python that runs it.
@@ -37,7 +38,7 @@ test: $(VENV)/test.installed
 
 # Every Hugging Face family against its stock self, where `make test` takes a sample.
 families: $(VENV)/test.installed
-	FUSEDFORMER_SWEEP=1 $(MAKE) test ARGS="tests/transformer/huggingface/test_all_families.py $(ARGS)"
+	FUSEDFORMER_SWEEP=1 $(MAKE) test ARGS="$(FAMILY_TESTS) $(ARGS)"
 
 # The kernels' values, compilation and launches on each Triton. Needs no GPU.
 tritons: $(VENV)/test.installed $(TRITONS:%=$(VENV)/triton-%)

@@ -31,6 +31,14 @@ MEANINGS = {
     "packed-compile": "A compiled model on packed tokens, with PyTorch's variable-length attention",
     "packed-flash": "transformers on packed tokens, with the flash-attn package",
     "packed-flex": "transformers on packed tokens, with compiled FlexAttention",
+    "packed-liger": "Liger's kernels on a padding-free batch",
+    "liger-large": "Liger's kernels",
+    "pytorch": "PyTorch's own linear_cross_entropy",
+    "pytorch-large": "PyTorch's own linear_cross_entropy",
+    "folded": "SDPA with a KV head's query heads as the rows of one query",
+    "chunked": "Linear attention as a loop over chunks, in eager PyTorch",
+    "fla": "flash-linear-attention's chunk_simple_gla",
+    "fla-fused": "flash-linear-attention's fused_chunk_simple_gla",
     "static-compile": "A static cache with torch.compile",
     "paged-flash": "Continuous batching with the flash-attn package",
 } | dict.fromkeys(
@@ -40,7 +48,10 @@ MEANINGS = {
 _PADDED = ("encoder-padded", "encoder-latency", "encoder-train", "seq2seq-train")
 _HALF_ATTENTION = (*_PADDED, "encoder-full", "encoder-window", "generate*", "mask-*", "dense-*", "decode-*", "hf-*")
 # Strong peers that the benchmark has no provider for, and the workloads that they could run.
-NO_PROVIDER = {"FlashAttention-3 and FlashAttention-4": _HALF_ATTENTION}
+NO_PROVIDER = {
+    "FlashAttention-3 and FlashAttention-4": _HALF_ATTENTION,
+    "A packed and compiled fine-tuning step as a CUDA graph": ("hf-sft",),
+}
 
 
 def _left_out(results: Results) -> dict[str, list[str]]:

@@ -157,17 +157,20 @@ class FusedGenerate(Generate):
         """`generate` on `convert(model)` as transformers advises: a static cache, and each step a compiled graph."""
 
         @functools.cache
-        def prepare(model: Any) -> tuple[Any, Any, Any]:
+        def prepare(model: Any) -> tuple[Any, Any, dict[str, Any]]:
             from transformers import CompileConfig, StaticCache
+
+            from fusedformer.huggingface.decoder import cache_name
 
             config = CompileConfig(fullgraph=True, dynamic=False, mode="reduce-overhead")
             compat.compile_on_every_device(config)
             compat.allow_recompiles()
-            return convert(model), StaticCache(model.config, self.length + self.new), config
+            cache = StaticCache(model.config, self.length + self.new)
+            return convert(model), cache, {cache_name(model): cache, "compile_config": config}
 
         def forward(x: Inputs) -> Tensor:
-            model, cache, config = prepare(x.model)
+            model, cache, options = prepare(x.model)
             cache.reset()  # A new cache would have other addresses, for which the graph would be recorded again.
-            return self.stock(model, x, past_key_values=cache, compile_config=config)
+            return self.stock(model, x, **options)
 
         return Provider(forward, compiled=True)

@@ -9,7 +9,11 @@ from fusedformer.benchmarks.workloads.attention import Attention, Decode
 from fusedformer.benchmarks.workloads.blocks import AddNorm, Experts, FeedForward
 from fusedformer.benchmarks.workloads.generation import FusedGenerate, Generate
 from fusedformer.benchmarks.workloads.huggingface import T5, Bert, MiniLM, ModernBert, Qwen3
+from fusedformer.benchmarks.workloads.linear_attention import LinearAttention
+from fusedformer.benchmarks.workloads.loss import FineTune, Loss
+from fusedformer.benchmarks.workloads.mask_functions import MaskFunction
 from fusedformer.benchmarks.workloads.masks import SCOREBOARD_MASKS
+from fusedformer.benchmarks.workloads.paged import PagedDecode
 from fusedformer.benchmarks.workloads.serving import Serve
 from fusedformer.benchmarks.workloads.stacks import Encoder, Seq2Seq
 from fusedformer.benchmarks.workloads.work import Work
@@ -34,6 +38,10 @@ class Workload:
 BOTH = (False, True)
 DIMS = (64, 128)
 DENSE = {"mask": ("none", "causal"), "length": (512, 2048, 8192, 16384), "train": BOTH}
+CACHES: list[dict[str, Any]] = [
+    {"batch": batch, "length": length, "heads": 32, "kv_heads": 8, "head_dim": 128}
+    for batch, length in [(32, 4096), (1, 65536)]
+]
 GRAPHED_TRAINING: dict[str, Any] = {"train": True, "dropout": 0.1, "cuda_graphs": True}
 PADDED = Encoder(batch=64, length=512, mask="padding")
 
@@ -91,8 +99,8 @@ WORKLOADS = {
     "dense-128": Workload("Full and causal attention at head dim 128", (1, 1), Attention(head_dim=128), **DENSE),
     "decode-attention": Workload(
         "One decoding step of grouped-query attention, on partly filled caches of 4k or 64k keys", (2.8, 1.8),
-        Decode(batch=32, length=4096, heads=32, kv_heads=8, head_dim=128),
-        Decode(batch=1, length=65536, heads=32, kv_heads=8, head_dim=128),
+        *(Decode(**cache) for cache in CACHES),
+        *(PagedDecode(**cache, page_size=size) for size in (16, 256) for cache in CACHES),
     ),
     "feed-forward": Workload(
         "GELU and SwiGLU feed-forward blocks on 16k tokens", (1.2, 1.15),
@@ -132,6 +140,22 @@ WORKLOADS = {
     "hf-serve": Workload(
         "Hugging Face Llama 1.2B through generate_batch: 256 new tokens after each of 256 prompts of up to 1024",
         (3, 1.3), Serve(),
+    ),
+    "hf-sft": Workload(
+        "Fine-tuning Hugging Face Llama 1.2B on 16 padded examples of up to 2048 tokens: all weights, and LoRA",
+        (3.5, 1.5), FineTune(), lora=(0, 16),
+    ),
+    "loss": Workload(
+        "A head of 128k classes with its cross-entropy, training on 16k tokens with 0, 50 or 85% of labels ignored",
+        (2.5, 2), Loss(), ignored=(0.0, 0.5, 0.85),
+    ),
+    "mask-function": Workload(
+        "Attention training, with a new mask function on each call", (8, 1.5),
+        MaskFunction(train=True), mask=("window", "documents", "prefix"), length=(4096, 32768), head_dim=DIMS,
+    ),
+    "linear-attention": Workload(
+        "Causal linear attention with a decay, training on 4k and 64k tokens; the default is causal SDPA", (5, 1.1),
+        LinearAttention(train=True), length=(4096, 65536), head_dim=DIMS,
     ),
 }
 # fmt: on

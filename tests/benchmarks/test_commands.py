@@ -116,9 +116,9 @@ def test_a_file_that_cannot_be_written_is_refused_before_the_run(args, tmp_path)
 
 def test_cases_and_providers_can_be_chosen():
     choice = ["--case", "window d64", "--length", 1000, "--dtype", "fp16", "-p", "fl*", "--skip", "mask-*/flash*"]
-    about, line = fusedformer("bench", "mask-f*", "--list", *choice).split(" In a case's name")[0].split(" window ")
+    about, line = fusedformer("bench", "mask-fr*", "--list", *choice).split(" In a case's name")[0].split(" window ")
     assert about == "mask-fresh: Attention's forward pass, with a new mask tensor on each call"
-    assert "L1000" in line and line.endswith("d64 fp16 forward: flex")
+    assert "L1000" in line and line.endswith("d64 fp16 forward: flex flex-tuned flex-graphs flex-tuned-graphs")
 
 
 def test_results_of_another_device_are_not_mixed_in(tmp_path, invented):
@@ -149,6 +149,14 @@ def test_the_overall_mean_counts_each_workload_once(tmp_path, invented):
     invented.rows += [entry("experts", "a", "fusedformer", 4), entry("experts", "a", "default", 1)]
     invented.write(tmp_path / "results.json")
     assert "geometric mean of 2 1.00x 0.35x - - 2 of 3" in fusedformer("report", tmp_path / "results.json")
+
+
+def test_the_report_says_who_waits_for_the_host(tmp_path, invented):
+    invented.rows[0] |= {"first_ms": 1.5, "first_calls": 100}
+    invented.rows[2] |= {"busy_ms": 1.44}
+    invented.write(tmp_path / "results.json")
+    output = fusedformer("report", tmp_path / "results.json")
+    assert "mask-fresh a fusedformer 1.50 100 1.00 - mask-fresh a flex - - 2.00 72%" in output
 
 
 def test_the_readme_says_what_the_committed_results_say():

@@ -2,13 +2,25 @@
 
 import time
 from contextlib import closing
+from types import SimpleNamespace
 
 import pytest
 
 from fusedformer.benchmarks.harness import remote
-from fusedformer.benchmarks.harness.session import Case, Session, records, schedule
+from fusedformer.benchmarks.harness.case_runner import CaseRunner
+from fusedformer.benchmarks.harness.session import SAMPLE_SECONDS, Case, Session, records, schedule
 from fusedformer.benchmarks.workers import Failure
+from fusedformer.benchmarks.workloads.scoreboard import WORKLOADS
 from support.unruly import Unruly
+
+
+class Local:
+    """A worker in this process."""
+
+    tasks_run = 1
+
+    def __init__(self, run):
+        self.run = run
 
 
 def case_with(*names):
@@ -43,6 +55,27 @@ def test_failures_become_cells_and_the_others_are_still_timed():
 
         session.deadline = time.monotonic()
         assert not list(session.measure())
+
+
+def test_a_model_is_timed_on_whole_passes_over_batches_of_different_sizes(monkeypatch):
+    work, runner, samples = WORKLOADS["encoder-padded"].cases[0].small(), CaseRunner(), []
+
+    def run(_, method, *args, timeout):
+        result = getattr(runner, method)(*args)
+        if method == "sample":
+            samples.append((args[1], result))
+        return result
+
+    case = Case.of("encoder-padded", work, lambda name, _: name in ("default", "fastpath-off"))
+    pool = SimpleNamespace(workers=[Local(run)], threads=SimpleNamespace(map=map))
+    monkeypatch.setattr(remote, "start_pool", lambda size: pool)
+    session = Session([case], workers=1, seconds=600, box=0.1)
+    (traced,) = session.trace(list(session.measure()))
+    default, _ = records(traced, {})
+    assert len({work.cost(inputs).tokens for inputs in runner.inputs(work, work.period)}) > 2
+    assert all(calls % work.period == 0 for calls, _ in samples)
+    assert sum(calls * seconds >= SAMPLE_SECONDS for calls, seconds in samples) >= 2
+    assert 1 <= default["first_calls"] <= 100 and default["first_ms"] > 0 and default["busy_ms"] > 0
 
 
 @pytest.mark.parametrize(

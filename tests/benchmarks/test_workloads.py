@@ -25,6 +25,7 @@ SAMPLE = {
     if name not in ("encoder-full", "encoder-fp32", "dense-128", "hf-bert")  # the same code as their neighbours
     for work in (case.small() for case in (workload.half[::2] if name == "mask-fresh" else workload.cases[-1:]))
 }
+SAMPLE["decode-attention-unpaged"] = WORKLOADS["decode-attention"].cases[1].small()
 SAMPLE["hf-embed-modernbert"] = WORKLOADS["hf-embed"].cases[0].small()
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -36,7 +37,8 @@ def test_every_provider_is_correct_or_says_why_not(name):
         replace(work, layers=1) if hasattr(work, "layers") and "modernbert" not in name else work
     )  # Its layers differ.
     for provider, traits in work.providers(ON_GPU).items():
-        if traits.graphed or (provider == "flex" and "blocks" in name):  # uncompiled, Flex ignores its tile lists
+        # Uncompiled, Flex ignores its tile lists.
+        if traits.graphed or (provider.startswith("flex") and "blocks" in name):
             continue
         try:
             with torch.compiler.set_stance("force_eager"):
@@ -47,7 +49,7 @@ def test_every_provider_is_correct_or_says_why_not(name):
         else:
             assert not check.fault, provider
             correct.add(provider)
-    assert {"fusedformer", "default"} <= correct and ("packed-flex" in correct) == name.startswith("hf-embed")
+    assert {"fusedformer", "default"} <= correct and ("packed-flex" in correct) == ("packed-flex" in work.peers())
 
 
 @pytest.mark.parametrize(("workload", "provider"), [("encoder-padded", "compile"), ("mask-fresh", "flex")])
@@ -96,6 +98,18 @@ def test_a_model_that_ignores_its_padding_is_caught(monkeypatch):
     work = WORKLOADS["encoder-padded"].cases[0].small()
     monkeypatch.setattr(type(work), "stock", lambda self, model, x: model(x.sequences[0]))
     assert CaseRunner().check(work, "default").fault
+
+
+@pytest.mark.parametrize("role", ["linear1.weight", "norm2.bias"])
+def test_a_weight_gradient_that_misses_the_first_sequence_is_caught(role):
+    work = replace(WORKLOADS["encoder-train"].cases[0].small(), batch=6, dropout=0.0)
+    (inputs,), default = work.input_sets(DEVICE, 1), work.peers()["default"]
+    index = 2 + [name for name, _ in inputs.model.named_parameters()].index(f"layers.1.{role}")
+    right, expected = work.step(default, inputs), work.reference(inputs)
+    partial = work.step(default, inputs.changed(upstream=inputs.upstream.index_fill(0, torch.tensor(0).to(DEVICE), 0)))
+    wrong = [*right[:index], partial[index], *right[index + 1 :]]
+    errors = [relative_error(work.excerpt(inputs, results), expected) for results in (right, wrong)]
+    assert errors[0] < 0.02 and errors[1] > 0.06
 
 
 def test_generation_is_judged_by_the_likelihood_of_its_tokens():
