@@ -16,6 +16,7 @@ from fusedformer.kernels.runtime.launch import record_launches
 from support.attention import ints, qkv, survivors_of, textbook
 from support.interpreter import count_dot_work
 from support.judge import DEVICE, DTYPES, check, on_kernels, randn
+from support.replays import replaying
 
 SIZES = BATCH, HEADS, L, S = 2, 2, 150, 200
 GENERATOR = torch.Generator().manual_seed(0)
@@ -344,3 +345,36 @@ def test_a_compiled_step_makes_its_function_and_serves_other_lengths(backend, mo
         with ff.backend(backend), torch.compiler.set_stance(stance):
             outs = [call(q, IDS[:1, :length].clone(), width) for call in (compiled, step)]
         torch.testing.assert_close(*([out, *torch.autograd.grad(out.sum(), q)] for out in outs))
+
+
+@pytest.fixture
+def replays(monkeypatch):
+    yield from replaying(monkeypatch)
+
+
+def test_replayed_planning_follows_new_tensors(replays, monkeypatch):
+    monkeypatch.setattr(mask_kernels, "BOUND_FROM", 0)
+    x = qkv(1, 1, 130, grad=False)
+    for ids in IDS[0, :130], IDS[0, :130] * 0, IDS[1, :130]:
+        with ff.backend("triton"):
+            out = ff.attention(**x, mask=ff.Mask(function=lambda b, h, q, kv, ids=ids: ids[q] == ids[kv]))
+        torch.testing.assert_close(out, textbook(**x, mask=ff.Mask(keep=ids[:, None] == ids)), atol=4e-3, rtol=0)
+    assert len(replays) == 4  # The plan and the forward, twice.
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_an_exported_program_has_second_derivatives():
+    class Model(torch.nn.Module):
+        def forward(self, q):
+            return ff.attention(q, q, q, ff.Mask(function=window))
+
+    def curvature(call):
+        (slope,) = torch.autograd.grad(call(q).sin().sum(), q, create_graph=True)
+        return torch.autograd.grad(slope.square().sum(), q)
+
+    q = randn(1, 1, 70, 16, grad=True)
+    with on_kernels("classify_function_tiles"):
+        result = curvature(torch.export.export(Model(), (q.detach(),)).module())
+    torch.testing.assert_close(
+        result, curvature(lambda q: textbook(q, q, q, ff.Mask(window=(39, 0)))), atol=1e-3, rtol=1e-3
+    )

@@ -140,6 +140,7 @@ def test_a_packed_decode_reads_each_key_once_for_its_group_of_heads():
 
 
 @pytest.mark.interpreter
+@pytest.mark.counts_calls
 def test_a_sequence_is_split_by_its_own_length_and_not_the_tables():
     _, paged = batched(16, 32, ff.Mask(key_lengths=ints(512)), batch=1, kv_heads=1)
     with on_kernels("combine_splits") as launches:
