@@ -58,23 +58,31 @@ class KernelSteps:
         """float32 [rows, width]. It has few tiles and a long sum, so split-K cuts that to fill the SMs."""
         weight, rows = self._head.weight, len(self._logits)
         (vocabulary, width), (work, tile) = weight.shape, choose("d_x", weight)
-        steps = ceil_div(vocabulary, tile.k)
+        # Pointers load whole vectors only up to a multiple of 16, so PyTorch adds the last few classes.
+        whole = vocabulary if tile.tma_load or vocabulary < 16 else vocabulary // 16 * 16
+        steps = ceil_div(whole, tile.k)
         splits = _splits(ceil_div(rows, tile.m) * ceil_div(width, tile.n), steps, kernel_target(weight).sm_count)
         length = ceil_div(steps, splits) * tile.k
         bounds = torch.arange(0, (splits + 1) * length, length, dtype=torch.int32, device=weight.device)
         partials = weight.new_empty((splits, rows, width), dtype=torch.float32)
-        operands = self._logits[:, :vocabulary], weight.T, None
-        launch_gemm(loss_product, work, tile, operands, (partials,), (False,), groups=Groups(self._live), bounds=bounds)
-        return partials.sum(0)
+        operands = self._logits[:, :whole], weight[:whole].T, None
+        groups = Groups(self._live)
+        launch_gemm(loss_product, work, tile, operands, (partials,), (rows, False), groups=groups, bounds=bounds)
+        total = partials.sum(0)
+        if whole < vocabulary:
+            total.addmm_(self._logits[:, whole:vocabulary].float(), weight[whole:].float())
+        return total
 
     def add_weight_gradient(self, chunk: Chunk, total: Tensor) -> None:
         """The first chunk overwrites `total`. A later one with no token has no rows of `total` in use."""
         weight, live = self._head.weight, self._live
         work, tile = choose("d_weight", weight)
         in_use = live.clamp(int(chunk.is_first), 1) * (ceil_div(len(weight), tile.m) * tile.m)
-        operands = self._logits[:, : len(weight)].T, chunk.x.T, None
+        # With some padding, pointers load the logits as whole vectors. The float32 split is given only real values.
+        padded = len(weight) if work.operands == "split" else ceil_div(len(weight), 16) * 16
+        operands = self._logits[:, :padded].T, chunk.x.T, None
         groups, bounds, adds = Groups(in_use), F.pad(live, (1, 0)), not chunk.is_first
-        launch_gemm(loss_product, work, tile, operands, (total,), (adds,), groups=groups, bounds=bounds)
+        launch_gemm(loss_product, work, tile, operands, (total,), (len(total), adds), groups=groups, bounds=bounds)
 
 
 @functools.cache

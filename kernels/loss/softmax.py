@@ -84,7 +84,7 @@ def _logits_tile(args: tl.tuple, loop: tl.tuple, coord: tl.tuple, sizes: tl.tupl
         if bias is not None:
             product += load_vector(bias, column, n, WIDTH)[None, :].to(tl.float32)
         stored = product.to(cfg.dtype)
-        store(out, (0, row, column), sizes, stored, cfg)
+        store(out, (0, row, column), (m, tl.cdiv(n, 16) * 16), stored, cfg)  # Whole vectors fit in the padding.
         logits, _ = _transformed(stored, transform)
         target = partials + tl.cast(column // WIDTH, tl.int64) * m + row + tl.arange(0, cfg.m)
         if smoothed is not None:
@@ -170,7 +170,7 @@ def loss_gradient(
     sums = tl.zeros((_GRADIENT_ROWS, COLUMNS), tl.float32)
     for start in tl.range(0, tl.load(live), _GRADIENT_ROWS, num_stages=3):
         rows = start + tl.arange(0, _GRADIENT_ROWS)[:, None]
-        tile = logits + rows.to(tl.int64) * row_stride + columns[None, :]  # No product reads the padding's columns.
+        tile = logits + rows.to(tl.int64) * row_stride + columns[None, :]  # Nothing comes of the padding's columns.
         values, slope = _transformed(tl.load(tile), transform)
         row_max, mass = tl.load(coefficients.row_max + rows), tl.load(coefficients.mass + rows)
         gradient = tl.exp2((values - row_max) * _LOG2_E) * mass

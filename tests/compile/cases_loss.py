@@ -18,6 +18,7 @@ def loss(tokens, width, vocabulary, dtype, bias=False, class_weights=False, **op
 
 
 CASES = {
+    "gpt-2": lambda: loss(2048, 768, 50257, BF16),
     "llama": lambda: loss(4096, 2048, 128256, BF16),
     "every option, an odd vocabulary, float16": lambda: loss(
         1000, 768, 30522, FP16, bias=True, class_weights=True, label_smoothing=0.1, softcap=30.0
@@ -25,4 +26,4 @@ CASES = {
     "float32": lambda: loss(1000, 768, 50257, FP32, bias=True),
     "unaligned, size 1": lambda: loss(200, 1, 1, BF16),
 }
-PORTABLE = ["llama"]
+PORTABLE = ["llama", "gpt-2"]

@@ -14,6 +14,7 @@ import fusedformer as ff
 from fusedformer.benchmarks.offline import launches_of
 from fusedformer.kernels.loss import api, chunks, ops
 from fusedformer.kernels.loss.problem import Head, Options, Wanted
+from fusedformer.kernels.runtime.device import Target, pretend
 from fusedformer.kernels.runtime.schema import flatten
 from support import judge
 from support.judge import DEVICE, DTYPES, on_kernels, randn
@@ -84,6 +85,19 @@ def test_every_option_at_once(backend, dtype, reduction):
     inputs = make(dtype=dtype, vocabulary=203, bias=True, class_weights=True)
     inputs["target"].masked_fill_(inputs["target"] < 0, 7)
     check(backend, inputs, reduction=reduction, label_smoothing=0.2, softcap=3.0, ignore_index=7)
+
+
+@pytest.mark.interpreter
+@pytest.mark.parametrize("arch", [80, 90])
+@pytest.mark.parametrize("dtype", [BF16, FP32])
+def test_an_odd_vocabulary_and_an_empty_chunk_with_nan_in_all_new_memory(arch, dtype, no_sync):
+    inputs = make(tokens=260, vocabulary=131, dtype=dtype, ignored=0.4, bias=True)
+    torch.use_deterministic_algorithms(True)  # `empty` then gives NaN.
+    try:
+        with pretend(Target.of(arch)):
+            check("triton", inputs, label_smoothing=0.1)
+    finally:
+        torch.use_deterministic_algorithms(False)
 
 
 def test_smoothing_with_no_class_weights(backend):
