@@ -98,7 +98,8 @@ WORKLOADS = {
     "dense-64": Workload("Full and causal attention at head dim 64", (1, 1), Attention(head_dim=64), **DENSE),
     "dense-128": Workload("Full and causal attention at head dim 128", (1, 1), Attention(head_dim=128), **DENSE),
     "decode-attention": Workload(
-        "One decoding step of grouped-query attention, on partly filled caches of 4k or 64k keys", (2.8, 1.8),
+        "One decoding step of grouped-query attention, on partly filled caches of 4k or 64k keys, dense or in pages",
+        (2.8, 1.8),
         *(Decode(**cache) for cache in CACHES),
         *(PagedDecode(**cache, page_size=size) for size in (16, 256) for cache in CACHES),
     ),
@@ -151,7 +152,7 @@ WORKLOADS = {
     ),
     "mask-function": Workload(
         "Attention training, with a new mask function on each call", (8, 1.5),
-        MaskFunction(train=True), mask=("window", "documents", "prefix"), length=(4096, 32768), head_dim=DIMS,
+        MaskFunction(train=True), mask=("window", "documents", "prefix"), length=(4096, 32768),
     ),
     "linear-attention": Workload(
         "Causal linear attention with a decay, training on 4k and 64k tokens; the default is causal SDPA", (5, 1.1),

@@ -6,13 +6,14 @@ import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from importlib.util import find_spec
 from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
 
 from fusedformer.benchmarks.workloads.generation import FusedGenerate
-from fusedformer.benchmarks.workloads.work import OURS, Inputs, Provider, optional, twin
+from fusedformer.benchmarks.workloads.work import OURS, Inputs, Provider, Unsupported, optional, twin
 
 EAGER_BATCH_TOKENS = 256  # Eager attention stores a score for each of a batch's queries and each of its keys.
 
@@ -47,6 +48,8 @@ class Serve(FusedGenerate):
         def forward(x: Inputs) -> Tensor:
             from transformers import ContinuousBatchingConfig, GenerationConfig
 
+            if x.tokens.is_cpu and not find_spec("psutil"):  # Without it, the manager finds no free memory.
+                raise Unsupported("psutil is not installed")
             fields = {field.name for field in dataclasses.fields(ContinuousBatchingConfig)}
             pages = sum((len(prompt) + self.new) // self.page + 1 for prompt in x.prompts)
             options = ContinuousBatchingConfig(
