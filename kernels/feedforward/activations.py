@@ -16,8 +16,8 @@ _TANH_CUBIC = tl.constexpr(0.07135481627260025)
 
 
 @triton.jit
-def _normal_tail(t: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    """P(Z > t) for t >= 0, from minimax fits of its logarithm that keep falling as t grows."""
+def _normal_tail(t: tl.tensor, DTYPE: tl.constexpr, log2_gain: tl.tensor = 0.0) -> tl.tensor:
+    """P(Z > t) for t >= 0, times a gain, from minimax fits of its logarithm that keep falling as t grows."""
     if tl.bfloat16 == DTYPE:  # GELU to 9e-5
         slope = (-0.027645644 * t - 0.48822162) * t - 1.1409367
     elif tl.float16 == DTYPE:  # to 7e-7
@@ -25,7 +25,7 @@ def _normal_tail(t: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     else:  # to 2e-8
         slope = ((-2.33494373e-6 * t + 3.37377507e-5) * t - 1.61293513e-4) * t - 1.91704342e-4
         slope = (((slope * t + 0.00712686621) * t - 0.0525336139) * t - 0.459198281) * t - 1.15110604
-    return tl.exp2(slope * t - 1.0)
+    return tl.exp2(slope * t + (log2_gain - 1.0))
 
 
 @triton.jit
@@ -53,14 +53,20 @@ def activate(x: tl.tensor, NAME: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor
 
 
 @triton.jit
+def _gelu_with_slope(x: tl.tensor, gain: tl.tensor, log2_gain: tl.tensor, DTYPE: tl.constexpr) -> tuple:
+    """Both times `gain`, which costs nothing inside the two exponentials."""
+    tail = _normal_tail(tl.abs(x), DTYPE, log2_gain)
+    cdf = tl.where(x > 0.0, -tail + gain, tail)
+    density = tl.exp2(x * x * (-0.5 * _LOG2_E) + (log2_gain - 1.3257480647361592))
+    return x * cdf, cdf + x * density
+
+
+@triton.jit
 def activate_with_slope(x: tl.tensor, NAME: tl.constexpr, DTYPE: tl.constexpr) -> tuple:
     if NAME == "relu":
         y, slope = tl.maximum(x, 0.0, propagate_nan=tl.PropagateNan.ALL), tl.where(x <= 0.0, 0.0, 1.0)
     elif NAME == "gelu":
-        tail = _normal_tail(tl.abs(x), DTYPE)
-        cdf = tl.where(x > 0.0, 1.0 - tail, tail)
-        density = tl.exp2(x * x * (-0.5 * _LOG2_E) - 1.3257480647361592)
-        y, slope = x * cdf, cdf + x * density
+        y, slope = _gelu_with_slope(x, 1.0, 0.0, DTYPE)
     elif NAME == "gelu_tanh":
         inner = x * (_TANH_LINEAR + _TANH_CUBIC * (x * x))
         cdf = _sigmoid(inner)
@@ -79,6 +85,19 @@ def activate_with_slope(x: tl.tensor, NAME: tl.constexpr, DTYPE: tl.constexpr) -
         cdf = _sigmoid(x)
         y = x * cdf
         slope = cdf + y * (1.0 - cdf)
+    return y, slope
+
+
+@triton.jit
+def activate_with_gain(x: tl.tensor, gain: tl.tensor, NAME: tl.constexpr, DTYPE: tl.constexpr) -> tuple:
+    """The activation and its slope, times dropout's `gain` unless that is None."""
+    if gain is None:
+        y, slope = activate_with_slope(x, NAME, DTYPE)
+    elif NAME == "gelu" and tl.float32 != DTYPE:
+        y, slope = _gelu_with_slope(x, gain, tl.log2(tl.cast(gain, tl.float32)), DTYPE)
+    else:
+        y, slope = activate_with_slope(x, NAME, DTYPE)
+        y, slope = y * gain, slope * gain
     return y, slope
 
 

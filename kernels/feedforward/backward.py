@@ -21,7 +21,7 @@ from fusedformer.kernels.runtime.arguments import ceil_div
 from fusedformer.kernels.runtime.custom_op import custom_op
 from fusedformer.kernels.runtime.device import kernel_target
 
-from .activations import activate_with_slope, silu_with_relative_slope
+from .activations import activate_with_gain, silu_with_relative_slope
 from .hidden import Pair
 
 
@@ -64,6 +64,10 @@ def feed_forward_hidden_backward(
     if d_weights is not None:
         row_partials = d_out.new_empty((ceil_div(width, tile.n) * tile.parts, tokens), dtype=torch.float32)
     sums = [None if bias_partials is None or d is None else bias_partials[i] for i, d in enumerate(d_biases)]
+    # A thread of the tensor cores holds many columns of few rows. In the transposed tile, a bias's sum over tokens
+    # therefore stays in its thread, where it would otherwise cross all of a program's warps.
+    swapped = bias_partials is not None and work.operands == "half" and tile.fused and not work.adapted
+    swapped = swapped and not tile.sum_by_dot and tile.n >= 16 * tile.warps and tile.m >= 16 * tile.parts
     row_weights = None if activation.keeps_hidden else groups.weights
     launch_gemm(
         hidden_backward,
@@ -75,6 +79,7 @@ def feed_forward_hidden_backward(
         activation,
         groups,
         low_rank=(term if tile.fused else NO_TERM, NO_TERM),
+        swapped=swapped,
     )
     if bias_partials is not None:
         add_partials(bias_partials, tuple(d_biases))
@@ -109,12 +114,20 @@ def hidden_backward(
 
 
 @triton.jit
+def _part_coord(coord: tl.tuple, PART: tl.constexpr, cfg: tl.constexpr) -> tuple:
+    DOWN: tl.constexpr = PART * (cfg.m // cfg.parts) if cfg.swapped else 0
+    ACROSS: tl.constexpr = 0 if cfg.swapped else PART * (cfg.n // cfg.parts)
+    return 0, coord[1] + DOWN, coord[2] + ACROSS
+
+
+@triton.jit
 def _load_part(saved: tl.tuple, coord: tl.tuple, sizes: tl.tuple, PART: tl.constexpr, cfg: tl.constexpr) -> tuple:
-    WIDTH: tl.constexpr = cfg.n // cfg.parts
-    at = (0, coord[1], coord[2] + PART * WIDTH)
-    tiles: tl.tuple = (load_strided(saved.main, at, sizes, cfg.m, WIDTH),)
+    HEIGHT: tl.constexpr = cfg.m // cfg.parts if cfg.swapped else cfg.m
+    WIDTH: tl.constexpr = cfg.n if cfg.swapped else cfg.n // cfg.parts
+    at = _part_coord(coord, PART, cfg)
+    tiles: tl.tuple = (load_strided(saved.main, at, sizes, HEIGHT, WIDTH),)
     if saved.gate is not None:  # past the edges, a gate that is divided by must not put NaN into the biases' sums
-        tiles = tiles + (load_strided(saved.gate, at, sizes, cfg.m, WIDTH, 1.0 if cfg.keeps_hidden else 0.0),)
+        tiles = tiles + (load_strided(saved.gate, at, sizes, HEIGHT, WIDTH, 1.0 if cfg.keeps_hidden else 0.0),)
     return tiles
 
 
@@ -137,31 +150,52 @@ def _laid_out_like(tile: tl.tensor, other: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _store_column_sums(sums: tl.tensor, coord: tl.tuple, n: tl.tensor, tile: tl.tensor, cfg: tl.constexpr) -> None:
+def _sum_columns(
+    sums: tl.tensor,
+    at: tl.tuple,
+    n: tl.tensor,
+    tile: tl.tensor,
+    total: tl.tensor,
+    PART: tl.constexpr,
+    cfg: tl.constexpr,
+) -> tl.tensor:
+    """Store a subtile's column sums, if they are wanted. Subtiles of rows add theirs to `total`, until the last."""
     if sums is not None:
-        columns = coord[2] + tl.arange(0, tile.shape[1])
-        first = sums + tl.cast(coord[1] // cfg.m, tl.int64) * n
-        if cfg.sum_by_dot:  # each of the 16 rows holds the sums
-            total, rows = tl.dot(tl.full((16, cfg.m), 1.0, cfg.dtype), tile.to(cfg.dtype)), tl.arange(0, 16)[:, None]
-            tl.store(first + rows * n + columns[None, :], total, (rows == 0) & (columns < n)[None, :])
+        columns = at[2] + tl.arange(0, tile.shape[1])
+        first = sums + tl.cast(at[1] // cfg.m, tl.int64) * n
+        if cfg.swapped:
+            total = tl.sum(tile, 0) if PART == 0 else total + tl.sum(tile, 0)
+            if cfg.parts - 1 == PART:
+                tl.store(first + columns, total, columns < n)
+        elif cfg.sum_by_dot:  # each of the 16 rows holds the sums
+            found, rows = tl.dot(tl.full((16, cfg.m), 1.0, cfg.dtype), tile.to(cfg.dtype)), tl.arange(0, 16)[:, None]
+            tl.store(first + rows * n + columns[None, :], found, (rows == 0) & (columns < n)[None, :])
         else:
             tl.store(first + columns, tl.sum(tile, 0), columns < n)
+    return total
 
 
 @triton.jit
-def _slopes(saved: tl.tuple, like: tl.tensor, cfg: tl.constexpr) -> tuple:
-    """The hidden layer, and its slopes along `main` and along the gate. Without a gate the last means nothing."""
+def _slopes(saved: tl.tuple, like: tl.tensor, gain: tl.tensor, cfg: tl.constexpr) -> tuple:
+    """The hidden layer, and its slopes along `main` and along the gate, with dropout's gain.
+
+    Without a gate the last means nothing.
+    """
     main = _laid_out_like(saved[0], like)
     hidden, main_slope, gate_slope = main, main, main
     if len(saved) == 1:
         if cfg.activation == "relu" or not cfg.keeps_hidden:  # ReLU's result has the same slope as its argument
-            hidden, main_slope = activate_with_slope(main, cfg.activation, cfg.dtype)
+            hidden, main_slope = activate_with_gain(main, gain, cfg.activation, cfg.dtype)
+        elif gain is not None:
+            main_slope *= gain
     else:
         gate = _laid_out_like(saved[1], like)
         if cfg.keeps_hidden:
             main_slope, gate_slope = silu_with_relative_slope(gate)
+            if gain is not None:  # The kept hidden layer gives the gate's slope its gain.
+                main_slope *= gain
         else:
-            main_slope, gate_slope = activate_with_slope(gate, cfg.activation, cfg.dtype)
+            main_slope, gate_slope = activate_with_gain(gate, gain, cfg.activation, cfg.dtype)
             hidden = main_slope * main
         gate_slope *= main
     return hidden, main_slope, gate_slope
@@ -170,7 +204,7 @@ def _slopes(saved: tl.tuple, like: tl.tensor, cfg: tl.constexpr) -> tuple:
 @triton.jit
 def _backward_tile(args: tl.tuple, loop: tl.tuple, coord: tl.tuple, sizes: tl.tuple, cfg: tl.constexpr) -> None:
     operands, hidden_out, d_main_out, d_gate_out, saved, row_weights, sums, gain = args
-    row, column, m, n = coord[1], coord[2], sizes[0], sizes[1]
+    row, m, n = coord[1], sizes[0], sizes[1]
     WIDTH: tl.constexpr = cfg.n // cfg.parts
     loaded: tl.tuple = ()
     for part in tl.static_range(cfg.ahead):  # These loads overlap the product.
@@ -180,26 +214,23 @@ def _backward_tile(args: tl.tuple, loop: tl.tuple, coord: tl.tuple, sizes: tl.tu
         prefetch(saved.main, coord, sizes, cfg)
         prefetch(saved.gate, coord, sizes, cfg)
     d_hiddens = mainloop(operands, loop, coord, sizes, cfg)[0]
+    main_sums, gate_sums = 0.0, 0.0
     for part in tl.static_range(cfg.parts):
-        at = (0, row, column + part * WIDTH)
+        at = _part_coord(coord, part, cfg)
         if part + cfg.ahead < cfg.parts:
             loaded = loaded + (_load_part(saved, coord, sizes, part + cfg.ahead, cfg),)
-        d_hidden = part_of(d_hiddens, part, cfg.parts)
-        hidden, main_slope, gate_slope = _slopes(loaded[part], d_hidden, cfg)
+        d_hidden = part_of(d_hiddens.T, part, cfg.parts).T if cfg.swapped else part_of(d_hiddens, part, cfg.parts)
+        hidden, main_slope, gate_slope = _slopes(loaded[part], d_hidden, gain, cfg)
         if sums.rows is not None:  # Each subtile stores its own sum, since carrying one across them spills registers.
             rows = row + tl.arange(0, cfg.m)
             tl.store(sums.rows + tl.cast(at[2] // WIDTH, tl.int64) * m + rows, tl.sum(d_hidden * hidden, 1), rows < m)
         if row_weights is not None:
             hidden, d_hidden = hidden * weight, d_hidden * weight
-        if gain is not None:
-            hidden, main_slope = hidden * gain, main_slope * gain
-            if not cfg.keeps_hidden:  # a kept hidden layer holds the gain
-                gate_slope *= gain
         store(hidden_out, at, sizes, hidden, cfg)
         d_main = d_hidden * main_slope
         store(d_main_out, at, sizes, d_main, cfg)
-        _store_column_sums(sums.main, at, n, d_main, cfg)
+        main_sums = _sum_columns(sums.main, at, n, d_main, main_sums, part, cfg)
         if saved.gate is not None:
             d_gate = d_hidden * gate_slope
             store(d_gate_out, at, sizes, d_gate, cfg)
-            _store_column_sums(sums.gate, at, n, d_gate, cfg)
+            gate_sums = _sum_columns(sums.gate, at, n, d_gate, gate_sums, part, cfg)

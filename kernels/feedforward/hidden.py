@@ -29,7 +29,7 @@ from fusedformer.kernels.gemm.low_rank import accumulate
 from fusedformer.kernels.gemm.mainloop import for_each_tile, load_vector, mainloop, part_of, store
 from fusedformer.kernels.gemm.operands import NO_TERM, LowRank
 from fusedformer.kernels.gemm.product import empty_like_if
-from fusedformer.kernels.gemm.tiles import Tile, choose
+from fusedformer.kernels.gemm.tiles import Tile, choose, narrowed
 from fusedformer.kernels.runtime.arguments import ceil_div
 from fusedformer.kernels.runtime.custom_op import custom_op
 from fusedformer.kernels.runtime.device import kernel_target
@@ -149,8 +149,10 @@ def feed_forward_hidden_scaled(
     like_x = x if groups.tokens is None else x.new_empty((0, x.shape[1]))
     gated, drops = weights.gate is not None, dropout.seed is not None
     work = classify("forward", len(x), (like_x, *weights), groups, gated, drops)
-    tile = choose(kernel_target(x), work)
-    x, tokens = _rows_to_read(x, tile, groups) if x_scale is None else (x, None)
+    tile, tokens = choose(gpu := kernel_target(x), work), None
+    if x_scale is None:
+        tile = narrowed(tile, gpu, work, hidden.shape[1])
+        x, tokens = _rows_to_read(x, tile, groups)
     assert scale is None or tile.n == FP8_BLOCK * tile.parts, "a subtile has to be one block of scales wide"
     arguments = (x, *weights), (hidden, None, None), (scale, biases, dropout_params(dropout)), Activation(activation)
     launch_gemm(hidden_forward, work, tile, *arguments, groups, None, tokens, (x_scale, *scales))

@@ -69,7 +69,7 @@ class GemmConfig(NamedTuple):
     activation: str
     keeps_hidden: bool
     dtype: Any  # of the results
-    converts: bool  # The weights are int8, and are converted to the dtype of `a` in the loop.
+    swapped: bool  # The tensor cores compute the transposed tile, and its subtiles are ranges of rows.
     scale_block: int  # The columns of `a` that share a scale, or 0 if a whole row does.
     rank_step: int  # of a low-rank term's own loop
 
@@ -140,6 +140,7 @@ def launch_gemm(
     tokens: Tensor | None = None,
     scales: tuple[Tensor | None, ...] = (None, None, None),
     low_rank: tuple[LowRank, LowRank] = (NO_TERM, NO_TERM),
+    swapped: bool = False,
 ) -> None:
     """Launch `kernel` over the tiles of `a [m, k] @ b [n, k].T`, and of `a @ gate.T` if there is a gate.
 
@@ -161,6 +162,10 @@ def launch_gemm(
     stores_rows = all(out is None or (out.stride(-1) == 1 and is_aligned(out)) for out in outputs)
     tma_load, tma_store = gpu.has_tma and tile.tma_load and tile.fused, gpu.has_tma and tile.tma_store and stores_rows
     tile = tile._replace(tma_load=tma_load, tma_store=tma_store, prefetch=tile.prefetch and not INTERPRETED)
+    # Int8 weights are converted in registers. Hopper's instructions for 64 rows take only a left operand from there.
+    if work.operands.startswith("int8") and tile.m >= 64:
+        swapped, tile = True, tile._replace(parts=1)
+    subtile = (tile.m // tile.parts, tile.n) if swapped else (tile.m, tile.n // tile.parts)
     terms = [_low_rank(term) for term in low_rank]
     rank = max((term.rank for term in terms if term), default=0)
     config = GemmConfig(
@@ -172,7 +177,7 @@ def launch_gemm(
         activation=activation.name,
         keeps_hidden=activation.keeps_hidden,
         dtype=TRITON_DTYPES[dtype],
-        converts=work.operands.startswith("int8"),
+        swapped=swapped,
         scale_block=FP8_BLOCK if work.operands == "fp8-blocks" else 0,
         rank_step=min(max(next_power_of_2(rank), 16), 64),
     )
@@ -194,7 +199,7 @@ def launch_gemm(
         a.device,
         _operand(a, tma_load and tokens is None, tile.m, tile.k),
         *[_operand(weight, tma_load, tile.n, tile.k) for weight in (b, gate, *others)],
-        *[_operand(out, tma_store, tile.m, tile.n // tile.parts) for out in outputs],
+        *[_operand(out, tma_store, *subtile) for out in outputs],
         *extras,
         *(loop, m, n, k, constants(tile, config)),
         warps=tile.warps,

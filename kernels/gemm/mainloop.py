@@ -64,13 +64,10 @@ def load_strided(
 def _load(
     source: tl.tuple, coord: tl.tuple, limits: tl.tuple, IS_A: tl.constexpr, TRANSPOSED: tl.constexpr, cfg: tl.constexpr
 ) -> tl.tensor:
-    """A tile of an operand [rows, k] as a dot takes it: k comes last on the left, first on the right. Zeros past edges.
-
-    Tensor cores take only their left operand from registers. So int8 weights, which are converted there, go left.
-    """
+    """A tile of an operand as a dot takes it: [rows, k] on the left, [k, rows] on the right. Zeros past edges."""
     matrix, row, depth = coord
     ROWS: tl.constexpr = cfg.m if IS_A else cfg.n
-    LEFT: tl.constexpr = cfg.converts != IS_A
+    LEFT: tl.constexpr = cfg.swapped != IS_A
     if cfg.tma_load:
         if TRANSPOSED:
             row, depth = depth, row
@@ -92,7 +89,7 @@ def _load(
 @triton.jit
 def _gather(source: tl.tuple, rows: tl.tensor, depth: tl.tensor, k: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
     """As `_load` for `a`, of these `rows` [m] of a row-major operand. Hopper's TMA cannot do this."""
-    ALONG_K: tl.constexpr = 0 if cfg.converts else 1
+    ALONG_K: tl.constexpr = 0 if cfg.swapped else 1
     rows, columns = tl.expand_dims(rows, ALONG_K), tl.expand_dims(depth + tl.arange(0, cfg.k), 1 - ALONG_K)
     return tl.load(source.data + rows.to(tl.int64) * source.row_stride + columns, (rows >= 0) & (columns < k), 0.0)
 
@@ -139,7 +136,7 @@ def mainloop(operands: tl.tuple, loop: tl.tuple, coord: tl.tuple, sizes: tl.tupl
     a, b, gate = operands
     matrix, row, column = coord
     m, n, k = sizes
-    main = tl.zeros((cfg.n, cfg.m) if cfg.converts else (cfg.m, cfg.n), tl.float32)
+    main = tl.zeros((cfg.n, cfg.m) if cfg.swapped else (cfg.m, cfg.n), tl.float32)
     gated, main_low, gated_low = main, main, main
     if not cfg.fused:
         main = load_strided(a, coord, sizes, cfg.m, cfg.n).to(tl.float32)
@@ -164,7 +161,8 @@ def mainloop(operands: tl.tuple, loop: tl.tuple, coord: tl.tuple, sizes: tl.tupl
             gated = _low_rank_term(loop.gate_low_rank, coord, sizes, cfg)
         if cfg.scale_block:
             unit = _block_scales(loop, row, 0, m, cfg)
-        for step in range(steps):
+        # Triton loads ahead only what feeds a dot, unless the loop names its stages.
+        for step in tl.range(steps, num_stages=cfg.stages if cfg.scale_block else None):
             depth = (first + step) * cfg.k
             if cfg.scale_block:  # The sum is kept in units of the latest block's scale, so one accumulator is enough.
                 next_unit = _block_scales(loop, row, depth // cfg.scale_block, m, cfg)
@@ -184,6 +182,8 @@ def mainloop(operands: tl.tuple, loop: tl.tuple, coord: tl.tuple, sizes: tl.tupl
             main = _finish_split((main, main_low), 1, loop, extent, cfg)
             if gate is not None:
                 gated = _finish_split((gated, gated_low), 2, loop, extent, cfg)
+        if cfg.swapped:
+            main, gated = main.T, gated.T
         if loop.b_scale is not None:
             main = _scale_columns(main, loop.b_scale, (expert, column), n, cfg)
         if loop.gate_scale is not None:
@@ -218,10 +218,10 @@ def _block_scales(loop: tl.tuple, row: tl.tensor, block: tl.tensor, m: tl.tensor
 
 @triton.jit
 def _scale_columns(total: tl.tensor, scale: tl.tuple, at: tl.tuple, n: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
-    """The accumulator as [m, n], times the scales of an eight-bit weight's rows from (matrix, row)."""
+    """A tile [m, n], times the scales of an eight-bit weight's rows from (matrix, row)."""
     rows = at[1] + tl.arange(0, cfg.n)
     first = scale.data + tl.cast(at[0], tl.int64) * scale.matrix_stride
-    return (total.T if cfg.converts else total) * tl.load(first + rows * scale.row_stride, rows < n, 0.0)[None, :]
+    return total * tl.load(first + rows * scale.row_stride, rows < n, 0.0)[None, :]
 
 
 @triton.jit
@@ -243,10 +243,10 @@ def _accumulate(total: tl.tensor, low: tl.tensor, a: tl.tuple, b: tl.tuple, cfg:
         leading = tl.dot(a[0], b[0])
         low = tl.dot(a[1], b[0], tl.dot(a[0], b[1], low))
         total = tl.fma(leading, 1.0, total)
-    elif cfg.converts:
+    elif cfg.swapped:
         total = tl.dot(b[0].to(a[0].dtype), a[0], total, input_precision=cfg.precision)
     else:
-        total = tl.dot(a[0], b[0], total, input_precision=cfg.precision)
+        total = tl.dot(a[0], b[0].to(a[0].dtype), total, input_precision=cfg.precision)
     return total, low
 
 

@@ -82,7 +82,8 @@ def narrowed(tile: Tile, gpu: Target, work: Work, width: int) -> Tile:
     """With few rows, reading the weights is the limit, so a result this wide needs a tile for each SM."""
     if work.size not in ("tiny", "small") or work.experts:
         return tile
-    least = 8 if work.size == "tiny" and work.operands in ("half", "float32") else 16
+    # Each tile reads all its rows of `a` again, so one with more rows stays wider.
+    least = 32 if work.size == "small" else 8 if work.operands in ("half", "float32") else 16
     while tile.n > least and width < 0.9 * gpu.sm_count * tile.n:
         tile = tile._replace(n=tile.n // 2)
     return tile
