@@ -37,13 +37,16 @@ def exit_on(*kinds: type[Exception]) -> Iterator[None]:
         raise typer.Exit(2) from None
 
 
+_MODEL_OPTIONS = "--batch, --length, --dtype, --train and --scheme"
+
+
 def _refuse_all_but(context: typer.Context, *allowed: str) -> None:
     """Refuse whatever else was typed beside --model, even if it has its default value."""
     for parameter in context.command.params:
         source = context.get_parameter_source(parameter.name or "")
         if parameter.name not in allowed and source and source.name == "COMMANDLINE":
             name = parameter.opts[0] if parameter.param_type_name == "option" else "a workload"
-            raise ValueError(f"{name} does not apply to --model, which takes --batch, --length, --dtype and --train")
+            raise ValueError(f"{name} does not apply to --model, which takes {_MODEL_OPTIONS}")
 
 
 @exit_on(OSError)
@@ -54,9 +57,10 @@ def bench(
         str | None,
         Option(
             metavar="NAME_OR_FOLDER",
-            help="Time this Hugging Face model, stock beside fused. Takes --batch, --length, --dtype and --train.",
+            help=f"Time this Hugging Face model, stock beside fused. Takes {_MODEL_OPTIONS}.",
         ),
     ] = None,
+    scheme: Annotated[str | None, Option(help="With --model: quantise the fused side, as fp8 or int8-weights.")] = None,
     quick: Quick = False,
     json: Annotated[Path | None, Option(dir_okay=False, help="Write the results here as they come.")] = None,
     list_cases: Annotated[bool, Option("--list", help="Describe the chosen workloads, and stop.")] = False,
@@ -92,10 +96,12 @@ def bench(
         from fusedformer.benchmarks import pretrained
 
         with exit_on(ValueError):
-            _refuse_all_but(context, "model", "batch", "length", "dtype", "train")
+            _refuse_all_but(context, "model", "batch", "length", "dtype", "train", "scheme")
         with exit_on(pretrained.Unusable):
-            typer.echo(pretrained.run(model, batch, length, dtype, bool(train)))
+            typer.echo(pretrained.run(model, batch, length, dtype, bool(train), scheme))
         return
+    if scheme is not None:
+        raise typer.BadParameter("--scheme needs --model; the workloads encoder-fp8 and generate-int8 have their own")
 
     from fusedformer.benchmarks import runner, selection
     from fusedformer.benchmarks.harness.clock import ON_GPU, device_name

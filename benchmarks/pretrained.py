@@ -13,6 +13,7 @@ import fusedformer as ff
 from fusedformer.benchmarks.harness.clock import DEVICE, ON_GPU
 from fusedformer.benchmarks.workloads.masks import ragged_lengths
 from fusedformer.benchmarks.workloads.work import DTYPES
+from fusedformer.quantize import check_scheme
 
 BATCH, LENGTH, DTYPE = (16, 512, "bf16") if ON_GPU else (4, 128, "fp32")
 AUDIO_SECONDS = 10
@@ -35,11 +36,16 @@ def _failing_as(problem: str) -> Iterator[None]:
         raise Unusable(f"{problem}: {''.join(filter(str.isprintable, line))}") from error
 
 
-def run(name: str, batch: int | None, length: int | None, dtype: str | None, train: bool) -> str:
+def run(name: str, batch: int | None, length: int | None, dtype: str | None, train: bool, scheme: Any = None) -> str:
     """The report on a model from the hub or a folder, under a line that describes the input."""
     dtype = DTYPE if dtype is None else dtype
     if dtype not in DTYPES:
         raise Unusable(f"dtype must be one of {', '.join(DTYPES)}, got {dtype!r}")
+    if scheme is not None:
+        with _failing_as("cannot quantise"):
+            check_scheme(scheme)
+        if train:
+            raise Unusable("a quantised model cannot be trained, so --scheme does not go with --train")
     # As in the workloads, a model trains with float32 weights under autocast.
     model = load(name, torch.float32 if train else DTYPES[dtype])
     torch.manual_seed(0)
@@ -49,7 +55,7 @@ def run(name: str, batch: int | None, length: int | None, dtype: str | None, tra
             with torch.no_grad():
                 model(**inputs)
         masks = [x for key, x in inputs.items() if key.endswith("attention_mask")]
-        report = ff.compare(model, kwargs=inputs, train=train, drop_padding=bool(masks))
+        report = ff.compare(model, kwargs=inputs, train=train, scheme=scheme, drop_padding=bool(masks))
     shapes = ", ".join(f"{key} {list(x.shape)}" for key, x in inputs.items() if "input" in key or "pixel" in key)
     if masks:
         padding = torch.cat([mask.flatten() for mask in masks]).eq(0).float().mean()

@@ -4,16 +4,10 @@ There is only ever one model. It goes from stock to fused and back by restoring 
 """
 
 import copy
-import functools
 import inspect
 import math
-import operator
-import random
-import re
-import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, is_dataclass
 from statistics import median
 from types import SimpleNamespace
@@ -25,6 +19,8 @@ from torch import Tensor, nn
 from fusedformer import timing
 from fusedformer.fuse import explain, fuse, unfuse
 from fusedformer.kernels.runtime.backend import record_paths
+from fusedformer.quantize import Scheme, check_scheme, quantize
+from fusedformer.unchanged import SavedState, preserving, reachable
 
 ROUNDS, FEWEST_ROUNDS = 7, 3
 SAMPLE_SECONDS = 0.05  # A side's turn in a round lasts at least this long.
@@ -56,6 +52,7 @@ class Report:
     device: str
     explanation: str  # the text of `explain`
     note: str  # empty if a kernel ran
+    scheme: str | None = None  # in which the fused side was quantised
 
     @property
     def speedup(self) -> float:
@@ -68,10 +65,10 @@ class Report:
         return max(self.output_error, self.gradient_error or 0.0)
 
     def __repr__(self) -> str:
-        lines = [f"{'':10}{'time, ms':>12}{'fastest to slowest':>24}{'peak memory, MiB':>20}"]
-        for name, side in ("stock", self.stock), ("fused", self.fused):
+        lines = [f"{'':13}{'time, ms':>12}{'fastest to slowest':>24}{'peak memory, MiB':>20}"]
+        for name, side in ("stock", self.stock), (self.scheme or "fused", self.fused):
             spread = f"{min(side.samples) * 1e3:,.2f} to {max(side.samples) * 1e3:,.2f}"
-            lines.append(f"{name:10}{side.seconds * 1e3:12,.2f}{spread:>24}{side.peak_bytes / 2**20:20,.1f}")
+            lines.append(f"{name:13}{side.seconds * 1e3:12,.2f}{spread:>24}{side.peak_bytes / 2**20:20,.1f}")
         work, errors = "inference", f"{self.output_error:.1e} in outputs"
         if self.gradient_error is not None:
             work, errors = "forward and backward", f"{errors}, {self.gradient_error:.1e} in gradients"
@@ -87,6 +84,7 @@ def compare(
     kwargs: Mapping[str, Any] | None = None,
     *,
     train: bool = False,
+    scheme: Scheme | None = None,
     **fuse_options: Any,
 ) -> Report:
     """Time `model(*args, **kwargs)` stock and fused, and compare the results. Print the report, or read its fields.
@@ -95,17 +93,25 @@ def compare(
 
     Args:
         train: time the forward and backward passes in training mode, and compare gradients too.
+        scheme: the fused side is quantised in this scheme too, as by `quantize`. It takes memory beside the model's.
         fuse_options: passed to `fuse`. Without any, a model that is already fused is timed with the options it has.
     """
     kwargs = {} if kwargs is None else kwargs
     _check_arguments(model, args, kwargs, train)
-    call, original = _Call(model, args, kwargs, train), _SavedState(model)
-    with _preserving(model, call.devices) as rewind, torch.inference_mode(False), torch.set_grad_enabled(train):
+    if scheme is not None:
+        check_scheme(scheme)
+        if train:
+            raise ValueError("a quantised model cannot be trained, so scheme does not go with train=True")
+    call, original = _Call(model, args, kwargs, train), SavedState(model)
+    with preserving(model, call.devices) as rewind, torch.inference_mode(False), torch.set_grad_enabled(train):
         unfuse(model)
-        stock, is_as_given = _SavedState(model), original.is_modified() and not fuse_options
-        fused = original if is_as_given else _SavedState(fuse(model, **fuse_options))
+        stock, is_as_given = SavedState(model), original.is_modified() and not fuse_options
+        fused = original if is_as_given else SavedState(fuse(model, **fuse_options))
+        if scheme is not None:
+            fused.restore()
+            fused = SavedState(quantize(model, scheme))
 
-        def switch_to(state: _SavedState, training: bool = train) -> None:
+        def switch_to(state: SavedState, training: bool = train) -> None:
             state.restore()
             for module in model.modules():  # Some models override `train` to merge adapters into their weights.
                 module.training = training
@@ -122,7 +128,7 @@ def compare(
             rewind()
             switch_to(state, training=False)
             results.append(call.results())
-        samples: dict[_SavedState, list[float]] = {stock: [], fused: []}
+        samples: dict[SavedState, list[float]] = {stock: [], fused: []}
         end = time.perf_counter() + TIMING_SECONDS
         for index in range(ROUNDS):
             if index < FEWEST_ROUNDS or time.perf_counter() < end:
@@ -143,6 +149,7 @@ def compare(
         device=", ".join(map(timing.device_name, call.devices)),
         explanation=explanation,
         note="" if any(path.backend == "triton" for path in paths) else note,
+        scheme=scheme,
     )
 
 
@@ -166,7 +173,7 @@ class _Call:
     def __init__(self, model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any], train: bool) -> None:
         self.model, self.arguments, self.train = model, (tuple(args), dict(kwargs)), train
         self.shared = {id(x): x for x in (*model.modules(), *model.parameters())}
-        self.inputs = [x for x in _reachable(self.arguments) if isinstance(x, Tensor) and id(x) not in self.shared]
+        self.inputs = [x for x in reachable(self.arguments) if isinstance(x, Tensor) and id(x) not in self.shared]
         devices = dict.fromkeys(x.device for x in (*model.parameters(), *self.inputs))
         if devices and all(device.type == "meta" for device in devices):
             raise ValueError("the model and its arguments are on the meta device, where nothing is computed")
@@ -295,95 +302,3 @@ def _relative_error(pairs: list[tuple[Tensor | None, Tensor | None]]) -> float:
             # Logits that are masked with the lowest finite value would hide every difference.
             size = math.hypot(size, stock.where(stock.abs() < 1e15, 0).norm().item())
     return 0.0 if not difference else difference / size if size and not math.isnan(difference) else math.inf
-
-
-def _reachable(root: Any) -> list[Any]:
-    """Everything that `root` holds through containers, modules, dataclasses, configs and caches."""
-    found, pending = {}, [root]
-    while pending:
-        if id(x := pending.pop()) not in found:
-            found[id(x)] = x
-            if isinstance(x, dict | list | tuple | set):
-                pending += x.values() if isinstance(x, dict) else x
-            elif _holds_state(x.__class__) and hasattr(x, "__dict__"):
-                pending.append(vars(x))
-    return list(found.values())
-
-
-@functools.lru_cache(1024)
-def _holds_state(kind: type) -> bool:
-    """Other objects, such as a logger or a trainer, are not the model's own."""
-    is_named = any(re.search("Config|Cache|^UserDict$", base.__name__) for base in kind.__mro__)
-    return is_named or is_dataclass(kind) or issubclass(kind, nn.Module | SimpleNamespace)
-
-
-class _SavedState:
-    """The classes, attributes, hooks and configs of a model's modules. It holds tensors by reference."""
-
-    def __init__(self, model: nn.Module) -> None:
-        objects = _reachable(model)
-        self.classes = [(x, type(x)) for x in objects if isinstance(x, nn.Module)]
-        self.containers = [(x, self._contents(x)) for x in objects if isinstance(x, dict | list | set)]
-
-    @staticmethod
-    def _contents(container: Any) -> list[Any]:
-        return [x for item in container.items() for x in item] if isinstance(container, dict) else list(container)
-
-    def _modified(self) -> Iterator[tuple[Any, list[Any]]]:
-        for container, saved in self.containers:
-            now = self._contents(container)
-            if len(now) != len(saved) or not all(map(operator.is_, now, saved)):
-                yield container, saved
-
-    def is_modified(self) -> bool:
-        return any(type(module) is not kind for module, kind in self.classes) or any(self._modified())
-
-    def restore(self) -> None:
-        for container, saved in self._modified():
-            if isinstance(container, list):
-                container[:] = saved
-            else:
-                container.clear()
-                is_dict = isinstance(container, dict)
-                container.update(dict(zip(saved[::2], saved[1::2], strict=True)) if is_dict else saved)
-        for module, kind in self.classes:
-            if type(module) is not kind:
-                module.__class__ = kind
-
-
-@contextmanager
-def _preserving(model: nn.Module, devices: list[torch.device]) -> Iterator[Callable[[], None]]:
-    """Puts the model and the random generators back at the end. Yields a function that does so sooner."""
-    objects = _reachable(model)
-    steps: list[Callable[[], object]] = [_SavedState(model).restore, torch.clear_autocast_cache]
-    # A forward may write to any tensor that is not a parameter, and to an embedding that has a `max_norm`.
-    tensors = [x for x in objects if isinstance(x, Tensor) and not isinstance(x, nn.Parameter)]
-    tensors += [x.weight for x in objects if isinstance(x, nn.Embedding | nn.EmbeddingBag) and x.max_norm]
-    for x in tensors:
-        if x.layout == torch.strided and not (x.is_meta or x.is_nested):
-            steps.append(functools.partial(_write_back, x.data, x.detach().to("cpu", copy=True)))
-    for generator in torch.default_generator, *(x for x in objects if isinstance(x, torch.Generator)):
-        steps.append(functools.partial(generator.set_state, generator.get_state()))
-    for device in devices:
-        if device.type != "cpu":
-            backend = torch.get_device_module(device)
-            steps.append(functools.partial(backend.set_rng_state, backend.get_rng_state(device), device))
-    steps.append(functools.partial(random.setstate, random.getstate()))
-    if numpy := sys.modules.get("numpy"):  # Speech models draw their masks from it.
-        steps.append(functools.partial(numpy.random.set_state, numpy.random.get_state()))
-
-    def rewind() -> None:
-        with ExitStack() as stack:  # Every step runs, even if one is interrupted.
-            for step in steps:
-                stack.callback(step)
-
-    try:
-        yield rewind
-    finally:
-        rewind()
-
-
-@torch.inference_mode()
-def _write_back(x: Tensor, saved: Tensor) -> None:
-    if not torch.equal(x.cpu(), saved):  # An expanded tensor cannot be written to.
-        x.copy_(saved)

@@ -70,6 +70,15 @@ def test_length_and_dtype_apply_or_are_refused(tmp_path):
     assert "--length does not apply" in bench(vit, "--length", 8, status=2)
 
 
+def test_a_scheme_quantises_the_fused_side(tmp_path):
+    pytest.importorskip("torchao")
+    bert = saved("BertForMaskedLM", tmp_path)
+    output = bench(bert, "--batch", 2, "--dtype", "fp32", "--scheme", "fp8")
+    assert "\nfp8 " in output and 1e-4 < float(re.findall(r"(\S+) in outputs", output)[0]) < 0.1
+    assert "scheme must be" in bench(bert, "--scheme", "int4", status=2)
+    assert "does not go with --train" in bench(bert, "--scheme", "fp8", "--train", status=2)
+
+
 @pytest.mark.parametrize("args", ["--heads 2", "--quick", "--box 0.1", "--json out.json", "--list", "--provider flex"])
 def test_other_options_are_refused_by_name(args, tmp_path):
     assert f"{args.split()[0]} does not apply to --model" in bench(tmp_path, *args.split(), status=2)

@@ -9,6 +9,7 @@ from transformers.integrations import moe
 
 from fusedformer.huggingface import compat
 from fusedformer.huggingface.stock import BEFORE
+from fusedformer.kernels.gemm.formats import scheme_of
 from fusedformer.kernels.moe.api import experts
 from fusedformer.kernels.runtime.backend import is_strided, use_kernels, why_stock_is_faster
 from fusedformer.kernels.runtime.compat import in_func_transform
@@ -23,8 +24,10 @@ def why_experts_are_stock(module: Any) -> str:
         return "its experts have biases, or a layout or gate of their own"
     if compat.is_expert_parallel(module):
         return "its experts are spread over several processes"
-    if not (is_strided(module.gate_up_proj) and is_strided(module.down_proj) and module.down_proj.element_size() > 1):
-        return "its experts' weights are sharded or quantised"
+    w_in, w_out = module.gate_up_proj, module.down_proj
+    is_ordinary = is_strided(w_in) and is_strided(w_out) and w_out.element_size() > 1
+    if not is_ordinary and not (scheme_of(w_in) and scheme_of(w_in) == scheme_of(w_out)):
+        return "its experts' weights are sharded, or quantised in another scheme"
     return "" if name_activation(getattr(module, "act_fn", None)) else "act_fn is not an activation of the kernels'"
 
 
@@ -41,7 +44,7 @@ def mix_experts(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_w
     # Ours chooses each expert's tokens by their values, which ONNX export and `torch.vmap` cannot follow.
     is_followed = is_leaving_pytorch() or in_func_transform()
     reason = "ONNX export or torch.func is active" if is_followed else why_experts_are_stock(module)
-    if not reason and not torch.compiler.is_compiling():
+    if not reason and not torch.compiler.is_compiling() and not scheme_of(module.down_proj):
         reason = why_stock_is_faster(hidden_states.device)
     if reason:
         use_kernels("experts", reason)

@@ -19,6 +19,7 @@ from fusedformer.layer.attention import Attention, Source
 from fusedformer.layer.loop import Sublayer
 from fusedformer.layer.patches import why_patched
 from fusedformer.layer.plain import has_global_hooks, hooks_of
+from fusedformer.layer.quantized import holds_quantized
 from fusedformer.traced.blocks import FusedMlp, FusedNorm, few_tokens
 from fusedformer.traced.children import suits
 from fusedformer.traced.classes import Fused, generate, is_leaving_pytorch
@@ -53,7 +54,8 @@ class FusedLayer(Fused):
     def _fused(self, hidden_states: Tensor, attention_mask: Any = None, *args: Any, **rest: Any) -> Any:
         memory = args[0] if args else rest.pop("encoder_hidden_states", None)
         sources = [Source(attention_mask), Source(rest.pop("encoder_attention_mask", None), memory)]
-        usual = len(args) <= 1 and not few_tokens(hidden_states)
+        is_large = not few_tokens(hidden_states) or (holds_quantized(self) and hidden_states.shape[-2] > 1)
+        usual = len(args) <= 1 and is_large
         if not usual or (sublayers := self._sublayers(hidden_states, sources, rest)) is None:
             return None
         return run_layer(self.layout, sublayers, hidden_states, sources)[0]

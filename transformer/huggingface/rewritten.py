@@ -12,14 +12,22 @@ from torch import Tensor
 from fusedformer.huggingface.caches import ForwardCache
 from fusedformer.huggingface.families import OWN_CODE
 from fusedformer.huggingface.source import ROTARY, parameter_names, rewrite
-from fusedformer.kernels.norm.api import add_norm
 from fusedformer.kernels.rotary.api import rotary_from_tables
 from fusedformer.kernels.runtime.arguments import autocast_dtype
 from fusedformer.kernels.runtime.backend import backend, is_capturing, is_strided, note_path, why_stock_is_faster
 from fusedformer.kernels.runtime.compat import children_of
+from fusedformer.layer.adapters import is_lora
 from fusedformer.layer.patches import patched_function, patched_method, why_patched
-from fusedformer.layer.plain import has_global_hooks, is_plain, why_not_plain
-from fusedformer.layer.weights import LINEARS, NORMS, Dense, Norm, project_each, why_norm_is_called
+from fusedformer.layer.plain import has_global_hooks, why_not_plain
+from fusedformer.layer.quantized import add_norm_for, holds_quantized
+from fusedformer.layer.weights import (
+    NORMS,
+    Dense,
+    Norm,
+    project_each,
+    why_linear_is_called,
+    why_norm_is_called,
+)
 from fusedformer.traced.blocks import FusedNorm, few_tokens
 from fusedformer.traced.classes import Fused
 from fusedformer.traced.handover import current_handover, take_normed
@@ -54,12 +62,12 @@ class FusedCode(Fused):
         """The sum, and its norm unless the module has to be called."""
         if (options := _add_norm_options(residual, update, module)) is None:
             return residual + update, None
-        normed, total = add_norm(update, residual, return_sum=True, **options)
+        normed, total = add_norm_for(module, update, residual, return_sum=True, **options)
         return total, normed
 
     def _add_normalize(self, residual: Any, update: Any, module: Any) -> Tensor:
         options = _add_norm_options(residual, update, module)
-        return module(residual + update) if options is None else add_norm(update, residual, **options)
+        return module(residual + update) if options is None else add_norm_for(module, update, residual, **options)
 
     def _add_last(self, residual: Any, update: Any) -> Any:
         handover = current_handover()
@@ -74,8 +82,9 @@ class FusedCode(Fused):
         return module(x) if normed is None else normed
 
     def _project_each(self, x: Tensor, *modules: Any) -> tuple[Tensor, ...] | None:
-        """None where the modules are to be called. Only in a CUDA graph does the launch that this saves count."""
-        if not is_capturing() or not all(is_plain(module, LINEARS) for module in modules):
+        """None where the modules are to be called. Ordinary ones save only launches, which count in a CUDA graph."""
+        is_worth_it = is_capturing() or holds_quantized(self) or any(map(is_lora, modules))
+        if not is_worth_it or any(map(why_linear_is_called, modules)):
             return None
         return project_each([Dense.of(module) for module in modules], x)
 

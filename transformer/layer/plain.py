@@ -32,7 +32,7 @@ def why_not_plain(module: Any, kinds: tuple[type, ...], unpatched: dict[type, An
     if reason := why_patched(module, unpatched):
         return reason
     for weight in parameters_of(module).values():
-        if type(weight) not in _PLAIN_WEIGHTS and (isinstance(module, nn.Embedding) or not scheme_of(weight)):
+        if type(weight) not in _PLAIN_WEIGHTS and not scheme_of(weight):
             return f"holds a {type(weight).__name__}"
     return ""
 

@@ -3,13 +3,14 @@
 Such code passes ordinary tensors about. So a norm's result carries its FP8 copy along, for the projections to find.
 """
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fusedformer.kernels.common.quantized import Quantized, is_fp8
+from fusedformer.kernels.common.quantized import Quantized, is_fp8, why_no_fp8
 from fusedformer.kernels.gemm.api import linear
 from fusedformer.kernels.gemm.formats import read_weight, scheme_of
 from fusedformer.kernels.norm.api import add_norm
@@ -17,6 +18,7 @@ from fusedformer.kernels.runtime.arguments import autocast_dtype
 from fusedformer.kernels.runtime.backend import device_obstacle, is_strided
 from fusedformer.kernels.runtime.compat import children_of, parameters_of, version_of
 
+_HOLDS = "holds_eight_bits"  # Set on a module with a quantised weight anywhere inside it.
 _FEEDS_FP8 = "feeds_fp8"  # Set on a norm whose result probably goes to a weight in FP8. It changes no answer.
 _COPY = "fp8_copy"  # Set on such a result: the copy, and the result's version when that was made.
 
@@ -32,26 +34,51 @@ class QuantizedLinear(nn.Linear):
 
 
 def adopt_quantized(model: nn.Module) -> None:
-    """Give each Linear with a weight in one of the two schemes our forward, and tell the norms before them."""
+    """Give each Linear with a weight in one of the two schemes our forward, and mark the modules round it."""
+    release_quantized(model)
+    if not any(map(scheme_of, model.parameters())):
+        return
     for module in model.modules():
-        if type(module) is nn.Linear and scheme_of(parameters_of(module).get("weight")):
+        if not (weights := [weight for weight in module.parameters() if scheme_of(weight)]):
+            continue
+        vars(module)[_HOLDS] = True
+        if type(module) is nn.Linear:
             module.__class__ = QuantizedLinear
-    for module in model.modules():
-        norms = [child for child in module.children() if not children_of(child) and _width_of(child)]
-        weights = [w for w in module.parameters() if scheme_of(w) == "fp8"] if norms else []
-        for norm in norms:
-            vars(norm).pop(_FEEDS_FP8, None)
-            is_in_a_layer = not any(isinstance(child, nn.ModuleList) for child in module.children())
-            if is_in_a_layer and any(weight.shape[-1] == _width_of(norm) for weight in weights):
-                vars(norm)[_FEEDS_FP8] = True
+        for weight in filter(scheme_of, module.parameters(recurse=False)):
+            weight.requires_grad = False  # `from_pretrained` marks them as trainable.
+        if not any(isinstance(child, nn.ModuleList) for child in module.children()):  # A stack's norm feeds its head.
+            widths = {weight.shape[-1] for weight in weights if scheme_of(weight) == "fp8"}
+            for child in module.children():
+                if not children_of(child) and _width_of(child) in widths:
+                    vars(child)[_FEEDS_FP8] = True
+
+
+def holds_quantized(module: nn.Module) -> bool:
+    """Whether it did when it was fused. Its own code would then launch our kernels too, and more of them."""
+    return _HOLDS in vars(module)
 
 
 def release_quantized(model: nn.Module) -> None:
     """Undo `adopt_quantized`. The weights stay as they are, and torchao multiplies them."""
     for module in model.modules():
+        vars(module).pop(_HOLDS, None)
         vars(module).pop(_FEEDS_FP8, None)
         if type(module) is QuantizedLinear:
             module.__class__ = nn.Linear  # type: ignore[assignment]
+
+
+def explain_quantized(model: nn.Module) -> Iterator[tuple[str, str, bool, str]]:
+    """The fields of a `Note` for each kind of quantised weight in the model, with what multiplies it."""
+    states = set()
+    for module in model.modules():
+        for weight in parameters_of(module).values():
+            if scheme := scheme_of(weight):
+                reason = device_obstacle(weight.device) or (why_no_fp8(weight.device) if scheme == "fp8" else "")
+                reason = reason and f"{reason}, so PyTorch's operators multiply them, with the same rounding"
+                if type(module) is nn.Linear:
+                    reason = "they were quantised after fuse, so torchao multiplies those of a Linear that is called"
+                states.add((scheme, reason))
+    return (("", f"weights in {scheme}", True, reason) for scheme, reason in sorted(states))
 
 
 def _width_of(norm: nn.Module) -> int:

@@ -8,22 +8,32 @@ from torch import Tensor, nn
 
 from fusedformer.graphs.store import can_replay_on, is_small
 from fusedformer.kernels.attention.mask import Mask, MaskPlan
+from fusedformer.kernels.gemm.formats import read_weight
 from fusedformer.kernels.runtime.arguments import autocast, autocast_dtype
 from fusedformer.kernels.runtime.compat import LAYER_BLOCKS, children_of, has_one_input_weight
+from fusedformer.layer.adapters import (
+    active_names,
+    base_of,
+    is_lora,
+    why_adapter_is_called,
+    why_weight_takes_no_adapter,
+)
 from fusedformer.layer.attention import Source
 from fusedformer.layer.loop import Sublayer, run_layer
 from fusedformer.layer.patches import patched_method
-from fusedformer.layer.plain import has_global_hooks, why_not_plain
+from fusedformer.layer.plain import has_global_hooks, is_quantized, why_not_plain
 from fusedformer.layer.residual import Residual
 from fusedformer.layer.weights import (
     DROPOUTS,
-    LINEARS,
     Dense,
     FeedForward,
     Norm,
     activation_name,
     dropout_rate,
+    weight_of,
+    why_linear_is_called,
     why_norm_is_called,
+    why_not_one_block,
 )
 from fusedformer.nn.attention import MultiheadAttention, count_extra_keys, input_weights, read_attention
 from fusedformer.nn.masks import Masks, Ragged, check_tokens, extent
@@ -33,7 +43,6 @@ from fusedformer.packing import Packing, plan_documents
 # Each sublayer's attention (None for the feed-forward), dropout and norm.
 _ENCODER = (("self_attn", "dropout1", "norm1"), (None, "dropout2", "norm2"))
 _DECODER = (("self_attn", "dropout1", "norm1"), ("multihead_attn", "dropout2", "norm2"), (None, "dropout3", "norm3"))
-_FEED_FORWARD = (("linear1", LINEARS), ("dropout", DROPOUTS), ("linear2", LINEARS))
 _LISTS = (nn.ModuleList, nn.Sequential)
 
 
@@ -64,9 +73,15 @@ def _why_overridden(layer: Any) -> str:
 
 def _why_children_are_called(layer: Any, unpatched: dict[type, Any]) -> str:
     parts, children = _parts(layer)[1], children_of(layer)
-    for name, kinds in _FEED_FORWARD:
-        if reason := why_not_plain(children.get(name), kinds, unpatched):
+    for name in "linear1", "linear2":
+        if reason := why_linear_is_called(children.get(name), unpatched):
             return f"{name} {reason}"
+    up, out = children["linear1"], children["linear2"]
+    if is_quantized(up) or is_quantized(out) or is_lora(up) or is_lora(out):
+        if reason := why_not_one_block(Dense.of(up), Dense.of(out)):
+            return f"linear2 {reason}"
+    if reason := why_not_plain(children.get("dropout"), DROPOUTS, unpatched):
+        return f"dropout {reason}"
     for attention, dropout, norm in parts:
         if attention is not None and (reason := _why_attention_is_called(children.get(attention), children, unpatched)):
             return f"{attention} {reason}"
@@ -80,12 +95,23 @@ def _why_children_are_called(layer: Any, unpatched: dict[type, Any]) -> str:
 
 
 def _why_attention_is_called(module: Any, siblings: dict[str, Any], unpatched: dict[type, Any]) -> str:
+    lora, module = (module, base_of(module)) if is_lora(module, "MultiheadAttention") else (None, module)
     if reason := why_not_plain(module, (MultiheadAttention, nn.MultiheadAttention), unpatched):
         return reason
     if count_extra_keys(module) or not has_one_input_weight(module):
         return "has extra keys or its own key and value widths"
-    if reason := why_not_plain(children_of(module)["out_proj"], LINEARS, unpatched):
+    out_proj = children_of(module)["out_proj"]
+    if reason := why_linear_is_called(out_proj, unpatched):
         return f"has an out_proj that {reason}"
+    if lora is not None:
+        weight = read_weight(weight_of(module, "in_proj_weight"))
+        if reason := why_adapter_is_called(lora, unpatched) or why_weight_takes_no_adapter(lora, weight):
+            return reason
+        if not is_lora(out_proj) or active_names(out_proj) != active_names(lora):
+            return "has other adapters than its out_proj"
+        # PEFT unmerges the weight of `out_proj` in place before the backward reads it, so its gradients are not ours.
+        if torch.is_grad_enabled() and active_names(lora):
+            return "has an adapter that PEFT merges on each call, which is read only under no_grad"
     own = siblings["self_attn"]
     return "" if module is own or _layout(module) == _layout(own) else "differs from self_attn in layout or heads"
 

@@ -6,10 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fusedformer.kernels.norm.api import add_norm
 from fusedformer.kernels.runtime.backend import is_capturing, is_launch_bound, is_strided
 from fusedformer.layer.patches import why_patched
 from fusedformer.layer.plain import has_global_hooks
+from fusedformer.layer.quantized import add_norm_for, holds_quantized
 from fusedformer.layer.weights import Norm, weight_of
 from fusedformer.traced.children import Reader, suits
 from fusedformer.traced.classes import Fused
@@ -47,7 +47,9 @@ class FusedMlp(Fused):
         return reader.mlp(self.layout), reader.rate(self.layout.after), reader.obstacle
 
     def _fused(self, *args: Any, **keywords: Any) -> Tensor | None:
-        if (x := only_tensor(args, keywords)) is None or few_tokens(x) or has_global_hooks():
+        if (x := only_tensor(args, keywords)) is None or has_global_hooks():
+            return None
+        if few_tokens(x) and not holds_quantized(self):
             return None
         weights, dropout_p, obstacle = self._read()
         if obstacle or not suits(x, weights.up.weight):
@@ -84,4 +86,4 @@ class FusedNorm(Fused):
             return None
         if norm.kind == "rms" and not self.layout.offset and few_tokens(x):
             return F.rms_norm(x, x.shape[-1:], norm.weight, norm.eps).to(x.dtype)
-        return add_norm(x, None, norm.weight, eps=self.layout.eps, norm=norm.kind, out_dtype=x.dtype)
+        return add_norm_for(self, x, None, norm.weight, eps=self.layout.eps, norm=norm.kind, out_dtype=x.dtype)

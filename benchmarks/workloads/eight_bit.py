@@ -1,0 +1,128 @@
+"""Inference in eight bits. The default and the usual peers stay in bfloat16, and torchao's quantisation joins them."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import fusedformer as ff
+from fusedformer.benchmarks.workloads import huggingface_packed, layers
+from fusedformer.benchmarks.workloads.generation import FusedGenerate
+from fusedformer.benchmarks.workloads.huggingface import Embedder, ModernBert, Qwen3
+from fusedformer.benchmarks.workloads.packing import Packing, compiled_and_graphed
+from fusedformer.benchmarks.workloads.stacks import Encoder
+from fusedformer.benchmarks.workloads.work import OURS, Inputs, Provider, Unsupported, Work, optional, twin
+
+# An FP8 product is off by about 4%, and 28 layers of random weights by 30%. Unrelated results differ by 140%.
+FP8_SLACK = 7
+
+
+def by_torchao(model: Any, scheme: str) -> Any:
+    """Quantise a twin in place, with a scale for each row."""
+    device = next(model.parameters()).device
+    ao = optional("torchao.quantization", device)
+    if scheme == "int8-weights":
+        ao.quantize_(model, ao.Int8WeightOnlyConfig(granularity=ao.PerRow(), version=2))
+        return model
+    if torch.cuda.get_device_capability(device) < (8, 9) or next(model.parameters()).dtype != torch.bfloat16:
+        raise Unsupported("needs bfloat16 and FP8 tensor cores")
+    config = ao.Float8DynamicActivationFloat8WeightConfig(granularity=ao.PerRow())
+    ao.quantize_(model, config, lambda module, name: isinstance(module, nn.Linear))
+    for module in model.modules():
+        if isinstance(module, nn.MultiheadAttention):  # torchao looks for Linears, which this weight is not in.
+            holder = nn.Linear(*module.in_proj_weight.shape[::-1], bias=False, device="meta")
+            holder.weight = module.in_proj_weight
+            ao.quantize_(holder, config)
+            module.in_proj_weight = holder.weight
+    return model
+
+
+def _ours(model: Any, scheme: Any, **options: Any) -> Any:
+    if not find_spec("torchao"):
+        raise Unsupported("torchao is not installed")
+    return ff.quantize(twin(model), scheme, **options)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _InEightBits(Work):
+    """Stands before the bfloat16 work among a class's bases."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.train or self.dropout:
+            raise ValueError("a quantised model neither trains nor drops out")
+
+    def with_bfloat16(self, providers: dict[str, Provider], ours: Callable[[Inputs], Tensor]) -> dict[str, Provider]:
+        """With our own unquantised call as one more provider, which is no peer."""
+        return providers | {f"{OURS}-{self.dtype}": providers[OURS]._replace(forward=ours, slack=1)}
+
+
+def _allowing_fp8(providers: dict[str, Provider]) -> dict[str, Provider]:
+    return {
+        name: provider._replace(slack=FP8_SLACK) if name.startswith((OURS, "torchao")) else provider
+        for name, provider in providers.items()
+    }
+
+
+@dataclass(frozen=True, kw_only=True)
+class EncoderFp8(_InEightBits, Encoder):
+    def fusedformer(self) -> Callable[[Inputs], Tensor]:
+        ours = functools.cache(lambda model: _ours(model, "fp8", cuda_graphs=self.cuda_graphs))
+        return lambda x: self.stock(ours(x.model), x)
+
+    def providers(self, on_gpu: bool = True) -> dict[str, Provider]:
+        return self.with_bfloat16(_allowing_fp8(super().providers(on_gpu)), Encoder.fusedformer(self))
+
+    def peers(self) -> dict[str, Provider]:
+        convert = functools.cache(lambda model: by_torchao(twin(model), "fp8"))
+
+        def run(x: Inputs, packings: list[Packing]) -> Tensor:
+            return layers.run_packed(convert(x.model), layers.varlen, "layer", x.sequences, packings)
+
+        return super().peers() | compiled_and_graphed("torchao", run)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _EmbedderFp8(_InEightBits, Embedder):
+    def fusedformer(self) -> Callable[[Inputs], Tensor]:
+        return self.on(lambda model: _ours(model, "fp8", drop_padding=True, cuda_graphs=self.cuda_graphs))
+
+    def providers(self, on_gpu: bool = True) -> dict[str, Provider]:
+        return self.with_bfloat16(_allowing_fp8(super().providers(on_gpu)), Embedder.fusedformer(self))
+
+    def peers(self) -> dict[str, Provider]:
+        convert = functools.cache(lambda model: by_torchao(huggingface_packed.packed_twin(model, "varlen"), "fp8"))
+
+        def run(x: Inputs, packings: list[Packing]) -> Tensor:
+            return huggingface_packed.run_packed(convert(x.model), "inputs_embeds", x.sequences[0], packings[0])
+
+        return super().peers() | compiled_and_graphed("torchao", run)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModernBertFp8(ModernBert, _EmbedderFp8):
+    pass
+
+
+@dataclass(frozen=True, kw_only=True)
+class Qwen3Fp8(Qwen3, _EmbedderFp8):
+    pass
+
+
+@dataclass(frozen=True, kw_only=True)
+class GenerateInt8(_InEightBits, FusedGenerate):
+    """torchao quantises the tied head too, into a second copy. We leave it as it is."""
+
+    def fused(self, model: Any) -> Any:
+        return _ours(model, "int8-weights", cuda_graphs=True)
+
+    def providers(self, on_gpu: bool = True) -> dict[str, Provider]:
+        plain = functools.cache(lambda model: FusedGenerate.fused(self, model))
+        return self.with_bfloat16(super().providers(on_gpu), lambda x: self.stock(plain(x.model), x))
+
+    def peers(self) -> dict[str, Provider]:
+        return super().peers() | {"torchao-compile": self.static_compile(lambda x: by_torchao(twin(x), "int8-weights"))}
