@@ -61,7 +61,7 @@ def _left_out(results: Results) -> dict[str, list[str]]:
         for entry in results.entries
         if entry.get("reason") != "not installed" and entry.get("status") != "out of time"
     }
-    workloads = defaultdict(list)
+    workloads: dict[str, list[str]] = defaultdict(list)
     for name in filter(results.standings().__contains__, WORKLOADS):
         for provider in dict.fromkeys(provider for work in WORKLOADS[name].cases for provider in work.peers()):
             meaning = MEANINGS.get(provider, provider)

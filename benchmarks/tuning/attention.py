@@ -64,7 +64,9 @@ def tiles(kernel: str, dim: int, precision: str, shape: str) -> Tiles:
         switches.append({"tma": False})
     if kernel == "dkv" and "bias" in shape:
         switches += [switch | {"turn_bias": True} for switch in switches]
-    if (dim == 128 and kernel != "forward") or "relative" in shape:  # These lack the registers that `hoist` uses.
+    if "relative" in shape:  # With `hoist`, its indices fill the registers.
+        switches = [switch | {"hoist": False} for switch in switches]
+    elif dim == 128 and kernel != "forward":  # These kernels are short of registers, which `hoist` uses.
         switches += [switch | {"hoist": False} for switch in switches if switch.get("one_loop", True)]
     found = combine(HALF[kernel, dim], switches)
     if kernel == "forward" and not packs and not short:
