@@ -44,7 +44,7 @@ def linear_attention(
         causal: with False a query sees the later keys too, decayed by the same steps that lie between the two.
         log_decay: at most 0, and -inf forgets everything. Three axes that broadcast to [batch, heads, length].
         scale: by default 1 / sqrt(dim).
-        normalize: divide each output by the sum of its weights, plus 1e-10. For positive q and k.
+        normalize: divide each output by the sum of its weights, plus 1e-10. For q and k without negative elements.
         cu_seqlens: [documents + 1] boundaries of documents packed along a batch of one. Each has its own state, and
             tokens past the last give zeros.
         state: S before the first token, [batch or documents, heads, dim, v dim]. With `normalize`, one more column

@@ -39,6 +39,8 @@ def sweep_tile(problem: Problem, transposed: bool) -> Tile:
     """As many columns as the registers of sm_90 hold, by offline compilation. No GPU has timed these."""
     k_dim, v_dim = (int(x.shape[3]) for x in ((problem.v, problem.q) if transposed else (problem.q, problem.v)))
     k_block, dtype = block_dim(k_dim), problem.q.dtype
+    if problem.normalize:  # Fewer rows than Hopper's tensor cores take would spill, so a narrow state is padded.
+        k_block = max(k_block, 64)
     if dtype == torch.float32:
         columns, warps, stages = 32 if k_block <= 64 and not problem.normalize else 16, 8, 2
     elif k_block == 256:

@@ -5,7 +5,7 @@ a steep one. So each log decay is cut into a multiple of 2**-8, whose sums are e
 
 A token's log decay scales every (query, key) pair that lies across it, so its gradient is the sum of those pairs'
 terms. A running sum of q * dq - k * dk gives that only by cancellation, and its error grows with the length. Here
-each chunk adds up four kinds of pair, none of which takes back another:
+each chunk adds up four kinds of pair, and only those of the first kind cancel, within the chunk:
 
     both tokens are in the chunk       the sweep towards the end finds these
     the earlier one is before it       likewise, from the state that it carries

@@ -3,6 +3,9 @@
 An input is `(parts, scale)`, whose rows are `scale * sum(parts)`. Half precision has one part and a scale of 1, and
 float32 has the two float16 parts of the hi/lo split, which a launch beforehand wrote. A computed operand is rounded to
 the same form. In float16 it is first scaled by a power of two, because sums over long sequences leave that range.
+
+Attention's products scale each row of an operand. A state and the values that are added to it are summed over their
+rows, so here the whole tile takes one scale.
 """
 
 import triton
@@ -19,7 +22,7 @@ def load_operand(
     """From `rows` [chunk], zero where not `live`: whole queries or keys, or values' columns from `first` on."""
     DIM: tl.constexpr = cfg.v_dim if IS_VALUE else cfg.k_dim
     BLOCK: tl.constexpr = cfg.v_block if IS_VALUE else cfg.k_block
-    PART: tl.constexpr = cfg.v_part if IS_VALUE else cfg.k_block
+    PART: tl.constexpr = cfg.v_part if IS_VALUE else cfg.k_part
     pointers, inside = rows[:, None] + first, live[:, None]
     if DIM % BLOCK:
         inside &= first + tl.arange(0, BLOCK)[None, :] < DIM

@@ -15,12 +15,18 @@ from fusedformer.kernels.attention.memory import load_rows
 from . import problem
 from .schedule import chunk_slot, decode_sizes, locate, token_pointers
 
-EPS = tl.constexpr(problem.EPS)
+_EPS = tl.constexpr(problem.EPS)
 
 
 class Normalizer(NamedTuple):
     totals: Tensor | None = None  # [batch, heads, length]: the sum of each query's weights, which the forward writes
     table: Tensor | None = None  # from `linear_normalizer_table`, which the backward reads
+
+
+@triton.jit
+def reciprocals(totals: tl.tensor) -> tl.tensor:
+    """1 / `problem.divisors`. A gain of 1 / EPS would push the other rows of a scaled tile out of float16's range."""
+    return tl.where(totals == 0.0, 0.0, 1.0 / (totals + _EPS))
 
 
 @triton.jit
@@ -43,9 +49,9 @@ def linear_normalizer_table(
         live = (tokens < sequence.length) & sequence.is_real
         x = load_rows(token_pointers(out, sequence, sequence.head, tokens)[:, None], live[:, None], DIM, BLOCK)
         dx = load_rows(token_pointers(d_out, sequence, sequence.head, tokens)[:, None], live[:, None], DIM, BLOCK)
-        totals = tl.load(normalizer.totals + sequence.pair * sizes.length + sequence.start + tokens, live, other=1.0)
+        totals = tl.load(normalizer.totals + sequence.pair * sizes.length + sequence.start + tokens, live, other=0.0)
         rows = normalizer.table + chunk_slot(sequence, sizes, chunk, CHUNK) * (2 * CHUNK) + lanes
-        tl.store(rows, tl.where(live, scale / (totals + EPS), 0.0))
+        tl.store(rows, reciprocals(totals) * scale)
         tl.store(rows + CHUNK, -tl.sum(x.to(tl.float32) * dx.to(tl.float32), 1))
 
 

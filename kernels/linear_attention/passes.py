@@ -23,7 +23,7 @@ from fusedformer.kernels.runtime.launch import constants, launch
 from .configs import chunk_size, count_segments, needs_rescale, sweep_tile
 from .decay import DecayTerms, Tokens, linear_decay_gradient, linear_decay_table
 from .normalizer import Normalizer, linear_normalizer_table
-from .problem import EPS, Problem
+from .problem import Problem, divisors
 from .schedule import count_slots, sizes_of
 from .states import SCAN_BLOCK, States, linear_scan
 from .sweep import Operands, SweepConfig, linear_sweep
@@ -122,6 +122,7 @@ class _Launcher:
             history_has_initial=primal is not None and problem.state is not None and not second,
             bfloat16=dtype == torch.bfloat16,
             split=dtype == torch.float32,
+            k_part=block_dim(k_dim),
             v_part=block_dim(v_dim),
             rescale=needs_rescale(problem),
         )
@@ -172,13 +173,13 @@ def linear_attention_forward(problem: Problem, return_state: bool) -> list[Tenso
     outs = out[None] if passes == 1 else _floats(q, passes, *out.shape)
     sums = totals[None] if passes == 1 else _floats(q, passes, *totals.shape)
     for index, second in enumerate((False, True)[:passes]):
-        ends = (None, None) if second else (contiguous(problem.state), _or_none(final))
-        states = States(ends[0], _or_none(boundaries[index]), ends[1])
+        between = _or_none(boundaries[index])
+        states = States(None, between) if second else States(contiguous(problem.state), between, _or_none(final))
         launcher.carry(k, v, states, Normalizer(), second, by_key=False)
         states, normalizer = launcher.to_read(states), Normalizer(_or_none(sums[index]))
         launcher.sweep((q, k, v, outs[index], None), states, normalizer, second=second, by_key=False)
     if passes == 2 and problem.normalize:
-        torch.div(outs[0].add_(outs[1]), torch.add(sums[0], sums[1], out=totals)[..., None] + EPS, out=out)
+        torch.div(outs[0].add_(outs[1]), divisors(torch.add(sums[0], sums[1], out=totals))[..., None], out=out)
     elif passes == 2:
         torch.add(outs[0], outs[1], out=out)
     return results
@@ -231,9 +232,11 @@ def linear_attention_backward(
     # The decay's gradient comes out of the sweeps for dQ and dK, and the state's out of the one for dK.
     of_decay, d_state = gradients.log_decay is not None, gradients.state
     decay_terms: Any = _decay_terms(launcher) if of_decay else [None] * passes
-    wanted = gradients.q is not None, gradients.k is not None or d_state is not None, gradients.v is not None
-    needed = zip(gradients[:3], problem[:3], wanted, (of_decay, of_decay, False), strict=True)
-    dq, dk, dv = parts = [_parts(problem, d, x) if want or also else None for d, x, want, also in needed]
+    dq, dk, dv = parts = (
+        _parts(problem, gradients.q, problem.q) if gradients.q is not None or of_decay else None,
+        _parts(problem, gradients.k, problem.k) if gradients.k is not None or of_decay or d_state is not None else None,
+        _parts(problem, gradients.v, problem.v) if gradients.v is not None else None,
+    )
     if is_global(problem) and d_state is None:
         d_state = _floats(q, *problem.state_shape)
 

@@ -1,5 +1,6 @@
 """One call of linear attention in checked form: what the kernels and the PyTorch path both start from."""
 
+import math
 from typing import NamedTuple
 
 from torch import Tensor
@@ -24,3 +25,8 @@ class Problem(NamedTuple):
         batch, heads, _, dim = self.q.shape
         sequences = batch if self.cu_seqlens is None else self.cu_seqlens.shape[0] - 1
         return sequences, heads, dim, self.v.shape[3] + int(self.normalize)
+
+
+def divisors(totals: Tensor) -> Tensor:
+    """What normalisation divides by. A query with no weight gives zeros, and must not magnify gradients by 1 / EPS."""
+    return (totals + EPS).masked_fill(totals == 0, math.inf)

@@ -15,17 +15,18 @@ from fusedformer.kernels.runtime.arguments import autocast_dtype, ceil_div
 from fusedformer.kernels.runtime.custom_op import exported_as
 from fusedformer.kernels.runtime.tracing import is_exporting, is_exporting_to_onnx, is_traced
 
-from .problem import EPS, Problem
+from .problem import Problem, divisors
 
 _CHUNK = 32
 _SHORT_CHUNK = 16  # Each document is padded to whole chunks, so short ones get these.
 _SCAN_GROUP = 16
+_SHORT_SCAN = 2 * _SCAN_GROUP  # Up to so many states are scanned as one group.
 _CACHED_ELEMENTS = 2**17  # in each intermediate, for each thread
 
 
 def attend(problem: Problem, return_state: bool) -> tuple[Tensor, Tensor | None]:
     """The output, and on request the state after each sequence."""
-    if is_exporting() and not is_exporting_to_onnx() and not has_static_value(problem.q.shape[2]):
+    if is_exporting() and not is_exporting_to_onnx() and _varies(problem.q.shape[2]):
         out, *finals = _attend_at_any_length(problem, return_state)
         return out, finals[0] if finals else None
     if autocast_dtype(problem.q) is not None:
@@ -70,25 +71,33 @@ def _attend(problem: Problem, return_state: bool) -> tuple[Tensor, Tensor | None
         log_decay = log_decay.expand(batch, heads, length)
     final: Tensor | None
     if length == 0 or problem.state_shape[0] == 0:
-        out, final = q @ (k.mT @ v) * 0, q.new_zeros(problem.state_shape) if state is None else state.clone()
+        out = torch.zeros_like(v) + _zero_from(q, k, v, log_decay)
+        final = q.new_zeros(problem.state_shape) if state is None else state.clone()
     elif cu_seqlens is None and (length == 1 or (not problem.causal and log_decay is None)):
         final = k.mT * v if length == 1 else k.mT @ v  # Every query reads this one state.
         if state is not None:
             final = final + state if log_decay is None else final.addcmul(state, log_decay.exp()[..., None])
+        elif log_decay is not None:
+            final = final + _zero_from(log_decay)
         out = q @ final
     else:
         out, final = _chunked(problem._replace(q=q, k=k, v=v, log_decay=log_decay), return_state)
     if problem.normalize:
         out, total = out.split_with_sizes((out.shape[3] - 1, 1), 3)
-        out = out / (total + EPS)
+        out = out / divisors(total)
     return out.to(problem.q.dtype), final if return_state else None
+
+
+def _zero_from(*unused: Tensor | None) -> Tensor:
+    """Adding it gives inputs that play no part a gradient of zeros, as the kernels do and as DDP waits for."""
+    return torch.stack([x[..., :0].sum() for x in unused if x is not None]).sum()
 
 
 class _Documents(NamedTuple):
     """Packed documents, moved apart so that each starts a chunk. Every shape follows from sizes, so nothing syncs."""
 
     tokens: Tensor  # [chunks * chunk]: the token at each place, or the length where there is none
-    places: Tensor  # [length]: each token's place, or the last place, which is empty, for those of no document
+    places: Tensor  # [length]: each token's place, or the number of places for those of no document
     first_chunks: Tensor  # [documents + 1]
 
     @staticmethod
@@ -97,23 +106,26 @@ class _Documents(NamedTuple):
         documents, tokens = starts.shape[0] - 1, torch.arange(length, device=device)
         first_chunks = starts // chunk + torch.arange(documents + 1, device=device)
         owners, size = torch.searchsorted(starts[1:], tokens, right=True), (length // chunk + documents) * chunk
-        places = torch.where(owners < documents, tokens + (first_chunks * chunk - starts)[owners], size - 1)
-        sources = starts.new_full((size,), length).scatter(0, places, torch.where(owners < documents, tokens, length))
-        return _Documents(sources, places, first_chunks)
+        places = torch.where(owners < documents, tokens + (first_chunks * chunk - starts)[owners], size)
+        return _Documents(starts.new_full((size + 1,), length).scatter(0, places, tokens)[:size], places, first_chunks)
+
+
+def _rows(x: Tensor, index: Tensor) -> Tensor:
+    """Of x [batch, heads, n, width]. Row n is zeros."""
+    return F.pad(x, (0, 0, 0, 1)).index_select(2, index)
 
 
 def _chunked(problem: Problem, return_state: bool) -> tuple[Tensor, Tensor | None]:
     q, k, v, log_decay, state, cu_seqlens = problem[:6]
-    length, documents = q.shape[2], None
-    chunk = length if length <= _CHUNK else _CHUNK
+    length, chunk, documents = q.shape[2], _CHUNK, None
     if cu_seqlens is not None:
         chunk = _CHUNK if length >= 4 * _CHUNK * problem.state_shape[0] else _SHORT_CHUNK
         documents = _Documents.of(cu_seqlens, length, chunk)
 
     def in_chunks(x: Tensor) -> Tensor:
         if documents is not None:
-            x = F.pad(x, (0, 0, 0, 1)).index_select(2, documents.tokens)
-        return _in_groups(x, chunk).contiguous()
+            return _rows(x, documents.tokens).unflatten(2, (-1, chunk))
+        return (x[:, :, None] if length <= chunk else _in_groups(x, chunk)).contiguous()
 
     q, k, v = in_chunks(q), in_chunks(k), in_chunks(v)
     scores, from_start, to_end = q @ k.mT, None, None
@@ -139,7 +151,7 @@ def _chunked(problem: Problem, return_state: bool) -> tuple[Tensor, Tensor | Non
         firsts = None if documents is None else q.shape[2] - documents.first_chunks[1:]
         out = out + _times(q, to_end) @ _entering_states(added, totals.flip(2), None, firsts).flip(2)
     out = out.flatten(2, 3)
-    return out[:, :, :length] if documents is None else out.index_select(2, documents.places), final
+    return out[:, :, :length] if documents is None else _rows(out, documents.places), final
 
 
 def _entering_states(added: Tensor, totals: Tensor, state: Tensor | None, firsts: Tensor | None) -> Tensor:
@@ -157,25 +169,51 @@ def _entering_states(added: Tensor, totals: Tensor, state: Tensor | None, firsts
             added = added.index_fill(2, firsts, 0.0)
         else:
             added = added.index_copy(2, firsts, state.transpose(0, 1)[None])
-    return _scan(added.flatten(3), totals).view(added.shape)
+    return _scan(added.flatten(3), totals, firsts is not None).view(added.shape)
 
 
-def _scan(x: Tensor, log_decay: Tensor) -> Tensor:
-    """y[n] = exp(log_decay[n]) y[n - 1] + x[n], for x [..., n, width]: a product in each group, then one of groups."""
+def _scan(x: Tensor, log_decay: Tensor, packed: bool) -> Tensor:
+    """y[n] = exp(log_decay[n]) y[n - 1] + x[n], for x [..., n, width]: a scan in each group, then one of the groups.
+
+    If `packed`, a log decay of -inf starts a document. What came before is then masked, because a product with 0 would
+    carry NaN from one document into another, forward and backward.
+    """
     count = x.shape[-2]
-    if count <= 2 * _SCAN_GROUP:
-        return _exp(_sums_between(log_decay)).tril() @ x
+    if count <= _SHORT_SCAN:
+        return _scan_by_steps(x, log_decay) if packed else _exp(_sums_between(log_decay)).tril() @ x
     log_decay = _in_groups(log_decay, _SCAN_GROUP)
-    within, sums = _scan(_in_groups(x, _SCAN_GROUP), log_decay), log_decay.cumsum(-2)
-    before = F.pad(_scan(within[..., :-1, -1, :], sums[..., :-1, -1, :]), (0, 0, 1, 0))
-    return within.addcmul(_exp(sums), before[..., None, :]).flatten(-3, -2)[..., :count, :]
+    within, sums = _scan(_in_groups(x, _SCAN_GROUP), log_decay, packed), log_decay.cumsum(-2)
+    if packed:
+        afresh = (log_decay == -math.inf).cumsum(-2) > 0
+        sums = sums.masked_fill(afresh, -math.inf)
+    before = F.pad(_scan(within[..., :-1, -1, :], sums[..., :-1, -1, :], packed), (0, 0, 1, 0))[..., None, :]
+    before = torch.where(afresh, 0.0, before) if packed else before
+    return within.addcmul(_exp(sums), before).flatten(-3, -2)[..., :count, :]
+
+
+def _scan_by_steps(x: Tensor, log_decay: Tensor) -> Tensor:
+    count = x.shape[-2]
+    if _varies(count):  # One unrolled loop then serves every count.
+        x, log_decay = (F.pad(each, (0, 0, 0, _SHORT_SCAN + 1 - count)) for each in (x, log_decay))
+    added, kept, afresh = (each.unbind(-2) for each in (x, _exp(log_decay), log_decay == -math.inf))
+    states = [added[0]]
+    for n in range(1, len(added)):
+        states.append(added[n].addcmul(kept[n], torch.where(afresh[n], 0.0, states[-1])))
+    return torch.stack(states, -2)[..., :count, :]
 
 
 def _in_groups(x: Tensor, size: int) -> Tensor:
     """[..., n, width] -> [..., groups, size, width], padded with zeros."""
-    groups = ceil_div(x.shape[-2], size)
-    padding = groups * size - x.shape[-2]
+    count = x.shape[-2]
+    # Always padding saves torch.compile a graph for each size that happens to divide.
+    groups = count // size + 1 if _varies(count) else ceil_div(count, size)
+    padding = groups * size - count
     return (F.pad(x, (0, 0, 0, padding)) if padding else x).unflatten(-2, (groups, size))
+
+
+def _varies(size: int) -> bool:
+    """Whether a trace has to serve other values of this size too."""
+    return torch.compiler.is_compiling() and not has_static_value(size)
 
 
 def _sums_between(log_decay: Tensor) -> Tensor:

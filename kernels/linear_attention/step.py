@@ -8,7 +8,7 @@ from fusedformer.kernels.runtime.arguments import ceil_div, contiguous, next_pow
 from fusedformer.kernels.runtime.custom_op import custom_op
 from fusedformer.kernels.runtime.launch import launch
 
-from .normalizer import EPS
+from .normalizer import reciprocals
 from .problem import Problem
 
 _COLUMNS = tl.constexpr(32)
@@ -70,7 +70,7 @@ def linear_step(
             tl.store(final + rows * WIDTH + V_DIM, key_sum, mask=(rows < DIM) & (block == 0))
     result = tl.sum(query[:, None] * state, 0)
     if NORMALIZE:
-        result /= tl.sum(query * key_sum) + EPS
+        result *= reciprocals(tl.sum(query * key_sum))
     tl.store(out + pair * V_DIM + columns, result.to(out.dtype.element_ty), mask=columns < V_DIM)
 
 

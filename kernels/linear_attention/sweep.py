@@ -29,7 +29,7 @@ from fusedformer.kernels.attention.params import View
 
 from .decay import chunk_decays, decayed, exchange_history, store_terms, sum_inner_pairs
 from .mma import add_weighted, load_operand, read_state, row_products, weighted, write_state
-from .normalizer import EPS, query_weights
+from .normalizer import query_weights, reciprocals
 from .schedule import chunk_slot, decode_sizes, locate, token_pointers
 from .states import SUM_COPIES, add_stored, first_boundary, store_state
 
@@ -58,7 +58,8 @@ class SweepConfig(NamedTuple):
     history_has_initial: bool
     bfloat16: bool
     split: bool  # The inputs are hi/lo splits of float32.
-    v_part: int  # the width of each part of a split v
+    k_part: int  # the width of each part of a split q or k
+    v_part: int  # and of a split v
     rescale: bool  # Scores and weighted values are scaled into float16's range, as the state always is.
 
 
@@ -124,7 +125,7 @@ def _chunk_step(arguments: tl.tuple, carried: tl.tuple, at: tl.tuple, block: tl.
             numbers = sequence.pair * sizes.length + sequence.start + tokens
             tl.store(normalizer.totals + numbers, totals, mask=inside & (block == 0))
             if cfg.divide:
-                out *= (1.0 / (totals + EPS))[:, None]
+                out *= reciprocals(totals)[:, None]
         written = inside[:, None] & (columns < cfg.v_dim)[None, :] if cfg.v_dim % cfg.v_block else inside[:, None]
         rows = token_pointers(x.out, sequence, sequence.head, tokens)[:, None]
         store_rows(rows + first_column, written, out, cfg.v_block)

@@ -42,6 +42,7 @@ CASES = {
     "float16": lambda: call(128, FP16, v_dim=64, length=300, **EVERYTHING),
     "float32": lambda: call(128, FP32, v_dim=64, length=300),
     "float32, normalised": lambda: call(64, FP32, length=300, normalize=True),
+    "float32, narrow and packed": lambda: call(32, FP32, v_dim=16, **EVERYTHING),
     "float32, widest, inference": lambda: call(256, FP32, length=100, train=False),
     "training on one token": lambda: call(16, length=1, decay=False),
     "step": lambda: call(256, FP32, v_dim=1, length=1, train=False, state=True, normalize=True),

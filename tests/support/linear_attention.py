@@ -34,7 +34,7 @@ def recurrence(
     documents = zip(itertools.pairwise(bounds), state.split(batch), strict=True)
     results = [_sequence(*(x[:, :, a:b] for x in tensors), start, causal) for (a, b), start in documents]
     out, final = torch.cat([out for out, _ in results], 2), torch.cat([final for _, final in results])
-    out = out[..., :-1] / (out[..., -1:] + 1e-10) if normalize else out
+    out = out[..., :-1] / torch.where(out[..., -1:] == 0, torch.inf, out[..., -1:] + 1e-10) if normalize else out
     out = F.pad(out, (0, 0, 0, length - bounds[-1]))
     return (out, final.to(torch.promote_types(q.dtype, torch.float32))) if return_state else out
 

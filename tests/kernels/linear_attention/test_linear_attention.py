@@ -100,14 +100,44 @@ def test_float16_survives_a_state_beyond_its_range(normalize):
         assert (found[name] - exact).norm() < 0.01 * exact.norm(), name
 
 
-def test_nan_stays_in_its_document():
-    arguments = inputs(150, BF16, heads=(1, 1), cu=DOCUMENTS, normalize=True)
-    with on_kernels():
-        clean = with_gradients(ff.linear_attention, arguments)
-        for name in "q", "k", "v", "log_decay":
-            arguments[name].data[:, :, :5] = arguments[name].data[:, :, 140:] = torch.nan
-        for name, found in with_gradients(ff.linear_attention, arguments).items():
-            assert torch.equal(found[:, :, 5:], clean[name][:, :, 5:]) and not found[:, :, 140:].any(), name
+@pytest.mark.parametrize(
+    ("backend", "dtype", "causal"),
+    [("triton", FP16, False), ("triton", torch.float32, True), ("torch", torch.float32, True)],
+)
+def test_a_query_without_weights_leaves_the_other_gradients_alone(backend, dtype, causal):
+    """ReLU features have such queries: here all of the last, and the first wherever its key has something."""
+    arguments = inputs(9, dtype, heads=(1, 1), decay=0, normalize=True, causal=causal)
+    q, k = arguments["q"].data, arguments["k"].data
+    q[:, :, 8] = q[:, :, 0, :8] = k[:, :, 0, 8:] = 0
+    with ff.backend(backend):
+        found = with_gradients(ff.linear_attention, arguments)
+    for name, exact in with_gradients(recurrence, arguments, torch.float64).items():
+        assert (found[name] - exact).norm() < 20 * torch.finfo(dtype).eps * exact.norm() < 1, name
+
+
+@pytest.mark.parametrize(
+    ("backend", "cu", "kind"),
+    [
+        ("triton", DOCUMENTS, "causal"),
+        ("torch", DOCUMENTS, "global"),
+        ("torch", [0, 5, 40, 700, 1290, 1400], "both ways"),
+    ],
+)
+def test_nan_stays_in_its_document(backend, cu, kind):
+    arguments = inputs(cu[-1] + 10, BF16, heads=(1, 1), cu=cu, state=True, normalize=True, **KINDS[kind])
+    documents = torch.arange(len(cu), device=DEVICE) != len(cu) - 3
+    tokens = documents.repeat_interleave(torch.tensor([*cu, cu[-1] + 10], device=DEVICE).diff())
+    documents, tokens[cu[-1] :] = documents[:-1], False
+
+    def others(results):
+        assert not any(x[:, :, cu[-1] :].any() for name, x in results.items() if name not in ("state", "final"))
+        return {name: x[documents] if name in ("state", "final") else x[:, :, tokens] for name, x in results.items()}
+
+    with ff.backend(backend):
+        clean = others(with_gradients(ff.linear_attention, arguments))
+        for name in {"q", "k", "v", "log_decay"} & arguments.keys():
+            arguments[name].data[:, :, ~tokens] = torch.nan
+        torch.testing.assert_close(others(with_gradients(ff.linear_attention, arguments)), clean, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("backend", ["triton", "torch"])

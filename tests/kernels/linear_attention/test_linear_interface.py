@@ -66,6 +66,20 @@ def test_compiles_whole(backend, cu, monkeypatch):
                 assert_same(compiled(**arguments), ff.linear_attention(**arguments))
 
 
+def test_lengths_share_a_graph_on_pytorch_path(monkeypatch):
+    monkeypatch.undo()
+    torch.compiler.reset()
+    graphs = []
+    compiled = torch.compile(
+        ff.linear_attention, fullgraph=True, dynamic=True, backend=lambda g, _: graphs.append(g) or g
+    )
+    with ff.backend("torch"), torch.no_grad():
+        for length in 1100, 1120, 1520, 1536:  # Neither, either or both of the chunks and their groups come out even.
+            arguments = inputs(length, return_state=True)
+            torch.testing.assert_close(compiled(**arguments), ff.linear_attention(**arguments), rtol=1e-4, atol=1e-4)
+    assert len(graphs) == 1
+
+
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_an_exported_program_takes_any_length(backend):
     class Attend(torch.nn.Module):
@@ -113,6 +127,13 @@ def test_empty_inputs(sizes):
     assert out.shape == arguments["v"].shape and not out.any() and final.shape == arguments["state"].shape
     assert arguments["q"].shape[2] or torch.equal(final, arguments["state"])
     (out.sum() + final.sum()).backward()
+    assert all(arguments[name].grad is not None for name in ("q", "k", "v", "log_decay", "state"))
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_lone_tokens_decay_has_a_gradient_of_zeros(backend):
+    with ff.backend(backend):
+        assert not with_gradients(ff.linear_attention, inputs(1, heads=(1, 1)))["log_decay"].any()
 
 
 def test_wide_heads_go_to_pytorch():
