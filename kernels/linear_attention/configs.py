@@ -41,12 +41,15 @@ def sweep_tile(problem: Problem, transposed: bool) -> Tile:
     k_block, dtype = block_dim(k_dim), problem.q.dtype
     if problem.normalize:  # Fewer rows than Hopper's tensor cores take would spill, so a narrow state is padded.
         k_block = max(k_block, 64)
+    warps, stages = 8, 2
     if dtype == torch.float32:
-        columns, warps, stages = 32 if k_block <= 64 and not problem.normalize else 16, 8, 2
+        columns = 32 if k_block <= 64 and not problem.normalize else 16
+        if k_block == 64 and problem.normalize and problem.cu_seqlens is not None:
+            stages = 1
     elif k_block == 256:
-        columns, warps, stages = 32 if dtype == torch.bfloat16 and not problem.normalize else 16, 8, 2
+        columns = 32 if dtype == torch.bfloat16 and not problem.normalize else 16
     elif dtype == torch.float16 and (problem.normalize or (transposed and k_block == 128)):
-        columns, warps, stages = 16 if problem.normalize else 64, 8, 2
+        columns = 16 if problem.normalize else 64
     else:
         columns, warps, stages = 32 if problem.normalize else 64, 4, 3 if k_block <= 64 else 2
     if k_block == 128 and kernel_target(problem.q).arch // 10 not in (9, 10):  # Both operands take registers there.
