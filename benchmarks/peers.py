@@ -33,6 +33,10 @@ MEANINGS = {
     "packed-flex": "transformers on packed tokens, with compiled FlexAttention",
     "packed-liger": "Liger's kernels on a padding-free batch",
     "liger-large": "Liger's kernels",
+    "labelled-liger": "Liger's kernels",
+    "labelled-compile": "A compiled head and loss on the labelled rows alone",
+    "torchao-compile": "torchao's quantisation, compiled",
+    "torchao-compile-graphs": "torchao's quantisation, compiled, as a CUDA graph",
     "pytorch": "PyTorch's own linear_cross_entropy",
     "pytorch-large": "PyTorch's own linear_cross_entropy",
     "folded": "SDPA with a KV head's query heads as the rows of one query",
@@ -46,7 +50,17 @@ MEANINGS = {
     "A model that is packed, compiled and a CUDA graph at once",
 )
 _PADDED = ("encoder-padded", "encoder-latency", "encoder-train", "seq2seq-train")
-_HALF_ATTENTION = (*_PADDED, "encoder-full", "encoder-window", "generate*", "mask-*", "dense-*", "decode-*", "hf-*")
+_HALF_ATTENTION = (
+    *_PADDED,
+    "encoder-full",
+    "encoder-window",
+    "encoder-fp8",
+    "generate*",
+    "mask-*",
+    "dense-*",
+    "decode-*",
+    "hf-*",
+)
 # Strong peers that the benchmark has no provider for, and the workloads that they could run.
 NO_PROVIDER = {
     "FlashAttention-3 and FlashAttention-4": _HALF_ATTENTION,

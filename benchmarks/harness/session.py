@@ -143,7 +143,9 @@ class Session:
         workloads = [list(cases) for _, cases in itertools.groupby(self.cases, lambda case: case.workload)]
         mixed = filter(None, itertools.chain(*itertools.zip_longest(*workloads)))
         jobs: queue.SimpleQueue[Job] = queue.SimpleQueue()
-        for job in sorted(((case, unit) for case in mixed for unit in case.units()), key=urgency):
+        units = [(case, unit) for case in mixed for unit in case.units()]
+        # If the time may run out, whole cases come first: a case that lacks one provider has to run again.
+        for job in sorted(units, key=urgency) if math.isinf(self.seconds) else units:
             jobs.put(job)
 
         def serve(worker: Worker) -> None:

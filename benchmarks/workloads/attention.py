@@ -157,8 +157,9 @@ class Attention(Work):
         return forward
 
     def flex(self, tuned: bool = False) -> Callable[[Inputs], Tensor]:
-        # Under a window or documents, the first tile that a query visits may show it no key.
-        options = {"ROWS_GUARANTEED_SAFE": True} if tuned and self.mask not in ("window", "documents") else None
+        # Under a window or documents, or with decoding's split keys, a query's first tile may show it no key.
+        is_safe = self.mask not in ("window", "documents") and self.sizes[2] >= masks.TILE
+        options = {"ROWS_GUARANTEED_SAFE": True} if tuned and is_safe else None
         build = _fresh_block_mask if self.fresh else masks.Pattern.block_mask
         blocks = self.prepared(lambda x: x.pattern and build(x.pattern))
 
@@ -169,8 +170,14 @@ class Attention(Work):
 
         return forward
 
+    def longest(self, x: Inputs) -> tuple[int, int]:
+        """Of the packed queries and keys. The packed peers are told these, as a collator could tell them."""
+        if self.mask == "documents":
+            return (int(x.pattern.starts.diff().max()),) * 2
+        return self.length, int(x.pattern.lengths.max()) if self.mask == "padding" else self.length
+
     def varlen(self) -> Callable[[Inputs], Tensor]:
-        batch, _, length = self.sizes
+        (batch, _, length), longest = self.sizes, functools.cache(self.longest)
         window: dict[str, Any] = (
             {"window_size_left": self.window - 1, "window_size_right": 0} if self.mask == "window" else {}
         )
@@ -194,14 +201,14 @@ class Attention(Work):
             q, k, v = (t.transpose(1, 2).flatten(0, 1) for t in (x.q, x.k, x.v))
             causal = self.mask == "documents"
             queries, keys = starts(x)
-            out = varlen_attention(q, k, v, queries, keys, (length, length), self.dropout, causal, **window)
+            out = varlen_attention(q, k, v, queries, keys, longest(x), self.dropout, causal, **window)
             return out.unflatten(0, (batch, length)).transpose(1, 2)
 
         return forward
 
     def cudnn_varlen(self) -> Callable[[Inputs], Tensor]:
-        """Padded keys are left out by a gather. The host is told their number, as a collator could tell it."""
-        batch, _, length = self.sizes
+        """Padded keys are left out by a gather. The peer is told their number too."""
+        (batch, _, length), longest = self.sizes, functools.cache(self.longest)
         real_keys = functools.cache(lambda x: int(x.pattern.lengths.sum()))
 
         @self.prepared
@@ -217,7 +224,7 @@ class Attention(Work):
             queries, keys, places = layout(x)
             if places is not None:
                 k, v = k.index_select(0, places), v.index_select(0, places)
-            out = cudnn_attention(q, k, v, queries, keys, (length, length), self.dropout, causal=places is None)
+            out = cudnn_attention(q, k, v, queries, keys, longest(x), self.dropout, causal=places is None)
             return out.unflatten(0, (batch, length)).transpose(1, 2)
 
         return forward

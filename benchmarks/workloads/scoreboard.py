@@ -7,6 +7,7 @@ from typing import Any
 
 from fusedformer.benchmarks.workloads.attention import Attention, Decode
 from fusedformer.benchmarks.workloads.blocks import AddNorm, Experts, FeedForward
+from fusedformer.benchmarks.workloads.eight_bit import EncoderFp8, GenerateInt8, ModernBertFp8, Qwen3Fp8
 from fusedformer.benchmarks.workloads.generation import FusedGenerate, Generate
 from fusedformer.benchmarks.workloads.huggingface import T5, Bert, MiniLM, ModernBert, Qwen3
 from fusedformer.benchmarks.workloads.linear_attention import LinearAttention
@@ -98,8 +99,7 @@ WORKLOADS = {
     "dense-64": Workload("Full and causal attention at head dim 64", (1, 1), Attention(head_dim=64), **DENSE),
     "dense-128": Workload("Full and causal attention at head dim 128", (1, 1), Attention(head_dim=128), **DENSE),
     "decode-attention": Workload(
-        "One decoding step of grouped-query attention, on partly filled caches of 4k or 64k keys, dense or in pages",
-        (2.8, 1.8),
+        "One decoding step of grouped-query attention, on partly filled caches of 4k or 64k keys", (2.8, 1.8),
         *(Decode(**cache) for cache in CACHES),
         *(PagedDecode(**cache, page_size=size) for size in (16, 256) for cache in CACHES),
     ),
@@ -149,6 +149,15 @@ WORKLOADS = {
     "loss": Workload(
         "A head of 128k classes with its cross-entropy, training on 16k tokens with 0, 50 or 85% of labels ignored",
         (2.5, 2), Loss(), ignored=(0.0, 0.5, 0.85),
+    ),
+    "encoder-fp8": Workload(
+        "The models of encoder-padded and hf-embed with our FP8 products; the default stays in bf16", (3.4, 2),
+        EncoderFp8(batch=64, length=512, mask="padding"),
+        ModernBertFp8(batch=32, length=2048), Qwen3Fp8(batch=64, length=512),
+    ),
+    "generate-int8": Workload(
+        "The generation of hf-llama-generate with our int8 weights; the default stays in bf16", (12, 2),
+        GenerateInt8(batch=8, new=32),
     ),
     "mask-function": Workload(
         "Attention training, with a new mask function on each call", (8, 1.5),

@@ -111,16 +111,18 @@ def test_a_graphed_peer_is_right_on_another_batch_and_never_waits_for_the_gpu(mo
     [
         ("encoder-padded", "varlen-compile"),
         ("qwen3", "cudnn-compile"),
+        ("minilm", "varlen-compile"),
         ("hf-t5-train", "packed-compile"),
         ("llama", "varlen-compile-graphs"),
     ],
 )
 def test_one_compilation_serves_every_number_of_tokens(model, name):
     work = MODELS[model]
-    provider, sets = work.peers()[name], work.input_sets(torch.device(DEVICE))
+    sets = work.input_sets(torch.device(DEVICE))
     assert len({work.cost(inputs).flops for inputs in sets}) > 2
-    with work.running(provider), torch.compiler.set_stance(force_backend="eager"):
+    with torch.compiler.set_stance(force_backend="eager"):
         for index, inputs in enumerate(sets):
-            with torch._dynamo.config.patch(error_on_recompile=index > ("cudnn" in name)):
+            provider = work.peers()[name]  # The harness sets a provider up anew for each of its steps.
+            with work.running(provider), torch._dynamo.config.patch(error_on_recompile=index > ("cudnn" in name)):
                 work.step(provider, inputs)
     torch.compiler.reset()
