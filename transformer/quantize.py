@@ -199,7 +199,7 @@ def _is_ours(module: nn.Module) -> bool:
     return any(kind.__module__.startswith("fusedformer.models.") for kind in type(module).__mro__)
 
 
-def _heads(model: nn.Module) -> Iterator[_Place]:
+def _heads(model: Any) -> Iterator[_Place]:
     """The head of each model that generates."""
     for module in model.modules():
         if huggingface.is_model(module):

@@ -9,6 +9,9 @@ from torch import Tensor
 
 import fusedformer as ff
 from fusedformer.benchmarks.tuning.job import Call, Job
+from fusedformer.kernels.common.quantized import FP8, Quantized, quantize
+from fusedformer.kernels.gemm.api import linear_each
+from fusedformer.kernels.gemm.operands import Adapted, Adapter
 from fusedformer.kernels.gemm.tiles import Tile
 
 Tiles = list[dict[str, Any]]
@@ -52,6 +55,40 @@ def _experts(device: torch.device, tokens: int, train: bool = False) -> Call:
     indices = torch.rand(tokens, count, device=device).topk(choices).indices
     function = partial(ff.experts, indices=indices, packed_gate=True)
     return _call(function, _random(shapes, torch.bfloat16, device), train)
+
+
+def _stored(weight: Tensor, kind: torch.dtype) -> Any:
+    if kind != torch.int8:
+        return quantize(weight) if kind == FP8 else weight
+    scale = weight.abs().amax(-1, True).float() / 127
+    return Quantized((weight / scale).round().to(kind), scale, weight.dtype)
+
+
+def _inference(device: torch.device, tokens: int, kind: torch.dtype, gated: bool = False) -> Call:
+    """A layer's Q, K and V and its feed-forward block, with weights of this dtype."""
+    width, hidden, keys = (2048, 8192, 512) if gated else (768, 3072, 768)
+    shapes: dict[str, tuple[int, ...]] = {"x": (tokens, width), "q": (width, width), "kv": (2 * keys, width)}
+    shapes |= {"w_in": (hidden, width), "w_out": (width, hidden)} | ({"w_gate": (hidden, width)} if gated else {})
+    weights = _random(shapes, torch.bfloat16, device)
+    x, qkv = weights.pop("x"), [_stored(w, kind) for w in (weights.pop("q"), *weights.pop("kv").chunk(2))]
+    block = {name: _stored(weight, kind) for name, weight in weights.items()}
+    activation = "silu" if gated else "gelu"
+    return lambda: [*linear_each(x, qkv, [None] * 3), ff.feed_forward(x, **block, activation=activation)]
+
+
+def _lora(device: torch.device) -> Call:
+    """SwiGLU with frozen weights and adapters of rank 16."""
+    sizes = {"w_in": (8192, 2048), "w_gate": (8192, 2048), "w_out": (2048, 8192)}
+    frozen, shapes = _random({**sizes}, torch.bfloat16, device), {"x": (16384, 2048)}
+    for name, (rows, columns) in sizes.items():
+        shapes |= {f"{name}_down": (16, columns), f"{name}_up": (rows, 16)}
+
+    def block(x: Tensor, **factors: Tensor) -> Tensor:
+        adapters = {name: Adapter(factors[f"{name}_down"], factors[f"{name}_up"], 1.0) for name in sizes}
+        weights: Any = {name: Adapted(frozen[name], adapters[name]) for name in sizes}
+        return ff.feed_forward(x, **weights, activation="silu")
+
+    return _call(block, _random({**shapes}, torch.bfloat16, device), train=True)
 
 
 def _tiles(base: Tile, *changes: dict[str, Any]) -> Tiles:
@@ -106,6 +143,15 @@ SPLIT = _tiles(
     {"m": 64, "k": 32, "warps": 4, "stages": 4, "tma_store": True},
 )
 
+ADAPTED = [*_tiles(PAIRED, {}, EIGHT_WARPS), *_tiles(WIDE._replace(stages=4, flatten=False), {}, {"persistent": 0})]
+# A hidden layer in FP8 needs subtiles of 128 columns.
+FP8_PAIRED, FP8_WIDE = PAIRED._replace(k=128, parts=1), WIDE._replace(k=128, stages=4)
+FP8_TILES = [
+    *_tiles(FP8_PAIRED, {}, EIGHT_WARPS, LOOPING | EIGHT_WARPS),
+    *_tiles(FP8_WIDE, {}, {"stages": 3}, {"persistent": 0, "flatten": False}),
+]
+INT8_TINY = _tiles(Tile(16, 32, 256, stages=4), {}, {"k": 512}, {"stages": 6}, {"warps": 2}, {"n": 64})
+
 JOBS = [
     Job("gelu, 11.6k tokens", partial(_dense, tokens=11611), {"feedforward.forward.half.large": PLAIN + MORE_PLAIN}),
     Job("gelu, 16k tokens", partial(_dense, tokens=16384), {"feedforward.forward.half.large": PLAIN}),
@@ -141,6 +187,30 @@ JOBS = [
         "gelu in float32",
         partial(_dense, tokens=11611, dtype=torch.float32),
         {"feedforward.forward.split.large": SPLIT, "feedforward.product.split.large": SPLIT},
+    ),
+    Job(
+        "swiglu with adapters",
+        _lora,
+        {
+            "feedforward.saving.half.gated.adapted.large": GATED,
+            "feedforward.product.half.adapted.large": ADAPTED,
+            "feedforward.backward.half.gated.adapted.large": BACKWARD[4:] + ADAPTED[2:],
+        },
+    ),
+    Job(
+        "projections, 8 tokens",
+        partial(_inference, tokens=8, kind=torch.bfloat16, gated=True),
+        {"feedforward.projections.half.tiny": TINY},
+    ),
+    Job(
+        "fp8",
+        partial(_inference, tokens=11611, kind=FP8),
+        {f"feedforward.{step}.large": FP8_TILES for step in ("projections.fp8", "forward.fp8", "product.fp8-blocks")},
+    ),
+    Job(
+        "int8 weights, 8 tokens",
+        partial(_inference, tokens=8, kind=torch.int8, gated=True),
+        {f"feedforward.{step}.tiny": INT8_TINY for step in ("projections.int8", "forward.int8.gated", "product.int8")},
     ),
     Job("experts", partial(_experts, tokens=8192), {"experts.forward.half.gated.large": GATED + GATHERING}),
     Job(

@@ -34,7 +34,7 @@ def by_torchao(model: Any, scheme: str) -> Any:
     ao.quantize_(model, config, lambda module, name: isinstance(module, nn.Linear))
     for module in model.modules():
         if isinstance(module, nn.MultiheadAttention):  # torchao looks for Linears, which this weight is not in.
-            holder = nn.Linear(*module.in_proj_weight.shape[::-1], bias=False, device="meta")
+            holder = nn.Linear(module.embed_dim, 3 * module.embed_dim, bias=False, device="meta")
             holder.weight = module.in_proj_weight
             ao.quantize_(holder, config)
             module.in_proj_weight = holder.weight

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fusedformer.kernels.runtime.device import target
+from fusedformer.kernels.runtime.tracing import is_traced
 
 FP8 = torch.float8_e4m3fn
 FP8_MAX = 448.0
@@ -32,7 +33,12 @@ class Quantized(NamedTuple):
         return self.data.device
 
     def widen(self, dtype: torch.dtype) -> Tensor:
-        return self.data.float().mul_(self.scale).to(dtype)
+        if self.data.dtype != FP8 or not self.data.is_cpu or is_traced():
+            return self.data.float().mul_(self.scale).to(dtype)
+        # A CPU converts FP8 one number at a time. Moved into float16's fields, its bits are the value / 256. That
+        # turns NaN into a number, but a row that holds one has no finite scale.
+        bits = self.data.view(torch.int8).to(torch.int16).bitwise_left_shift_(7).bitwise_and_(~0x4000)
+        return bits.view(torch.float16).float().mul_(self.scale * 256).to(dtype)
 
 
 def format_of(weight: Any) -> torch.dtype | None:

@@ -67,7 +67,9 @@ def feed_forward_hidden_backward(
     # A thread of the tensor cores holds many columns of few rows. In the transposed tile, a bias's sum over tokens
     # therefore stays in its thread, where it would otherwise cross all of a program's warps.
     swapped = bias_partials is not None and work.operands == "half" and tile.fused and not work.adapted
-    swapped = swapped and not tile.sum_by_dot and tile.n >= 16 * tile.warps and tile.m >= 16 * tile.parts
+    # Other shapes gain nothing, and a flattened loop has no shared memory for it.
+    is_square = tile.m == tile.n == 16 * tile.warps >= 16 * tile.parts
+    swapped = swapped and is_square and not (tile.flatten or tile.sum_by_dot)
     row_weights = None if activation.keeps_hidden else groups.weights
     launch_gemm(
         hidden_backward,

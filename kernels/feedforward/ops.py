@@ -42,8 +42,8 @@ def with_adapters(x: Tensor, weights: Weights, activation: str, dropout: Dropout
         parameters = [distinct(tensor) for tensor in (w_in, w_out, w_gate, b_in, b_gate, b_out)]
         rates = in_rates, out_rates, gate_rates
         return _FeedForward.apply(activation, *dropout, rates, x, *parameters, *of_in, *of_out, *of_gate)[0]
-    through_gate = Pass.of(x, *of_gate, gate_rates).term()
-    terms = Terms(Pass.of(x, *of_in, in_rates).term(), through_gate)
+    through_gate = Pass.of(x, of_gate, gate_rates).term()
+    terms = Terms(Pass.of(x, of_in, in_rates).term(), through_gate)
     hidden, _ = hidden_layer(x, Pair(w_in, w_gate), Pair(b_in, b_gate), Activation(activation), dropout, False, terms)
     last: Any = low_rank.linear if type(weights.w_out) is Adapted else linear
     return last(hidden, weights.w_out, b_out)
@@ -74,10 +74,10 @@ class _FeedForward(torch.autograd.Function):
         want_of_in, want_of_out, want_of_gate = _by_matrix(want_factors)
         of_in, of_out, of_gate = _by_matrix(factors)
         kind = Activation(activation, keeps_hidden(x.device, x.dtype, activation, w_gate is not None))
-        gate, main = Pass.of(x, *of_gate, rates[2]), Pass.of(x, *of_in, rates[0])
+        gate, main = Pass.of(x, of_gate, rates[2]), Pass.of(x, of_in, rates[0])
         terms = Terms(main.term(), gate.term())
         hidden, saved = hidden_layer(x, Pair(w_in, w_gate), Pair(b_in, b_gate), kind, dropout, True, terms)
-        last = Pass.of(hidden, *of_out, rates[1])
+        last = Pass.of(hidden, of_out, rates[1])
         saves_x = want_w_in or want_w_gate or any((*want_of_in, *want_of_gate)) or _saves_slope(kind, w_gate)
         kept = hidden if kind.keeps_hidden and (want_w_out or want_of_out[0]) and hidden is not saved.main else None
         stand_in = None if saves_x or torch.compiler.is_dynamo_compiling() else placeholder(x, x.shape, x.dtype)

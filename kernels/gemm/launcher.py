@@ -35,9 +35,10 @@ NO_ACTIVATION = Activation("")
 
 
 class LowRankParams(NamedTuple):
-    left: Any  # `Strided` [m, rank]
-    right: Any  # `Strided` [rank, n]
-    keep: Strided | None
+    left: Tensor  # contiguous [m, rank]
+    right: Tensor  # [n, rank]
+    row_stride: int  # of `right`
+    rank_stride: int
     rank: int
 
 
@@ -50,12 +51,13 @@ class MainloopParams(NamedTuple):
     tokens: Tensor | None  # which row of `a` to read for each row of the result; -1 for zeros
     rows_in_use: Tensor | None
     bounds: Tensor | None  # For split-K, int32 [matrices + 1]: the range of k that each output matrix sums.
-    matrices: int
-    a_scale: Tensor | None = None  # Of an `a` in FP8, float32 [blocks of columns, m]. Most have one block.
-    b_scale: Strided | None = None  # Of a weight in eight bits, float32 [matrices, n, 1].
-    gate_scale: Strided | None = None
-    low_rank: LowRankParams | None = None
-    gate_low_rank: LowRankParams | None = None
+    a_scale: Tensor | None  # Of an `a` in FP8, float32 [blocks of columns, m]. Most have one block.
+    b_scale: Strided | None  # Of a weight in eight bits, float32 [matrices, n, 1].
+    gate_scale: Strided | None
+    low_rank: LowRankParams | None
+    low_rank_keep: Strided | None
+    gate_low_rank: LowRankParams | None
+    matrices: int  # This is last: Triton 3.6 loses an inner tuple's constants, unless another constant follows it.
 
 
 class GemmConfig(NamedTuple):
@@ -102,7 +104,9 @@ def _operand(tensor: Tensor | None, tma: bool, rows: int, columns: int) -> Any:
 def _low_rank(term: LowRank) -> LowRankParams | None:
     if term.left is None or term.right is None:
         return None
-    return LowRankParams(strided(term.left), strided(term.right.T), strided(term.keep), term.left.shape[1])
+    return LowRankParams(
+        term.left.contiguous(), term.right, term.right.stride(0), term.right.stride(1), term.left.shape[1]
+    )
 
 
 def classify(
@@ -157,7 +161,8 @@ def launch_gemm(
     splits = work.operands == "split" and tile.fused
     unsplit = [operand for operand in operands if splits and operand is not None]
     parts, amax = zip(*map(split, unsplit), strict=True) if splits else ((), ())
-    a, b, gate, *others = (*parts, None)[:3] if splits else operands
+    operands = (*parts, None)[:3] if splits else operands
+    a, b, gate, *others = operands
     gpu = kernel_target(a)
     stores_rows = all(out is None or (out.stride(-1) == 1 and is_aligned(out)) for out in outputs)
     tma_load, tma_store = gpu.has_tma and tile.tma_load and tile.fused, gpu.has_tma and tile.tma_store and stores_rows
@@ -184,8 +189,19 @@ def launch_gemm(
     rows_in_use = None if groups.starts is None else groups.starts[-1:]
     matrices = 1 if bounds is None else len(bounds) - 1
     loop: Any = MainloopParams(
-        *(amax, tuple(map(strided, unsplit)), groups.row_experts, tokens, rows_in_use, bounds, matrices),
-        *(scales[0], strided(scales[1]), strided(scales[2]), *terms),
+        amax=amax,
+        unsplit=tuple(map(strided, unsplit)),
+        row_experts=groups.row_experts,
+        tokens=tokens,
+        rows_in_use=rows_in_use,
+        bounds=bounds,
+        a_scale=scales[0],
+        b_scale=strided(scales[1]),
+        gate_scale=strided(scales[2]),
+        low_rank=terms[0],
+        low_rank_keep=strided(low_rank[0].keep),
+        gate_low_rank=terms[1],
+        matrices=matrices,
     )
     columns = ceil_div(n, tile.n)
     if work.step == "projections":

@@ -81,7 +81,8 @@ class Pass(NamedTuple):
     keep: Any = None  # bool [tokens, in], with dropout
 
     @staticmethod
-    def of(x: Tensor, down: Tensor | None, up: Tensor | None, rates: Rates) -> "Pass":
+    def of(x: Tensor, factors: Sequence[Tensor | None], rates: Rates) -> "Pass":
+        down, up = factors
         if down is None:
             return Pass()
         scaling, dropout_p = rates
@@ -127,7 +128,7 @@ def linear(x: Tensor, weight: Adapted, bias: Tensor | None) -> Tensor:
     base, factors, rates = taken_apart(weight)
     if needs_grad(x, base, bias, *factors):
         return _AdaptedLinear.apply(rates, x, distinct(base), contiguous(bias), *factors)
-    return adapted_matmul(x, base, contiguous(bias), Pass.of(x, *factors, rates).term())
+    return adapted_matmul(x, base, contiguous(bias), Pass.of(x, factors, rates).term())
 
 
 @backward_nests_too
@@ -135,7 +136,7 @@ class _AdaptedLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rates: Rates, x: Tensor, weight: Tensor, bias: Any, down: Tensor, up: Tensor) -> Tensor:
         _, _, want_weight, _, want_down, want_up = ctx.needs_input_grad
-        adapter, ctx.rates = Pass.of(x, down, up, rates), rates
+        adapter, ctx.rates = Pass.of(x, (down, up), rates), rates
         ctx.save_for_backward(x if want_weight or want_down or want_up else None, weight, *adapter)
         return adapted_matmul(x, weight, bias, adapter.term())
 

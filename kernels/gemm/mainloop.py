@@ -157,6 +157,8 @@ def mainloop(operands: tl.tuple, loop: tl.tuple, coord: tl.tuple, sizes: tl.tupl
             tl.assume(steps > 0)  # Without this, a flattened loop gets a second copy of the epilogue.
         if loop.low_rank is not None:
             main = _low_rank_term(loop.low_rank, coord, sizes, cfg)
+        if loop.low_rank_keep is not None:
+            main = tl.where(load_strided(loop.low_rank_keep, (0, row, column), sizes, cfg.m, cfg.n, 0) != 0, main, 0.0)
         if loop.gate_low_rank is not None:
             gated = _low_rank_term(loop.gate_low_rank, coord, sizes, cfg)
         if cfg.scale_block:
@@ -199,13 +201,12 @@ def mainloop(operands: tl.tuple, loop: tl.tuple, coord: tl.tuple, sizes: tl.tupl
 def _low_rank_term(term: tl.tuple, coord: tl.tuple, sizes: tl.tuple, cfg: tl.constexpr) -> tl.tensor:
     """A tile of an adapter's `left @ right.T`. The accumulator starts from it, so it takes no registers of its own."""
     _, row, column = coord
+    lefts, rights = (term.left, 0, term.rank, 1), (term.right, 0, term.rank_stride, term.row_stride)
     total = tl.zeros((cfg.m, cfg.n), tl.float32)
     for depth in tl.range(0, term.rank, cfg.rank_step, num_stages=1):
-        left = load_strided(term.left, (0, row, depth), (sizes[0], term.rank), cfg.m, cfg.rank_step)
-        right = load_strided(term.right, (0, depth, column), (term.rank, sizes[1]), cfg.rank_step, cfg.n)
+        left = load_strided(lefts, (0, row, depth), (sizes[0], term.rank), cfg.m, cfg.rank_step)
+        right = load_strided(rights, (0, depth, column), (term.rank, sizes[1]), cfg.rank_step, cfg.n)
         total = tl.dot(left, right, total)
-    if term.keep is not None:
-        total = tl.where(load_strided(term.keep, (0, row, column), sizes, cfg.m, cfg.n, 0) != 0, total, 0.0)
     return total
 
 

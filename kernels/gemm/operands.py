@@ -43,7 +43,7 @@ class LowRank(NamedTuple):
 
     left: Tensor | None = None  # [m, rank]
     right: Tensor | None = None  # [n, rank]
-    keep: Tensor | None = None  # bool [m, n]: where the term counts, if not everywhere
+    keep: Tensor | None = None  # bool [m, n]: where the term counts, if not everywhere. A gate's has none.
 
 
 NO_TERM = LowRank()

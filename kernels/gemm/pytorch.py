@@ -7,8 +7,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fusedformer.kernels.common.quantized import Quantized, is_fp8, rounded
+from fusedformer.kernels.runtime.tracing import is_traced
 
 from .operands import Adapted, Adapter
+
+_CACHED_VALUES = 2**18
 
 
 def as_input(x: Tensor | Quantized, weight: Any, block: int = 0) -> Tensor:
@@ -24,8 +27,18 @@ def linear(x: Tensor, weight: Any, bias: Tensor | None) -> Tensor:
         rate = weight.adapter.dropout_p
         return add_adapter(F.linear(x, weight.base, bias), F.dropout(x, rate) if rate else x, weight.adapter)
     if type(weight) is Quantized:
-        return F.linear(x, weight.widen(x.dtype), None if bias is None else bias.to(x.dtype))
+        return _widening_linear(x, weight, None if bias is None else bias.to(x.dtype))
     return F.linear(x, weight, bias)
+
+
+def _widening_linear(x: Tensor, weight: Quantized, bias: Tensor | None) -> Tensor:
+    """A CPU widens as many rows at a time as stay in its cache. Fresh pages for all cost more than the product."""
+    rows = max(_CACHED_VALUES // max(weight.shape[1], 1), 16)
+    if not x.is_cpu or is_traced() or weight.shape[0] <= rows:
+        return F.linear(x, weight.widen(x.dtype), bias)
+    parts = [Quantized(*pair, x.dtype) for pair in zip(weight.data.split(rows), weight.scale.split(rows), strict=True)]
+    biases = [None] * len(parts) if bias is None else bias.split(rows)
+    return torch.cat([F.linear(x, part.widen(x.dtype), b) for part, b in zip(parts, biases, strict=True)], -1)
 
 
 def add_adapter(out: Tensor, x: Tensor, adapter: Adapter) -> Tensor:

@@ -28,6 +28,9 @@ def experts(tokens, dtype, train=False, packed_gate=False):
     call(ff.experts, dtype, shapes if train else (), shapes, indices=indices, packed_gate=packed_gate)
 
 
+BIASED = {"x": (16384, 2048), "w_in": (5632, 2048), "w_gate": (5632, 2048), "w_out": (2048, 5632)}
+BIASED |= {"b_in": 5632, "b_gate": 5632}
+
 CASES = {
     "gelu inference": lambda: feed_forward(11611, 768, 3072, BF16),
     "gelu with dropout": lambda: feed_forward(11611, 768, 3072, BF16, train=True, dropout_p=0.1),
@@ -37,6 +40,7 @@ CASES = {
     "gelu with dropout, no gradients": lambda: feed_forward(11611, 768, 3072, BF16, dropout_p=0.1),
     "swiglu in float16": lambda: feed_forward(16384, 2048, 5632, FP16, train=True, gated=True, activation="silu"),
     "swiglu": lambda: feed_forward(16384, 2048, 5632, BF16, train=True, gated=True, activation="silu"),
+    "swiglu with biases": lambda: call(ff.feed_forward, BF16, BIASED, BIASED, activation="silu"),
     "one token, weights as GPT-2 stores them": lambda: feed_forward(
         1, 768, 3072, FP16, flipped=["w_in", "w_out"], activation="gelu_tanh"
     ),

@@ -206,6 +206,8 @@ def test_other_schemes_of_torchao_are_called():
 
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_torchao_multiplies_the_weights_of_an_unfused_model(scheme):
+    if scheme == "fp8" and DEVICE == "cpu" and torch.__version__ < "2.13":
+        pytest.skip("this PyTorch takes no row scales on a CPU")
     model, inputs = build("llama"), inputs_for("llama")
     expected = real_logits(model, inputs)
     release_quantized(ff.unfuse(ff.quantize(model, scheme)))

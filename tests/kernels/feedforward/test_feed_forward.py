@@ -375,3 +375,11 @@ def test_a_frozen_block_leaves_a_selective_checkpoints_products_alone():
     with ff.backend("torch"):
         checkpoint(lambda: frozen() * gain, use_reentrant=False, context_fn=keep_products).sum().backward()
         assert torch.equal(gain.grad, frozen())
+
+
+@pytest.mark.parametrize("gated", [False, True])
+def test_the_transposed_tile_sums_the_biases_gradients(gated):
+    tile = tuning.PAIRED._replace(warps=8, parts=4, ahead=4)._asdict()
+    with every_tile(tile, "backward"), on_kernels() as launches:
+        check(ff.feed_forward, textbook.feed_forward, KERNELS, **dense_inputs(150, 32, 144, torch.bfloat16, gated))
+    assert [x.args[-1].swapped for x in launches if x.name == "hidden_backward"] == [True]

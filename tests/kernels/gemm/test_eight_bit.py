@@ -129,6 +129,20 @@ def assert_both_paths_agree(call, *kernels):
     assert (result - expected).norm() < (2e-2 if DEVICE == "cuda" else 2e-3) * expected.norm()
 
 
+def test_widening_is_exact_for_every_number():
+    data = torch.arange(256, dtype=torch.uint8, device=DEVICE).view(FP8)[None]
+    numbers = ~data.float().isnan()
+    widened = Quantized(data, torch.full((1, 1), 3.0, device=DEVICE), BF16).widen(torch.float32)
+    assert torch.equal(widened[numbers], 3 * data.float()[numbers])
+
+
+@pytest.mark.parametrize("kind", FORMATS)
+def test_pytorch_multiplies_a_large_weight_in_parts(kind):
+    x, w, bias = randn(2, 3, 1024), weight(600, 1024, kind=kind), randn(600)
+    with ff.backend("torch"):
+        torch.testing.assert_close(ff.linear(x, w, bias), (seen_by(w, x) @ exact(w).T + bias).float())
+
+
 def test_pytorch_rounds_a_block_as_the_kernels_do():
     x, w_in, w_gate = randn(2, 9, 48), weight(272, 48, kind=FP8), weight(272, 48, kind=FP8)
     w_out = weight(48, 272, kind=FP8)
