@@ -2,7 +2,6 @@
 
 import faulthandler
 import json
-import os
 import sys
 from collections.abc import Generator
 from pathlib import Path
@@ -48,7 +47,7 @@ class Journal:
     def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
         self._note(item.nodeid, "started")
         self._reports.clear()
-        # This watchdog needs no Python, so it also ends a process that waits for a kernel.
+        # This watchdog needs no Python, so it also ends a process that waits for a kernel, or cannot exit.
         faulthandler.dump_traceback_later(self._options.test_seconds, exit=True, file=sys.__stderr__ or 2)
         result = yield
         worst = max(self._reports, key=lambda report: (report.failed, report.skipped))
@@ -58,8 +57,7 @@ class Journal:
             try:
                 require_working_cuda()
             except Exception:  # Every later test would fail too. They get a new process.
-                os._exit(1)
-        faulthandler.cancel_dump_traceback_later()
+                item.session.shouldstop = "the CUDA context is broken"
         return result
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:

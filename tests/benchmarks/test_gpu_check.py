@@ -17,14 +17,18 @@ ROOT = Path(__file__).parents[2]
 KEY = "norm.forward.w4096.b16"
 UNRULY = """
 import os, pathlib, time, pytest
+from fusedformer.benchmarks.check import journal
 def test_passes():
     with open("runs", "a") as runs:
         runs.write("x")
 def test_crashes():
     pathlib.Path("mended").exists() or os.abort()
 def test_fails():
-    assert pathlib.Path("mended").exists(), "not mended"
+    if not pathlib.Path("mended").exists():
+        journal.require_working_cuda = None  # As if it had broken CUDA, this now raises.
+        raise AssertionError("not mended")
 def test_is_skipped():
+    assert journal.require_working_cuda
     pytest.skip()
 def test_hangs():
     pathlib.Path("mended").exists() or time.sleep(600)
