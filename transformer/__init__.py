@@ -8,10 +8,13 @@ from fusedformer.kernels.attention.mask import Mask, MaskPlan
 from fusedformer.kernels.attention.sdpa import scaled_dot_product_attention
 from fusedformer.kernels.feedforward.api import feed_forward
 from fusedformer.kernels.gemm.api import linear
+from fusedformer.kernels.linear_attention.api import linear_attention
+from fusedformer.kernels.loss.api import linear_cross_entropy
 from fusedformer.kernels.moe.api import experts
 from fusedformer.kernels.norm.api import add_norm
 from fusedformer.kernels.rotary.api import rotary, rotary_into_cache
 from fusedformer.kernels.runtime.backend import backend, record_paths
+from fusedformer.quantize import quantize
 
 __version__ = "0.2.0"
 
@@ -28,8 +31,11 @@ __all__ = [
     "feed_forward",
     "fuse",
     "linear",
+    "linear_attention",
+    "linear_cross_entropy",
     "models",
     "nn",
+    "quantize",
     "record_paths",
     "rotary",
     "rotary_into_cache",
