@@ -33,8 +33,15 @@ def test_three_widths_are_one_launch(shape, dtype):
     with record_launches() as launches:
         check(ours, plain, **inputs)
     assert [launch.name for launch in launches] == ["projections"]
-    assert [each.data for each in launches[0].args[1:4]] == [inputs["q"], inputs["k"], inputs["v"]]  # not copies
     assert all(out.is_contiguous() for out in ours(**inputs))
+
+
+@pytest.mark.counts_calls
+def test_the_weights_are_read_where_they_lie():
+    inputs = inputs_of((1, 32), torch.float16)
+    with on_kernels() as launches:
+        ours(**inputs)
+    assert [each.data.data_ptr() for each in launches[0].args[1:4]] == [inputs[name].data_ptr() for name in "qkv"]
 
 
 def test_two_weights_and_a_strided_input():

@@ -19,7 +19,7 @@ def fixed_dropout(monkeypatch):
     """A mask that depends on the shape alone, so that the textbook can draw it too."""
 
     def drop(x, p, train):
-        keep = (torch.rand(x.shape, generator=torch.Generator().manual_seed(0)) >= p).to(DEVICE)
+        keep = (torch.arange(x.numel(), device=DEVICE).square() % 1009 >= 1009 * p).view(x.shape)
         return x * keep * (1 / (1 - p)), keep
 
     monkeypatch.setattr(torch, "native_dropout", drop)
