@@ -10,9 +10,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.nn.attention.flex_attention import BlockMask
 
 from fusedformer.kernels.attention import api
 from fusedformer.kernels.attention.mask import Mask
+from fusedformer.kernels.attention.mask_function import MaskFunction, function_of
 from fusedformer.kernels.runtime import arguments
 
 
@@ -66,7 +68,11 @@ def attention(
         return _pad(x, axis, share * ranks).narrow(axis, rank * share, share)
 
     if mask is not None:
-        mask = dataclasses.replace(mask, keep=own("keep", mask.keep, -3))
+        function = mask.function
+        if isinstance(function, BlockMask):
+            function = function_of(function, (q.shape[0], heads, q.shape[2], k.shape[2]), q.device)
+        function = None if function is None else _from_head(function, rank * share, heads)
+        mask = dataclasses.replace(mask, keep=own("keep", mask.keep, -3), function=function)
     _skip_seeds(rank if dropout_p else 0, q.device)
     by_head = {"sinks": own("sinks", sinks, -1), "alibi_slopes": own("alibi_slopes", alibi_slopes, -1)}
     by_head["relative_bias"] = own("relative_bias", relative_bias, -2)
@@ -76,6 +82,11 @@ def attention(
     if not return_lse:
         return _to_length(results, heads, ranks, group)
     return _to_length(results[0], heads, ranks, group), _to_length(results[1][..., None], heads, ranks, group)[..., 0]
+
+
+def _from_head(function: MaskFunction, first: int, heads: int) -> MaskFunction:
+    """`function` for a rank whose head 0 is head `first` of all. Heads that only pad its share repeat the last."""
+    return lambda b, h, query, key: function(b, (h + first).clamp(max=heads - 1), query, key)
 
 
 def _check_ranks(q: Tensor, k: Tensor, v: Tensor, group: Any, ranks: int) -> None:

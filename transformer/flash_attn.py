@@ -4,7 +4,7 @@ flash-attn puts the length before the heads, and `attention` puts it after. Ever
 """
 
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -85,8 +85,7 @@ def flash_attn_qkvpacked_func(
     """As `flash_attn_func`, with qkv [batch, L, 3, heads, dim]. Its gradient is written as one tensor."""
     _check_axes("batch, seqlen, 3, nheads, headdim", qkv=qkv)
     options = _options(dropout_p, softmax_scale, softcap, alibi_slopes, deterministic, return_attn_probs)
-    out, *lse = api.attend_packed(qkv, _mask(causal, window_size), options)
-    return _returned(_laid_out_like(qkv, out), *lse)
+    return _returned(*_attend_packed(qkv, _mask(causal, window_size), options))
 
 
 def flash_attn_varlen_func(
@@ -166,9 +165,8 @@ def flash_attn_varlen_qkvpacked_func(
     _check_axes("total, 3, nheads, headdim", qkv=qkv)
     arguments.check_integers("cu_seqlens", cu_seqlens)
     options = _options(dropout_p, softmax_scale, softcap, alibi_slopes, deterministic, return_attn_probs)
-    qkv = qkv.unsqueeze(0)
-    out, *lse = api.attend_packed(qkv, _mask(causal, window_size, cu_seqlens=cu_seqlens), options)
-    return _returned(*(x.squeeze(0) for x in (_laid_out_like(qkv, out), *lse)))
+    results = _attend_packed(qkv.unsqueeze(0), _mask(causal, window_size, cu_seqlens=cu_seqlens), options)
+    return _returned(*(x.squeeze(0) for x in results))
 
 
 @torch.no_grad()
@@ -223,19 +221,18 @@ def flash_attn_with_kvcache(
     lengths, offsets = (earlier + more if more else earlier for more in (new, new - queries))
     mask = _mask(causal, window_size, key_lengths=lengths, q_offset=offsets)
     options = _options(0.0, softmax_scale, softcap, alibi_slopes, False, return_softmax_lse)
-    heads_first, caches = q.transpose(1, 2), (k_cache.transpose(1, 2), v_cache.transpose(1, 2))
-    with torch.autocast(q.device.type, enabled=False) if arguments.autocast_dtype(q) else nullcontext():
-        # Autocast would read a copy of the caches, made before the new tokens are in them.
-        problem = api.paged_problem(heads_first, *caches, table, mask, options)
-        problem = problem._replace(first_slots=cache_leftpad, splits=max(num_splits, 0))
-        sequences = paged_cache.read_and_check(problem)  # Nothing is written until every check has passed.
-        if k is not None and v is not None:
-            # flash-attn takes a side of the window that spans the whole cache for no bound.
-            is_ordered = causal or any(0 <= side < capacity for side in window_size)
-            tables = None if rotary_cos is None or rotary_sin is None else (rotary_cos, rotary_sin)
-            rotation = {"inv_freq": None, "tables": tables, "interleaved": rotary_interleaved, "block_table": table}
-            new_tokens = k.transpose(1, 2), v.transpose(1, 2)
-            problem = problem._replace(q=_append(heads_first, *new_tokens, caches, cache_seqlens, is_ordered, rotation))
+    caches = k_cache.transpose(1, 2), v_cache.transpose(1, 2)
+    problem = api.paged_problem(q.transpose(1, 2), *caches, table, mask, options)
+    problem = problem._replace(first_slots=cache_leftpad, splits=max(num_splits, 0))
+    sequences = paged_cache.read_and_check(problem)  # Nothing is written until every check has passed.
+    if k is not None and v is not None:
+        # flash-attn takes a side of the window that spans the whole cache for no bound.
+        is_ordered = causal or any(0 <= side < capacity for side in window_size)
+        tables = None if rotary_cos is None or rotary_sin is None else (rotary_cos, rotary_sin)
+        rotation = {"inv_freq": None, "tables": tables, "interleaved": rotary_interleaved, "block_table": table}
+        new_tokens = k.transpose(1, 2), v.transpose(1, 2)
+        problem = problem._replace(q=_append(problem.q, *new_tokens, caches, cache_seqlens, is_ordered, rotation))
+    with _keeping_half_precision(q):
         out, *lse = api.attend_paged(problem, return_softmax_lse, sequences)
     out = _laid_out_like(q, out.transpose(1, 2))
     return (out, *lse) if return_softmax_lse else out
@@ -284,8 +281,23 @@ def _as_pages(
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Mask, options: api.Options) -> tuple[Tensor, ...]:
-    out, *lse = api.attend_separate(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), None, mask, options)
+    with _keeping_half_precision(q, k, v):
+        out, *lse = api.attend_separate(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), None, mask, options)
     return _laid_out_like(q, out.transpose(1, 2)), *lse
+
+
+def _attend_packed(qkv: Tensor, mask: Mask, options: api.Options) -> tuple[Tensor, ...]:
+    with _keeping_half_precision(qkv):
+        out, *lse = api.attend_packed(qkv, mask, options)
+    return _laid_out_like(qkv, out), *lse
+
+
+def _keeping_half_precision(q: Tensor, *others: Tensor) -> AbstractContextManager[Any]:
+    """flash-attn ignores autocast. So autocast applies here only to inputs that flash-attn would refuse."""
+    would_cast = arguments.autocast_dtype(q) not in (None, q.dtype)
+    if would_cast and q.element_size() == 2 and all(x.dtype == q.dtype for x in others):
+        return torch.autocast(q.device.type, enabled=False)
+    return nullcontext()
 
 
 def _laid_out_like(q: Tensor, out: Tensor) -> Tensor:

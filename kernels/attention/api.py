@@ -75,9 +75,9 @@ def attention(
     Returns the output, followed on request by the natural-log float32 log-sum-exp [batch, heads, L] and by the
     weights after dropout: [batch, heads, L, S], or for "mean" their average over heads.
     """
-    options = Options(bias, scale, dropout_p, softcap, sinks, alibi_slopes, relative_bias, return_lse, return_weights)
-    if block_table is not None:
-        options = options._replace(block_table=block_table)
+    options = Options(
+        bias, scale, dropout_p, softcap, sinks, alibi_slopes, relative_bias, return_lse, return_weights, block_table
+    )
     results = attend_separate(q, k, v, None, up_to_date(mask), options)
     return results if len(results) > 1 else results[0]
 
@@ -152,6 +152,10 @@ attend_separate = replayable(_attend)
 
 def attend_paged(problem: Problem, lse: bool, sequences: paged_cache.Sequences | None) -> tuple[Tensor, ...]:
     """`problem` is from `paged_problem`, and `sequences` from `paged_cache.read_and_check`."""
+    if (dtype := arguments.autocast_dtype(problem.q)) is not None:
+        with torch.autocast(problem.q.device.type, enabled=False):
+            out, *others = attend_paged(problem, lse, sequences)
+        return autocast(out, dtype), *others
     if problem.q.numel() == 0 or problem.v.numel() == 0 or problem.key_count() == 0:
         note_path("attention", "an input is empty")
     elif use_kernels("attention", dispatch.why_kernels_cannot_run(problem)):
@@ -181,7 +185,7 @@ def _plan_and_attend(problem: Problem, lse: bool, weights: bool, mean: bool) -> 
 
 
 def _on_kernels(problem: Problem, qkv: Tensor | None, lse: bool, weights: Weights) -> tuple[Tensor, ...]:
-    q, k, v, bias, keep = problem.q, problem.k, problem.v, problem.bias, problem.keep
+    q, v, bias, keep = problem.q, problem.v, problem.bias, problem.keep
     if bias is not None or keep is not None:
         bias = bias.float() if bias is not None and bias.dtype == torch.float64 else bias
         if keep is not None and problem.tiles.by_query is None:
@@ -192,7 +196,8 @@ def _on_kernels(problem: Problem, qkv: Tensor | None, lse: bool, weights: Weight
     v_dim = v.shape[3]
     if q.shape[3] % 8 == 0 and v_dim % 8 == 0:
         return ops.attend(problem, qkv, lse, weights)
-    q, k, v = (F.pad(x, (0, -x.shape[3] % 8)) for x in (q, k, v))  # Rows are read 16 bytes at a time.
+    problem = paged_cache.with_listed_pages(problem)
+    q, k, v = (F.pad(x, (0, -x.shape[3] % 8)) for x in (q, problem.k, problem.v))  # Rows are read 16 bytes at a time.
     out, *others = ops.attend(problem._replace(q=q, k=k, v=v), None, lse, weights)
     return (out[..., :v_dim], *others)
 
@@ -203,7 +208,10 @@ def checked_inputs(q: Tensor, k: Tensor, v: Tensor, is_paged: bool = False) -> t
         if x.dim() != 4:
             raise ValueError(f"{name} must be [batch, heads, length, dim], got {list(x.shape)}")
     if (dtype := arguments.autocast_dtype(q)) is not None:
-        q, k, v = autocast(q, dtype), autocast(k, dtype), autocast(v, dtype)
+        if is_paged:  # Casting a pool would copy all of it, so the queries take its dtype instead.
+            q = autocast(q, k.dtype)
+        else:
+            q, k, v = autocast(q, dtype), autocast(k, dtype), autocast(v, dtype)
     device, dtype = q.device, q.dtype
     for name, x in ("k", k), ("v", v):
         arguments.check_device(name, x, device)

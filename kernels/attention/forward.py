@@ -155,9 +155,9 @@ def attention_fwd(
     band = band_of(sequence, cfg)
     first, inner, inner_end, end = tile_bounds(band, row, row_end, cfg)
     if partials is not None:
-        chunk = (
-            decode(chunk) if inputs.pages is None else tl.maximum(tl.cdiv(end - first, decode(splits)), decode(chunk))
-        )
+        chunk = decode(chunk)
+        if inputs.pages is not None:
+            chunk = tl.maximum(tl.cdiv(end - first, decode(splits)), chunk)
         first = tl.minimum(first + split * chunk, end)
         end = tl.minimum(first + chunk, end)
     ranges = tile_ranges(inputs, sequence, head, row, (first, inner, inner_end, end), cfg)

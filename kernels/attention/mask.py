@@ -1,7 +1,8 @@
 """Describes which keys each query sees."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, is_dataclass, replace
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -10,9 +11,9 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask
 
 from fusedformer.kernels.runtime.arguments import check_device, check_floating, check_integers, needs_grad
-from fusedformer.kernels.runtime.backend import device_obstacle, is_strided, obstacle
+from fusedformer.kernels.runtime.backend import can_sync, device_obstacle, is_capturing, is_strided, obstacle
 from fusedformer.kernels.runtime.compat import HAS_TRITON, has_storage, version_of
-from fusedformer.kernels.runtime.tracing import is_exporting, is_traced, surely
+from fusedformer.kernels.runtime.tracing import is_exporting, surely
 
 from .mask_function import LazyKeep, MaskFunction, function_of, read
 from .problem import MAX_LENGTH, NO_TILES, Intervals, Problem, Program, Tiles
@@ -73,6 +74,10 @@ class Mask:
         if not (self.function is None or callable(self.function) or isinstance(self.function, BlockMask)):
             kind = type(self.function).__name__
             raise TypeError(f"function must be a callable or a BlockMask, got {kind}; a mask tensor goes in `keep`")
+        if callable(function := self.function) and not torch.compiler.is_compiling():
+            # A replay would take such an object for its fields alone, and miss a change to whatever else it reads.
+            if isinstance(function, tuple) or is_dataclass(function):
+                object.__setattr__(self, "function", functools.partial(function))
 
     def plan(self, queries: int, keys: int, *, bias: Tensor | None = None) -> "MaskPlan":
         """Read the mask tensors once, for any number of calls at these lengths. No host sync.
@@ -177,47 +182,35 @@ class FunctionPlan:
 
     def __init__(self, function: MaskFunction | BlockMask) -> None:
         self.function = function
-        self._newest: tuple[Any, list[Any], Tiles] | None = None
-        self._of_blocks: tuple[Any, MaskFunction] | None = None
+        self._newest: dict[str, tuple[Any, Any, Any]] = {}
 
     def applied_to(self, problem: Problem, sizes: tuple[int, int, int, int]) -> Problem:
         """`problem` with the function, which takes in its `keep`. The scores' shape is `sizes`."""
         if any(surely(size == 0) for size in sizes):
             return problem
-        source, inputs = read(self._callable(sizes, problem.q.device), problem.keep, sizes, problem.q.device)
+        q, function = problem.q, self.function
+        if isinstance(blocks := function, BlockMask):
+            lists = blocks.kv_num_blocks, blocks.kv_indices, blocks.full_kv_num_blocks, blocks.full_kv_indices
+            function = self._reused("blocks", q, [*sizes, *lists], lambda: function_of(blocks, sizes, q.device))
+        source, inputs = read(cast(MaskFunction, function), problem.keep, sizes, q.device)
         if not isinstance(source, Program):
-            return problem._replace(keep=cast(Tensor, LazyKeep.of(source, sizes, problem.q.device)))
+            return problem._replace(keep=cast(Tensor, LazyKeep.of(source, sizes, q.device)))
         problem = problem._replace(keep=None, function=source)
-        if is_exporting() or obstacle(problem.q):
+        if is_exporting() or obstacle(q):
             return problem
-        return problem._replace(tiles=self._tiles(source, inputs, sizes, problem.intervals, problem.q.device))
+        inputs = [source.text, *sizes, *inputs]
+        tiles = self._reused("tiles", q, inputs, lambda: tiles_of_function(source, sizes, problem.intervals, q.device))
+        return problem._replace(tiles=tiles)
 
-    def _callable(self, sizes: Sequence[int], device: torch.device) -> MaskFunction:
-        if not isinstance(blocks := self.function, BlockMask):
-            return blocks
-        lists = blocks.kv_num_blocks, blocks.kv_indices, blocks.full_kv_num_blocks, blocks.full_kv_indices
-        if is_traced() or not all(map(_is_comparable, lists)):
-            return function_of(blocks, sizes, device)
-        state, newest = (sizes, device, torch.is_inference_mode_enabled(), *map(_state, lists)), self._of_blocks
-        if newest is None or newest[0] != state:
-            newest = self._of_blocks = state, function_of(blocks, sizes, device)
-        return newest[1]
-
-    def _tiles(
-        self, program: Program, inputs: list[Any], sizes: Sequence[int], intervals: Intervals, device: torch.device
-    ) -> Tiles:
-        if is_traced() or not all(map(_is_comparable, inputs)):
-            return tiles_of_function(program, sizes, intervals, device)
-        state = (
-            program.text,
-            sizes,
-            device,
-            torch.is_inference_mode_enabled(),
-            [_state(x) if isinstance(x, Tensor) else x for x in inputs],
-        )
-        newest = self._newest
+    def _reused(self, name: str, q: Tensor, inputs: list[Any], make: Callable[[], Any]) -> Any:
+        """What `make` gave on the newest call, unless its `inputs` may have changed."""
+        # A graph plans for itself. Its replays may find other values, and before the first it has computed nothing.
+        if not can_sync(q) or not all(map(_is_comparable, inputs)):
+            return make()
+        state = q.device, torch.is_inference_mode_enabled(), [_state(x) if isinstance(x, Tensor) else x for x in inputs]
+        newest = self._newest.get(name)
         if newest is None or newest[0] != state:  # The tensors are kept, so that no others can take their addresses.
-            newest = self._newest = state, inputs, tiles_of_function(program, sizes, intervals, device)
+            newest = self._newest[name] = state, inputs, make()
         return newest[2]
 
 
@@ -293,7 +286,7 @@ def _checked_window(window: Any) -> tuple[int | None, ...]:
 
 def _free_to_read(tensor: Tensor) -> bool:
     """Values on a GPU are clamped by the kernels instead: checking them would stall it."""
-    return tensor.is_cpu and not torch.compiler.is_compiling()
+    return tensor.is_cpu and not (torch.compiler.is_compiling() or is_capturing())
 
 
 def _check_vector(name: str, tensor: Tensor | None) -> None:

@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 from fusedformer.kernels.runtime.arguments import ceil_div
 from fusedformer.kernels.runtime.compat import version_of
 
+from .compat import call_allowing_modes
 from .mask_program import FULL, HIDDEN, PARTIAL, Evaluation, axes_of, bound_tiles, look_up, steps_of
 from .mask_tracer import trace
 from .mask_writer import Untranslatable
@@ -19,6 +20,8 @@ from .problem import NO_PROGRAM, PLAN_TILE, Problem, Program
 MaskFunction = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 _AT_ONCE = 2**22  # values of a function that PyTorch holds at a time
 BOUNDS_AT_ONCE = 2**18  # tiles, each of which takes two float64 for each step
+# After a graph break, torch.compile would compile the function in pieces, and hide what passes between them.
+_trace_uncompiled = torch.compiler.disable(trace)
 
 
 class Opaque(NamedTuple):
@@ -34,11 +37,13 @@ def read(
     """`given` and `keep` as one function for sizes (batch, heads, L, S), and the values that it depends on."""
 
     def with_keep(*indices: Tensor) -> Tensor:
-        return given(*indices) & _broadcast_element(keep, indices)
+        return _broadcast_element(keep, indices) & given(*indices)  # `given` may change the indices in place.
 
     function = given if keep is None else with_keep
     try:
-        return trace(function, sizes, device)
+        if torch.compiler.is_dynamo_compiling():
+            return call_allowing_modes(trace, function, sizes, device)
+        return _trace_uncompiled(function, sizes, device)
     except Untranslatable as error:
         opaque = Opaque(function, f"the mask function runs on PyTorch alone: {error.args[0]}")
     except Exception as error:  # It is the user's code, which may raise anything.

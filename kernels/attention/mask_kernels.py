@@ -79,7 +79,8 @@ def _binary(a: tl.tensor, b: tl.tensor, OP: tl.constexpr) -> tl.tensor:
     elif OP == "sub":
         result = a - b
     elif OP == "mul":
-        result = a * b
+        # Kernels would differ in which products they fuse into a sum, unrounded, and so in the pairs on a mask's edge.
+        result = tl.fma(a, b, tl.zeros_like(a)) if a.dtype.is_floating() else a * b
     elif OP == "div":
         result = tl.div_rn(a, b) if a.dtype == tl.float32 else a / b
     elif OP == "floordiv":  # Triton rounds a quotient towards zero, and PyTorch rounds it down.
@@ -102,10 +103,10 @@ def _binary(a: tl.tensor, b: tl.tensor, OP: tl.constexpr) -> tl.tensor:
         result = a | b
     elif OP == "xor":
         result = a ^ b
-    elif OP == "shl":
-        result = a << b
-    else:
-        result = a >> b
+    else:  # In PyTorch, a shift that is negative or too long shifts every bit out. Triton leaves it undefined.
+        LAST: tl.constexpr = a.dtype.primitive_bitwidth - 1
+        fits = (b >= 0) & (b <= LAST)
+        result = tl.where(fits, a, 0) << (b & LAST) if OP == "shl" else a >> tl.where(fits, b, LAST)
     return result
 
 
@@ -158,15 +159,16 @@ def plan_function(program: Program, tiles: Tiles, batch: int, heads: int, rows: 
     q_tiles, k_tiles, device = ceil_div(rows, PLAN_TILE), ceil_div(columns, PLAN_TILE), tiles.by_query.device
     is_bounded = (count := batch * heads * q_tiles * k_tiles) >= BOUND_FROM
     if is_bounded:
-        kinds = torch.cat(
-            bound_strips(program, indices_of(program, (batch, heads, rows, columns), device)), 2
-        ).contiguous()
+        indices = indices_of(program, (batch, heads, rows, columns), device)
+        kinds = torch.cat(bound_strips(program, indices), 2).contiguous()
     else:
         kinds = torch.empty(count, dtype=torch.int8, device=device)
-    run = 32 if is_bounded else 4
+    run = 32 if is_bounded else 4  # tiles for each program, which skips most of them if they are bounded
     sizes = tuple(map(no_specialize, (heads, rows, columns, run)))
     programs, config = batch * heads * q_tiles * ceil_div(k_tiles, run), constants(program_config(program.text))
-    launch(classify_function_tiles, programs, device, operands_of(program), sizes, kinds, is_bounded, config)
+    arguments = operands_of(program), sizes, kinds, is_bounded, config
+    # Left to itself, ptxas stops at 128 registers, and a long program spills.
+    launch(classify_function_tiles, programs, device, *arguments, registers=255)
     fill_lists(kinds, tiles)
 
 

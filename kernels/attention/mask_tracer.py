@@ -4,7 +4,6 @@ A table that is indexed by the query alone, or by the key alone, is read here an
 such values. That takes linear time, and leaves the program only the steps that combine a query with a key.
 """
 
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from .compat import origin_in_graph
 from .mask_program import PAIR
 from .mask_writer import BINARY, Rows, Symbol, Untranslatable, Writer
 from .problem import MAX_LENGTH, Program
@@ -21,46 +21,71 @@ _QUESTIONS = ("__get__", "__len__", "dim", "ndimension", "size", "numel", "is_fl
 
 
 class _Tracer(TorchFunctionMode):
-    """Placeholders are real tensors, so that torch.compile can follow the function. Number n has shape [n, 0, 0]."""
+    """A placeholder is an unwritten tensor with the shape and the dtype of what it stands for.
+
+    torch.compile can follow a function on tensors, but not on objects that only act like them.
+    """
 
     def __init__(self, writer: Writer) -> None:
         super().__init__()
         self.writer = writer
         self.placeholders: list[Tensor] = []
         self.meanings: list[Symbol | Rows] = []
+        self.changed: list[int] = []  # the placeholders that an operator has changed in place
         self.inputs: list[Any] = []  # each operator's name and its arguments, which together decide the mask
-        self.sees_operators = False
 
     def placeholder(self, meaning: Symbol | Rows) -> Tensor:
-        dtype = meaning.dtype if isinstance(meaning, Symbol) else meaning.table.dtype
-        self.placeholders.append(torch.empty((len(self.meanings), 0, 0), dtype=dtype, device=self.writer.device))
+        if isinstance(meaning, Symbol):
+            x = torch.empty((), dtype=meaning.dtype, device=self.writer.device)
+        else:
+            x = meaning.table.new_empty(()).expand(meaning.table.shape[len(meaning.indices) :])
+        self.placeholders.append(x)
         self.meanings.append(meaning)
-        return self.placeholders[-1]
+        return x
+
+    def number_of(self, x: Any) -> int | None:
+        """Which placeholder `x` is, if it is one."""
+        if not isinstance(x, Tensor):
+            return None
+        if not torch.compiler.is_dynamo_compiling():
+            return next((number for number, placeholder in enumerate(self.placeholders) if x is placeholder), None)
+        origin, number = origin_in_graph(x, self.placeholders)
+        if origin in ("same", "none"):
+            return number if origin == "same" else None
+        # torch.compile applies some operators without showing them to a mode. Python's `abs` is the usual one.
+        meaning = self.meanings[number]
+        if origin != "abs" or not isinstance(meaning, Symbol) or number in self.changed:
+            raise Untranslatable("torch.compile hides one of its operators")
+        self.placeholders.append(x)
+        self.meanings.append(self.writer.absolute(meaning))
+        return len(self.meanings) - 1
+
+    def note(self, items: Sequence[Any]) -> bool:
+        """Add `items` to the inputs, and say whether any is a placeholder."""
+        numbers = [self.number_of(x) for x in items]
+        self.inputs += [x if n is None else f"placeholder {n}" for x, n in zip(items, numbers, strict=True)]
+        return any(n is not None for n in numbers)
 
     def meaning(self, x: Any) -> Any:
         if not isinstance(x, Tensor):
             return x.item() if isinstance(x, np.generic) else x
-        if not _is_placeholder(x):
-            return self.writer.load(x.detach().to(self.writer.device, copy=True), []) if x.dim() == 0 else Rows(x, ())
-        meaning = self.meanings[x.shape[0]]
-        if x is self.placeholders[x.shape[0]]:
-            return meaning
-        # The compiler of PyTorch 2.14 applies Python's `abs` without showing it to a mode.
-        if not (self.sees_operators and isinstance(meaning, Symbol)):
-            raise Untranslatable("torch.compile hides one of its operators")
-        return self.writer.unary("abs", meaning)
+        if (number := self.number_of(x)) is not None:
+            return self.meanings[number]
+        if x.dim():
+            return Rows(x, ())
+        # The backward needs a copy. Unlike `to`, `fill_` takes a CPU's scalar to a GPU without waiting for it.
+        return self.writer.load(torch.empty((), dtype=x.dtype, device=self.writer.device).fill_(x.detach()), [])
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = f"{function.__name__}", kwargs or {}  # Formatting makes it a constant to torch.compile.
         flat = [x for arg in (*args, *kwargs.values()) for x in (arg if isinstance(arg, tuple | list) else [arg])]
-        self.inputs += [name, *kwargs, *[x.shape if _is_placeholder(x) else x for x in flat]]
-        if name in _QUESTIONS and _is_placeholder(args[0]):
-            return self._answer(function, args, kwargs)
-        if not any(_is_placeholder(x) for x in flat):
-            result = function(*args, **kwargs)
-            if _is_placeholder(result):
-                raise Untranslatable("it uses the shape of an index")
-            return result
+        if not self.note([name, *kwargs, *flat]):
+            return function(*args, **kwargs)
+        if name in _QUESTIONS:
+            answer = function(*args, **kwargs)
+            if isinstance(answer, Tensor):
+                raise Untranslatable("it takes a tensor from an attribute of an index")
+            return answer
         if name in ("__bool__", "__index__", "__int__", "__float__", "item", "tolist"):
             raise TypeError(
                 "it asks for the Python value of an index, as `if`, `and`, `or`, `not` and indexing a list do. "
@@ -74,21 +99,16 @@ class _Tracer(TorchFunctionMode):
         bare, is_method = name.strip("_"), name.endswith("_") and not name.endswith("__")
         is_operator = name.startswith("__i") and bare[1:] in BINARY
         result = self._call(function, bare[1:] if is_operator else bare, args, kwargs, is_method or is_operator)
-        if (is_method or is_operator) and _is_placeholder(args[0]):  # It works in place.
-            self.meanings[args[0].shape[0]] = self.writer.cast(result, args[0].dtype)
+        if not (is_method or is_operator):
+            return self.placeholder(result)
+        result = self.writer.cast(result, args[0].dtype)  # The operator works in place.
+        if (number := self.number_of(args[0])) is not None:
+            self.meanings[number] = result
+            self.changed.append(number)
             return args[0]
-        if is_method:
+        if is_method:  # `+=` may give its name to a new value, but a method has to change its tensor.
             raise Untranslatable(f"it applies `{name}` to a captured tensor")
         return self.placeholder(result)
-
-    def _answer(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        """An attribute or a size of the value that a placeholder stands for."""
-        meaning = self.meaning(args[0])
-        shape = meaning.table.shape[len(meaning.indices) :] if isinstance(meaning, Rows) else ()
-        answer = function(args[0].new_empty(()).expand(shape), *args[1:], **kwargs)
-        if isinstance(answer, Tensor):
-            raise Untranslatable("it takes a tensor from an attribute of an index")
-        return answer
 
     def _call(self, function: Any, name: str, args: Any, kwargs: dict[str, Any], is_in_place: bool) -> Symbol:
         values, keywords = [self.meaning(x) for x in args], {key: self.meaning(x) for key, x in kwargs.items()}
@@ -126,20 +146,14 @@ class _Tracer(TorchFunctionMode):
         return self.writer.compute_now(everywhere, symbols)
 
 
-def _is_placeholder(x: Any) -> bool:
-    return isinstance(x, Tensor) and x.dim() == 3 and x.shape[1] == 0 and x.shape[2] == 0
-
-
 def trace(function: Callable[..., Any], sizes: Sequence[int], device: torch.device) -> tuple[Program, list[Any]]:
     """The program of `function` for sizes (batch, heads, L, S), and all the tensors and numbers that it read."""
     tracer = _Tracer(Writer(sizes, device))
     indices = [tracer.placeholder(Symbol(axis, torch.int64, MAX_LENGTH)) for axis in range(4)]
     with tracer:
-        if torch.compiler.is_compiling():
-            probes = [unary(indices[0]) for unary in (operator.neg, operator.invert)]
-            tracer.sees_operators = len(tracer.meanings) == len(indices) + len(probes)
         result = function(*indices)
-    inputs, result = [*tracer.inputs, *([] if _is_placeholder(result) else [result])], tracer.meaning(result)
+    tracer.note([result])
+    result = tracer.meaning(result)
     if not isinstance(result, Symbol | bool):
         raise TypeError(f"it must return one bool, got {'a vector' if isinstance(result, Rows) else repr(result)}")
-    return tracer.writer.program(tracer.writer.symbol(result, torch.bool)), inputs
+    return tracer.writer.program(tracer.writer.symbol(result, torch.bool)), tracer.inputs

@@ -1,5 +1,6 @@
 """Writes PyTorch's operators on scalars as the steps of a `mask_program.py` program, with PyTorch's rules for types."""
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -24,6 +25,7 @@ BINARY = {
 }
 _SWAPPED = {"gt": "lt", "greater": "lt", "ge": "le", "greater_equal": "le"}
 _SWAPPED |= {f"r{name}": op for name, op in BINARY.items()}
+_ON_INTEGERS = ("floordiv", "mod", "and", "or", "xor", "shl", "shr")
 _CASTS = {"bool": torch.bool, "int": torch.int32, "long": torch.int64, "float": torch.float32, "double": torch.float64}
 _FILLS = {"new_ones": 1, "ones_like": 1, "new_zeros": 0, "zeros_like": 0}
 
@@ -53,6 +55,15 @@ def _name(dtype: torch.dtype) -> str:
 
 def _magnitude(dtype: torch.dtype) -> int:
     return 1 if dtype == torch.bool else _INT32 if dtype.itemsize <= 4 else 2**63
+
+
+def _magnitude_of(op: str, a: int, b: int) -> int:
+    """A bound on the result of `op`, and on its arguments, from their magnitudes."""
+    if op in ("add", "sub"):
+        return a + b
+    if op in ("and", "or", "xor"):
+        return 2 * max(a, b)
+    return 2**63 if op == "shl" else max(a, b, a * b if op == "mul" else 0)
 
 
 class Writer:
@@ -85,7 +96,7 @@ class Writer:
         return Symbol(self.step_as(x, stored), dtype, x.magnitude if is_kept else _magnitude(dtype))
 
     def literal(self, value: int) -> Symbol:
-        return Symbol(self.emit("literal", torch.int32, (), value), torch.int64, value)
+        return Symbol(self.emit("literal", torch.int32, (), value), torch.int64, abs(value))
 
     def symbol(self, x: Any, like: torch.dtype) -> Symbol:
         """`x`, or a Python number that meets a value of the dtype `like`."""
@@ -93,8 +104,10 @@ class Writer:
             return x
         if isinstance(x, bool):
             return self.cast(self.literal(1 if x else 0), torch.bool)
-        has_slot = len(self.numbers) < len(Numbers._fields)
-        if has_slot and isinstance(x, int | torch.SymInt) and -MAX_LENGTH <= x <= MAX_LENGTH:
+        is_int, has_slot = isinstance(x, int | torch.SymInt), len(self.numbers) < len(Numbers._fields)
+        if is_int and not has_slot and -_INT32 <= x <= _INT32:
+            return self.literal(operator.index(x))
+        if is_int and -MAX_LENGTH <= x <= MAX_LENGTH:
             self.numbers.append(x)
             return Symbol(self.emit("number", torch.int32, (), len(self.numbers) - 1), torch.int64, MAX_LENGTH)
         dtype = like if like.is_floating_point else torch.float64 if isinstance(x, float) else torch.int64
@@ -110,23 +123,17 @@ class Writer:
     def binary(self, op: str, a: Any, b: Any) -> Symbol:
         dtype = _common_dtype(a, b)
         dtype = torch.get_default_dtype() if op == "div" and not dtype.is_floating_point else dtype
-        if dtype.is_floating_point and op in ("floordiv", "mod", "and", "or", "xor", "shl", "shr"):
-            raise Untranslatable(f"it applies `{op}` to floating-point values")
         if op in ("floordiv", "mod") and type(b) is int:  # A division by a known power of 2 is only a shift.
             powers = [power for power in _POWERS_OF_2 if b == power]
             b = self.literal(powers[0]) if powers else b
         a, b = self.cast(a, dtype), self.cast(b, dtype)
-        larger = max(a.magnitude, b.magnitude)
-        sums = dict.fromkeys(("add", "sub"), a.magnitude + b.magnitude) | dict.fromkeys(
-            ("and", "or", "xor"), 2 * larger
-        )
-        magnitude = (sums | {"mul": a.magnitude * b.magnitude, "shl": 2**63, "shr": 2**63}).get(op, larger)
+        magnitude = _magnitude_of(op, a.magnitude, b.magnitude)
         if dtype == torch.bool and op in ("and", "or", "xor"):
             exact = dtype
         elif dtype.is_floating_point:
             exact = torch.promote_types(dtype, torch.float32)
         else:
-            exact = torch.int64 if dtype == torch.int64 and max(magnitude, larger) > _INT32 else torch.int32
+            exact = torch.int64 if dtype == torch.int64 and magnitude > _INT32 else torch.int32
         args = [self.step_as(a, exact), self.step_as(b, exact)]
         if op in ("lt", "le", "eq"):
             return Symbol(self.emit(op, torch.bool, args), torch.bool, 1)
@@ -140,12 +147,15 @@ class Writer:
         args = [self.cast(condition, torch.bool).step, self.step_as(a, stored), self.step_as(b, stored)]
         return Symbol(self.emit("where", stored, args), dtype, magnitude)
 
+    def absolute(self, x: Symbol) -> Symbol:
+        return self.binary("max", x, self.unary("neg", x)) if x.dtype.is_signed else x
+
     def unary(self, name: str, x: Symbol) -> Symbol | None:
         is_float = x.dtype.is_floating_point
         if name in ("neg", "negative"):
             return self.binary("sub", self.cast(self.literal(0), x.dtype), x)
         if name in ("abs", "absolute"):
-            return self.binary("max", x, self.unary("neg", x)) if x.dtype.is_signed else x
+            return self.absolute(x)
         if name in ("invert", "bitwise_not") and x.dtype != torch.bool:
             return self.binary("xor", x, -1)
         if name in ("invert", "bitwise_not", "logical_not"):
@@ -187,10 +197,11 @@ class Writer:
             return self.binary(name.split("_")[1], self.cast(first, torch.bool), self.cast(args[1], torch.bool))
         if name in ("ne", "not_equal"):
             return self.unary("invert", self.binary("eq", *args))
-        if name in (
-            "truncdiv",
-            "fmod",
-        ):  # The quotient is rounded towards zero, so one below zero that is inexact rises.
+        if name in _SWAPPED or name in BINARY:
+            op, (a, b) = (_SWAPPED[name], args[::-1]) if name in _SWAPPED else (BINARY[name], args)
+            return None if op in _ON_INTEGERS and _common_dtype(a, b).is_floating_point else self.binary(op, a, b)
+        if name in ("truncdiv", "fmod") and not _common_dtype(*args).is_floating_point:
+            # The quotient is rounded towards zero, so one below zero that is inexact rises.
             down, zero = self.binary("floordiv", *args), self.literal(0)
             is_inexact = self.cast(self.binary("mod", *args), torch.bool)
             quotient = self.binary("add", down, self.binary("and", self.binary("lt", down, zero), is_inexact))
@@ -198,9 +209,7 @@ class Writer:
             return quotient if name == "truncdiv" else self.binary("sub", first, self.binary("mul", quotient, args[1]))
         if name == "pow" and not isinstance(args[1], Symbol) and args[1] in (0.5, 2):
             return self.unary("square" if args[1] == 2 else "sqrt", self.cast(first, _common_dtype(*args)))
-        if name in _SWAPPED:
-            return self.binary(_SWAPPED[name], args[1], first)
-        return self.binary(BINARY[name], *args) if name in BINARY else None
+        return None
 
     def axes(self, symbols: Sequence[Symbol]) -> int:
         axes = 0
@@ -236,6 +245,8 @@ class Writer:
             raise Untranslatable(f"it captures a tensor that is not a plain one on {self.device}")
         if len(indices) < table.dim():
             return Rows(table, tuple(indices))
+        if table.numel() == 0:  # The kernels would have no element to clamp an index to.
+            raise IndexError("it indexes an empty tensor")
         if self.axes(indices) & PAIR == PAIR:
             return self.load(table.detach(), indices)
         return self.compute_now(lambda *values: look_up(table.detach(), values), indices)

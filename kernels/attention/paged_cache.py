@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fusedformer.kernels.runtime.arguments import ceil_div
 from fusedformer.kernels.runtime.backend import can_sync
+from fusedformer.kernels.runtime.tracing import surely
 
 from . import pytorch
 from .mask_function import with_lazy_keep
@@ -42,9 +43,8 @@ def _sequences(problem: Problem, zeros: Any) -> Sequences:
         offset = claimed - queries
     else:
         queries, offset = zeros + problem.q.shape[2], zeros + (capacity - problem.q.shape[2])
-        claimed = (
-            zeros + capacity if intervals.key_lengths is None else arrays.maximum(read(intervals.key_lengths), zeros)
-        )
+        lengths = intervals.key_lengths
+        claimed = zeros + capacity if lengths is None else arrays.maximum(read(lengths), zeros)
     if intervals.offsets is not None or intervals.offset is not None:
         offset = zeros + (intervals.offset if intervals.offsets is None else read(intervals.offsets))
     first = zeros if intervals.left is None else arrays.maximum(offset - intervals.left, zeros)
@@ -79,6 +79,17 @@ def read_and_check(problem: Problem) -> Sequences | None:
             f"and k and v have {pages} pages"
         )
     return sequences
+
+
+def with_listed_pages(problem: Problem) -> Problem:
+    """For a caller that has to copy k and v. A pool with more pages than the table has entries is cut down to those."""
+    table, pages = problem.block_table, problem.k.shape[0]
+    if table is None or surely(pages <= table.numel()):
+        return problem
+    listed = table.clamp(0, pages - 1)
+    k, v = (x.index_select(0, listed.flatten()) for x in (problem.k, problem.v))
+    renumbered = torch.arange(table.numel(), dtype=torch.int32, device=table.device).view(table.shape)
+    return problem._replace(k=k, v=v, block_table=renumbered.where(listed == table, -1))
 
 
 def attend(problem: Problem, lse: bool, sequences: Sequences | None) -> Result:
@@ -194,9 +205,8 @@ def _padded_keys(problem: Problem, rows: slice, sequences: Sequences, positions:
     Padding repeats a key that is needed, since any other may be NaN. A sequence that needs none borrows another's.
     """
     assert problem.block_table is not None
-    lender = (
-        rows.start + np.where(sequences.end[rows] > 0, np.arange(len(positions)), sequences.end[rows].argmax())[:, None]
-    )
+    ends = sequences.end[rows]
+    lender = rows.start + np.where(ends > 0, np.arange(len(ends)), ends.argmax())[:, None]
     positions = np.minimum(np.maximum(positions, sequences.first[lender]), sequences.end[lender] - 1)
     entries, slots = np.divmod(positions + sequences.first_slot[lender], problem.k.shape[2])
     pages, parts = problem.block_table.numpy()[lender, entries].astype(np.int64), []

@@ -16,6 +16,7 @@ from fusedformer.kernels.runtime.launch import constants, launch
 
 from .configs import Tile, block_dim
 from .mask_kernels import operands_of, program_config
+from .paged_cache import with_listed_pages
 from .problem import PLAN_TILE, Problem
 
 _L2_SHARE = 24 * 2**20  # bytes of streamed tensors that running programs may hold in the cache together
@@ -112,12 +113,14 @@ class AttentionConfig(NamedTuple):
     page_run: int  # Runs of this many keys of a tile share a page.
 
 
+def _is_aligned(x: Tensor) -> bool:
+    batch, head, row, last = x.stride()
+    return last == 1 and (batch | head | row) % 8 == 0 and row < _MAX_ROW_STRIDE and x.data_ptr() % 16 == 0
+
+
 def aligned(x: Tensor) -> Tensor:
     """`x`, or a copy where its rows cannot be read 16 bytes at a time."""
-    batch, head, row, last = x.stride()
-    if last == 1 and (batch | head | row) % 8 == 0 and row < _MAX_ROW_STRIDE and x.data_ptr() % 16 == 0:
-        return x
-    return x.clone(memory_format=torch.contiguous_format)
+    return x if _is_aligned(x) else x.clone(memory_format=torch.contiguous_format)
 
 
 def empty_rows(x: Tensor, dim: int) -> Tensor:
@@ -137,6 +140,8 @@ def view(x: Tensor | None) -> View | None:
 
 def readable(problem: Problem) -> Problem:
     """Copy whichever inputs the kernels could not read at full width."""
+    if problem.block_table is not None and not (_is_aligned(problem.k) and _is_aligned(problem.v)):
+        problem = with_listed_pages(problem)
     bias = problem.bias
     if bias is not None and bias.shape[3] > 1:
         bias = aligned(F.pad(bias, (0, padding)) if (padding := -bias.shape[3] % 8) else bias)

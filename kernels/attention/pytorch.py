@@ -123,8 +123,11 @@ def _block(intervals: Intervals, rows: slice, columns: slice, offset: int | None
 
 
 def _documents(problem: Problem) -> list[_Block]:
+    """A block for each document. Empty where the host may not read their boundaries."""
     intervals = problem.intervals
     assert intervals.cu_queries is not None and intervals.cu_keys is not None
+    if not (can_sync(intervals.cu_queries) or compat.in_func_transform()):
+        return []
     q_bounds, k_bounds = intervals.cu_queries.tolist(), intervals.cu_keys.tolist()
     # The tokens past the last document are one more, with no keys.
     q_bounds, k_bounds = [*q_bounds, problem.q.shape[2]], [*k_bounds, k_bounds[-1]]
@@ -189,10 +192,8 @@ def _live_blocks(problem: Problem, keep: LazyKeep) -> list[_Block]:
         rows = slice(start * PLAN_TILE, min((start + count) * PLAN_TILE, queries))
         block = _band_block(problem, rows, tiles[0] * PLAN_TILE, min((tiles[-1] + 1) * PLAN_TILE, keys))
         if not has_positions and len(tiles) < span:
-            columns = (
-                problem.q.new_tensor(tiles, dtype=torch.int64)[:, None] * PLAN_TILE
-                + torch.arange(PLAN_TILE, device="cpu")
-            ).flatten()
+            starts = torch.tensor(tiles, device="cpu") * PLAN_TILE
+            columns = (starts[:, None] + torch.arange(PLAN_TILE, device="cpu")).flatten()
             block = block._replace(columns=columns[columns < keys])
         blocks.append(block)
         start += count
@@ -272,14 +273,9 @@ def _geometry(problem: Problem) -> tuple[Tensor, list[Tensor]]:
 def is_plain_sdpa(problem: Problem) -> bool:
     """Whether SDPA needs no mask tensor for this, only perhaps `is_causal`."""
     intervals = problem.intervals
-    if (
-        problem.bias is not None
-        or problem.relative_bias is not None
-        or problem.keep is not None
-        or problem.function.text
-    ):
+    if problem.bias is not None or problem.relative_bias is not None or problem.keep is not None:
         return False
-    if not _fits_sdpa(problem):
+    if problem.function.text or not _fits_sdpa(problem):
         return False
     offset = problem.k.shape[2] - problem.q.shape[2] if intervals.offset is None else intervals.offset
     others = (intervals.left, intervals.offsets, intervals.key_lengths, intervals.cu_queries)

@@ -18,13 +18,23 @@ def documents(b, h, q, kv):
 
 def every_step(b, h, q, kv):
     times = meta(2001, dtype=torch.float16)
-    near = ((times[q] - times[kv]).abs().sqrt() / 3).floor().clamp(max=9) < times[0].double()
+    near = ((times[q] * 0.5 - times[kv]).abs().sqrt() / 3).floor().clamp(max=9) < times[0].double() * times[kv]
     return (
         torch.where(near, (q - kv) % 5 == (kv >> 1) * h, ~BLOCKS[h, q // 128, kv // 128]) ^ (q << 1 <= kv).int().bool()
     )
 
 
+def sliding_tiles(b, h, q, kv):
+    """A video's three axes, with more numbers than a program has slots."""
+    keep = (q < 1944) & (kv < 1944)
+    for size in 27 * 36, 9 * 36, 36:
+        centre, tile = (q // size % 3).clamp(1, 1), kv // size % 3
+        keep = keep & (tile >= centre - 1) & (tile <= centre + 1)
+    return keep | (kv >= 1944)
+
+
 CASES = {
+    "sliding tiles": lambda: call(mask=ff.Mask(function=sliding_tiles)),
     "window": lambda: call(mask=ff.Mask(function=window)),
     "prefix": lambda: call(mask=ff.Mask(function=lambda b, h, q, kv: (kv <= q) | (kv < PREFIX[b]))),
     "documents in blocks": lambda: call(

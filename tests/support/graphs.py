@@ -14,11 +14,10 @@ from torch.utils._pytree import tree_leaves
 
 import fusedformer as ff
 from fusedformer.graphs import capture, store
-from fusedformer.kernels.attention import mask, pytorch
 from fusedformer.kernels.feedforward.pytorch import Weights, feed_forward
 from fusedformer.kernels.moe import pytorch as moe
 from fusedformer.kernels.runtime import launch
-from fusedformer.kernels.runtime.backend import can_sync, is_capturing
+from fusedformer.kernels.runtime.backend import is_capturing
 from support.judge import DEVICE
 
 ATEN = torch.ops.aten
@@ -95,8 +94,8 @@ def _refused_in_a_capture(name):
 
 
 def _on_pytorch():
-    """PyTorch's path reads documents' boundaries and experts' tokens on the host. In a capture these do it densely."""
-    documents, experts = pytorch._documents, moe.experts
+    """PyTorch's path reads experts' tokens on the host. In a capture this runs every expert on every token."""
+    experts = moe.experts
 
     def every_expert(mixture, activation, packed):
         x, indices, weights, w_in, w_gate, w_out = mixture[:6]
@@ -109,7 +108,6 @@ def _on_pytorch():
     return [
         ff.backend("torch"),
         mock.patch.object(capture, "stays_on_the_kernels", lambda paths: True),
-        mock.patch.object(pytorch, "_documents", lambda problem: [] if is_capturing() else documents(problem)),
         mock.patch.object(moe, "experts", lambda *args: (every_expert if is_capturing() else experts)(*args)),
     ]
 
@@ -139,7 +137,6 @@ def graphs(kernels=False, patient=False):
             patches = [
                 mock.patch.object(capture, "Recorder", Recorder),
                 mock.patch.object(store, "can_capture", lambda x: not kernels or not store.obstacle(x)),
-                mock.patch.object(mask, "_free_to_read", can_sync),
                 *map(_refused_in_a_capture, ("tolist", "numpy")),
             ]
             patches += [] if kernels else _on_pytorch()

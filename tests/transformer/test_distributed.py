@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.nn.attention.flex_attention import create_block_mask, create_mask
 from torch.nn.parallel import DistributedDataParallel
 
 import fusedformer as ff
@@ -78,6 +79,22 @@ def cross_attention_with_a_mask_bias_and_sinks_for_each_head(rank):
     keep = torch.rand(2, 3, 4, 10) < 0.7
     with ff.backend("torch"):
         compare_with_textbook(rank, 3, 3, ff.Mask(keep=keep), keep, 2, bias=torch.randn(3, 4, 10), sinks=torch.randn(3))
+
+
+@on_each_rank
+def a_mask_function_counts_heads_across_the_ranks(rank):
+    reach = torch.tensor([1, 3, 8])
+
+    def function(b, h, i, j):
+        return (i - j).abs() <= reach[h]
+
+    visible = create_mask(function, 1, 3, 12, 12, "cpu")
+    with on_kernels("attention_fwd"):
+        compare_with_textbook(rank, 3, 3, ff.Mask(function=function), visible)
+    with ff.backend("torch"):
+        compare_with_textbook(
+            rank, 3, 1, ff.Mask(function=create_block_mask(function, 1, 3, 12, 12, "cpu", 4)), visible
+        )
 
 
 @on_each_rank

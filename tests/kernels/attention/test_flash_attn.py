@@ -266,6 +266,17 @@ def test_an_overrun_that_the_host_cannot_see_gives_nan(backend, monkeypatch):
     assert (x["k_cache"] != before).any(3).any(2).nonzero().tolist() == [[1, 3]]
 
 
+def test_autocast_leaves_half_precision_alone(backend):
+    def calls(x):
+        qkv = x["q"][:, :, None].expand(-1, -1, 3, -1, -1)
+        return fa.flash_attn_func(*qkv.unbind(2)), fa.flash_attn_qkvpacked_func(qkv), fa.flash_attn_with_kvcache(**x)
+
+    x = step_inputs(torch.float16)
+    with torch.autocast(DEVICE, torch.bfloat16):
+        results = calls(x)
+    torch.testing.assert_close(results, calls(x), rtol=0, atol=0)
+
+
 def test_other_refusals():
     q = randn(1, 4, HEADS, DIM)
     with pytest.raises(ValueError, match="return_attn_probs cannot be combined with dropout_p"):

@@ -3,14 +3,17 @@
 import dataclasses
 import functools
 import weakref
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
 import torch
 from torch.nn.attention import flex_attention as flex
+from torch.utils.checkpoint import checkpoint
 
 import fusedformer as ff
 from fusedformer.kernels.attention import mask_function, mask_kernels, mask_program, mask_tracer
+from fusedformer.kernels.runtime.backend import capturing
 from fusedformer.kernels.runtime.compat import TorchDispatchMode
 from fusedformer.kernels.runtime.launch import record_launches
 from support.attention import ints, qkv, survivors_of, textbook
@@ -54,6 +57,19 @@ def by_vectors(b, h, q, kv):
     return ((IDS[:, q] == IDS[:, kv]).sum() > 1) & (TIMES[..., None][q][0] > 1)
 
 
+def morton(b, h, q, kv):
+    """It has more numbers than a program has slots."""
+
+    def every_other_bit(x):
+        x = x & 0x55555555
+        for shift, bits in (1, 0x33333333), (2, 0x0F0F0F0F), (4, 0x00FF00FF), (8, 0xFFFF):
+            x = (x | x >> shift) & bits
+        return x
+
+    rows, columns = (every_other_bit(q >> axis) - every_other_bit(kv >> axis) for axis in (0, 1))
+    return (rows >= -1) & (columns.abs() <= 2)
+
+
 FUNCTIONS = {
     "window": window,
     "documents": documents,
@@ -68,6 +84,7 @@ FUNCTIONS = {
     "hashed": lambda b, h, q, kv: ((q * 2654435761 + kv * 40503) >> 7 ^ ~(kv << 2)) & 3 > 0,
     "wrapped round": lambda b, h, q, kv: (q - kv).int() * 100_000_000 > 0,
     "floats": lambda b, h, q, kv: ((TIMES[q] - TIMES[kv]) ** 2).sqrt().floor() / 3 < 9.5 - TIMES[q].half().cos(),
+    "products": lambda b, h, q, kv: TIMES[0].double() * TIMES[q] - TIMES[q] * TIMES[kv] > -99,
     "searched": lambda b, h, q, kv: torch.searchsorted(BOUNDARIES, q, right=True) == torch.bucketize(kv, BOUNDARIES),
     "extremes": lambda b, h, q, kv: torch.maximum(q, kv).where(q - kv > 0, 2 * q * -kv).bool() & (100 - q > kv - 99),
     "towards zero": lambda b, h, q, kv: (
@@ -77,6 +94,9 @@ FUNCTIONS = {
         torch.full(q.shape, True, device=q.device) & (torch.abs(input=q - kv) < IDS[b].size(0) // 9)
     ),
     "in place": in_place,
+    "morton": morton,
+    "long shifts": lambda b, h, q, kv: (0b1011 >> q - kv & 1 == 1) | (1 << kv - q & 0b1100 > 0),
+    "rounded floats": lambda b, h, q, kv: TIMES[q] // 7 == (TIMES[kv] - TIMES[kv].fmod(7)) / 7,
     "neighbourhood": neighbourhood,
 }
 
@@ -162,6 +182,15 @@ def test_with_other_fields_and_score_features(name):
     assert_same_on_pytorch(function, FIELDS[name](600), **inputs(600, torch.float64))
 
 
+def test_a_function_that_changes_an_index_does_not_move_the_mask_tensor():
+    def function(b, h, q, kv):
+        q += 3
+        return q >= kv
+
+    x, keep = qkv(1, 1, 20, dtype=torch.float64), dense(lambda b, h, q, kv: q + 3 >= kv, 1, 1, 20, 20)
+    assert_same_on_pytorch(function, ff.Mask(keep=randn(20, 20) > 0), keep, **x)
+
+
 def test_a_constant_bias_weights_and_decoding():
     inputs = qkv(2, 4, 3, 300, kv_heads=2, grad=False) | {"bias": randn(3, 300, dtype=torch.float16)}
     check_function(lambda b, h, q, kv: q + 200 >= kv, kernels=["combine_splits"], return_weights=True, **inputs)
@@ -207,6 +236,20 @@ def test_block_masks():
     assert [launch.name for launch in launches].count("list_tiles") == 1
     with pytest.raises(ValueError, match=r"BlockMask must broadcast to \[1, 2, 70, 70\]"):
         ff.attention(**qkv(), mask=blocks)
+
+
+def test_a_sliced_block_mask_decodes_and_one_without_a_function_shows_whole_blocks():
+    x, whole = qkv(2, 2, 1, 140, grad=False), flex.create_block_mask(documents, 2, None, 140, 140, DEVICE, 32)
+    blocks, position = whole[:, :, ints(3)], ints(100)[0]
+    blocks.seq_lengths = (1, 140)
+    with pytest.raises(ValueError, match="Cannot use mask_mod from a sliced BlockMask"):
+        ff.attention(**x, mask=blocks)
+    blocks.mask_mod = lambda b, h, q, kv: documents(b, h, q + position, kv)
+    check_function(blocks, keep=dense(documents, 2, 1, 140, 140)[:, :, 100:101], **x)
+    blocks = flex.BlockMask.from_kv_blocks(
+        ints(2).int().view(1, 1, 1), ints(4, 1, 0, 2, 3).int().view(1, 1, 1, 5), BLOCK_SIZE=32, seq_lengths=(1, 140)
+    )
+    check_function(blocks, keep=dense(lambda b, h, q, kv: kv // 32 % 3 == 1, 1, 1, 1, 140), **x)
 
 
 @pytest.mark.interpreter
@@ -274,6 +317,16 @@ def test_a_plan_is_reused_until_what_the_function_reads_changes():
     assert plans() and not plans()
 
 
+@pytest.mark.counts_calls
+def test_a_graph_neither_borrows_a_plan_nor_lends_its_own():
+    x, plan, counts = qkv(1, 1, 20, grad=False), ff.Mask(function=window).plan(20, 20), []
+    for context in capturing, nullcontext, capturing:
+        with context(), on_kernels() as launches:
+            ff.attention(**x, mask=plan)
+        counts.append(len(launches))
+    assert counts == [3, 3, 3]
+
+
 def test_new_numbers_and_tensors_compile_nothing():
     def text(width, ids):
         return mask_tracer.trace(lambda b, h, q, kv: (q - kv < width) & (ids[q] == ids[kv]), SIZES, ids.device)[0].text
@@ -314,6 +367,7 @@ def test_a_function_with_no_program_runs_on_pytorch():
         (lambda b, h, q, kv: (q - kv).cos(), "must return one bool, got torch.float32"),
         (lambda q, kv: q >= kv, "takes 2 positional arguments"),
         (lambda b, h, q, kv: PREFIX[q] > kv, "axis of size 2 up to 69"),
+        (lambda b, h, q, kv: PREFIX[:0][q - kv] > 0, "an empty tensor"),
         (lambda b, h, q, kv: kv < {}["width"], "KeyError: 'width'"),
     ],
 )
@@ -347,6 +401,58 @@ def test_a_compiled_step_makes_its_function_and_serves_other_lengths(backend, mo
         torch.testing.assert_close(*([out, *torch.autograd.grad(out.sum(), q)] for out in outs))
 
 
+@pytest.mark.parametrize("function", [lambda b, h, q, kv: abs(IDS[b, q] - kv) < 9, by_vectors])
+def test_a_compiled_checkpoint_takes_a_function(function, monkeypatch):
+    monkeypatch.undo()  # The compiler cannot follow the allocators that poison memory.
+
+    def layer(q):
+        return ff.attention(q, q, q, ff.Mask(function=function))
+
+    torch.compiler.reset()
+    compiled = torch.compile(lambda q: checkpoint(layer, q, use_reentrant=False), fullgraph=True, backend="aot_eager")
+    q = randn(1, 1, 20, 16, grad=True)
+    torch.testing.assert_close(*([out, *torch.autograd.grad(out.sum(), q)] for out in (compiled(q), layer(q))))
+
+
+@torch.compiler.allow_in_graph
+def plus_one(x):
+    return x + 1
+
+
+def changed_after_abs(b, h, q, kv):
+    distance = q - kv
+    size = abs(distance)
+    distance += 20
+    return size < 9
+
+
+def breaks_the_graph(b, h, q, kv):
+    size = abs(q - kv)
+    return size < torch.compiler.disable(lambda: 9)()
+
+
+@pytest.mark.parametrize(
+    ("function", "has_program"),
+    [
+        (lambda b, h, q, kv: abs(q - kv) < 9, True),
+        (lambda b, h, q, kv: kv < IDS[b].shape[-1] // 9 + q.ndim, True),
+        (lambda b, h, q, kv: plus_one(q - kv) < 9, False),
+        (changed_after_abs, False),
+        (breaks_the_graph, True),
+    ],
+)
+def test_what_the_compiler_hides_is_not_guessed(function, has_program, monkeypatch):
+    monkeypatch.undo()  # The compiler cannot follow the allocators that poison memory.
+
+    def step():
+        source = mask_function.read(function, None, SIZES, IDS.device)[0]
+        return mask_function.LazyKeep.of(source, SIZES, IDS.device).compute(), type(source) is mask_function.Program
+
+    torch.compiler.reset()
+    keep, is_program = torch.compile(step, fullgraph=function is not breaks_the_graph, backend="eager")()
+    assert (keep == dense(function, *SIZES)).all() and is_program >= has_program
+
+
 @pytest.fixture
 def replays(monkeypatch):
     yield from replaying(monkeypatch)
@@ -360,6 +466,19 @@ def test_replayed_planning_follows_new_tensors(replays, monkeypatch):
             out = ff.attention(**x, mask=ff.Mask(function=lambda b, h, q, kv, ids=ids: ids[q] == ids[kv]))
         torch.testing.assert_close(out, textbook(**x, mask=ff.Mask(keep=ids[:, None] == ids)), atol=4e-3, rtol=0)
     assert len(replays) == 4  # The plan and the forward, twice.
+
+
+def test_a_callable_dataclass_is_called_each_time(replays):
+    @dataclasses.dataclass
+    class Window:
+        def __call__(self, b, h, q, kv):
+            return q - kv <= reach
+
+    x = qkv(1, 1, 20, grad=False)
+    for reach in 5, 1:
+        with ff.backend("triton"):
+            out = ff.attention(**x, mask=ff.Mask(function=Window()))
+        torch.testing.assert_close(out, textbook(**x, mask=ff.Mask(window=(reach, None))), atol=4e-3, rtol=0)
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -11,6 +11,7 @@ from fusedformer.kernels.attention import paged_cache
 from support.attention import ints, qkv, spell_out, textbook
 from support.interpreter import count_dot_work
 from support.judge import DEVICE, DTYPES, assert_accurate, on_kernels, randn
+from support.memory import PeakMemory
 
 
 @pytest.fixture(params=["kernels", "torch", "torch without reading"])
@@ -120,6 +121,24 @@ def test_any_layout_of_the_table_and_the_pages(attend):
     judge(attend, dense, paged | {"block_table": torch.cat([table, table], 1)[:, :3]})
     judge(attend, dense, paged | {"block_table": table.T.contiguous().T, "k": paged["k"].contiguous()})
     judge(attend, dense, paged | {"mask": paged["mask"].plan(1, 48)})
+
+
+@pytest.mark.counts_calls
+@pytest.mark.parametrize("trouble", ["autocast", "odd dim", "odd address", "transposed"])
+def test_a_large_pool_is_not_copied(attend, trouble):
+    dense, paged = batched(16, 3, ff.Mask(key_lengths=ints(40, 5, 17)), dim=20 if trouble == "odd dim" else 32)
+    for name in "kv":
+        pages, shift = paged[name], int(trouble == "odd address")
+        pool = pages.new_zeros(2000 * pages[0].numel() + shift)[shift:].view(2000, *pages.shape[1:])
+        paged[name] = pool.mT.contiguous().mT if trouble == "transposed" else pool
+        paged[name][: len(pages)] = pages
+    with torch.autocast(DEVICE, torch.bfloat16, enabled=trouble == "autocast"), PeakMemory() as memory:
+        out = attend(**paged)
+    assert memory.peak < pool.nbytes // 8 and out.dtype == (torch.bfloat16 if trouble == "autocast" else torch.float16)
+    torch.testing.assert_close(out.float(), textbook(**dense).float(), rtol=torch.finfo(out.dtype).eps, atol=3e-3)
+    if not attend.reads:
+        paged["block_table"][0, 1] = 2000
+        assert attend(**paged).isnan().flatten(1).all(1).tolist() == [True, False, False]
 
 
 def test_pages_past_32_bit_offsets():

@@ -7,7 +7,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import fusedformer as ff
 from fusedformer.kernels.attention import pytorch
+from fusedformer.kernels.runtime.backend import capturing
 from support.attention import ints, qkv, textbook
+from support.graphs import count_syncs
 from support.judge import DEVICE, randn
 
 LENGTHS = (5, 5, 0, 12, 40)  # of 12 slots
@@ -107,3 +109,11 @@ def test_queries_whose_last_axis_is_not_innermost(order):
     inputs["q"] = inputs["q"].permute(order).contiguous().permute(order)
     with ff.backend("torch"):
         torch.testing.assert_close(ff.attention(**inputs), textbook(**inputs))
+
+
+def test_documents_are_not_read_on_the_host_in_a_capture():
+    x, boundaries = qkv(1, 2, 12, dim=8, dtype=torch.float64), ints(0, 3, 3, 10)
+    with ff.backend("torch"), capturing(), count_syncs() as syncs:
+        out = ff.attention(**x, mask=ff.Mask(causal=True, cu_seqlens=boundaries))
+    assert not syncs
+    torch.testing.assert_close(out, textbook(**x, mask=ff.Mask(causal=True, cu_seqlens=boundaries)))
