@@ -91,15 +91,16 @@ class CaseRunner:
         own, *others = self.inputs(work, work.period if work.varies else 1)
         steady = replace(work, dropout=0.0)  # Inputs are seeded, so this has the same ones.
         (inputs,) = self.inputs(steady, 1)
-        if steady not in self.references:
-            with torch.set_grad_enabled(work.train):
+        provider = work.providers(clock.ON_GPU)[name]
+        with torch.set_grad_enabled(work.train):
+            if steady not in self.references:
                 self.references[steady] = steady.reference(inputs)
+            expected = provider.reference(inputs) if provider.reference else self.references[steady]
 
         def error_of(case: Work, provider: Provider, step: Step, inputs: Inputs) -> float:
             with case.running(provider):
-                return relative_error(case.excerpt(inputs, step(inputs)), self.references[steady])
+                return relative_error(case.excerpt(inputs, step(inputs)), expected)
 
-        provider = work.providers(clock.ON_GPU)[name]
         if provider.proof:
             with work.running(provider):
                 provider.proof(lambda: work.step(provider, own))

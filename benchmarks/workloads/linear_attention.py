@@ -82,35 +82,22 @@ class LinearAttention(Attention):
 
     def peers(self) -> dict[str, Provider]:
         return {
-            "default": self.softmax(),
+            "default": Provider(self.sdpa(self.dense()), reference=self.softmax_reference),
             "chunked": Provider(lambda x: textbook_linear_attention(x.q, x.k, x.v, x.log_decay)),
             "fla": Provider(_fla("chunk_simple_gla")),
             "fla-fused": Provider(_fla("fused_chunk_simple_gla")),
         }
 
-    def softmax(self) -> Provider:
-        """Causal SDPA computes another function, so its proof holds it to softmax attention in place of `reference`."""
-        sdpa, newest = self.sdpa(self.dense()), list[Inputs]()
-
-        def forward(x: Inputs) -> Tensor:
-            newest[:] = [x]
-            return sdpa(x)
-
-        def proof(call: Callable[[], Any]) -> None:
-            results, (x,) = call(), newest
-            expected = Attention.reference(self, Inputs(**vars(x) | {"leaves": x.leaves[:3]}))
-            for got, want in zip(self.excerpt(x, results[:4]), expected, strict=True):
-                if not (got - want).norm() <= 0.02 * want.norm():
-                    raise AssertionError("causal SDPA differs from softmax attention")
-
-        return Provider(forward, proof=proof, slack=math.inf)
+    def softmax_reference(self, x: Inputs) -> list[Tensor]:
+        return super().reference(x.changed(leaves=x.leaves[:3]))
 
     def step(self, provider: Provider, inputs: Inputs) -> list[Tensor]:
         """SDPA leaves the decay unused."""
         out = provider.forward(inputs)
         if not self.train:
             return [out]
-        return [out.detach(), *torch.autograd.grad(out, inputs.leaves, inputs.upstream, materialize_grads=True)]
+        gradients = torch.autograd.grad(out, inputs.leaves, inputs.upstream, allow_unused=True)
+        return [out.detach(), *(gradient for gradient in gradients if gradient is not None)]
 
     def reference(self, x: Inputs) -> list[Tensor]:
         leaves = [t.detach().to(self.exact_dtype).requires_grad_(self.train) for t in self.excerpt(x, x.leaves)]

@@ -59,6 +59,7 @@ class Provider(NamedTuple):
     bulky: bool = False  # may fill the GPU's memory, so it never runs beside another case
     proof: Callable[[Callable[[], object]], None] | None = None  # raises unless the call takes the path it claims
     slack: float = 1  # widens the tolerance for a known approximation
+    reference: Callable[[Inputs], list[Tensor]] | None = None  # in place of the work's, if it computes another function
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -53,10 +53,10 @@ def add_weighted(acc: tl.tensor, weights: tl.tensor, b: tl.tuple, cfg: tl.conste
 
 def for_streaming(problem: Problem, first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
     """Streamed float32 tensors are split once beforehand, rather than in every program that reads them."""
-    return (_split(first), _split(second)) if is_split(problem) else (first, second)
+    return (split_operand(first), split_operand(second)) if is_split(problem) else (first, second)
 
 
-def _split(x: Tensor) -> Tensor:
+def split_operand(x: Tensor) -> Tensor:
     """float16 [batch, heads, length, 2 * block + 16]: a row's high part, its low part, and its float32 scale."""
     batch, heads, length, dim = x.shape
     block = block_dim(dim)

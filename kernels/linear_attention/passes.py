@@ -13,9 +13,8 @@ import torch
 from torch import Tensor
 
 from fusedformer.kernels.attention.configs import block_dim
-from fusedformer.kernels.attention.mma import split_streamed
+from fusedformer.kernels.attention.mma import split_operand
 from fusedformer.kernels.attention.params import aligned, empty_rows, view
-from fusedformer.kernels.common.no_specialize import no_specialize
 from fusedformer.kernels.runtime.arguments import ceil_div, contiguous
 from fusedformer.kernels.runtime.custom_op import custom_op
 from fusedformer.kernels.runtime.launch import constants, launch
@@ -27,8 +26,6 @@ from .problem import Problem, divisors
 from .schedule import count_slots, sizes_of
 from .states import SCAN_BLOCK, States, linear_scan
 from .sweep import Operands, SweepConfig, linear_sweep
-
-_SPLIT_ROWS = 32  # in one program of `split_streamed`
 
 
 class Results(NamedTuple):
@@ -68,13 +65,7 @@ def _tokens(x: Tensor, problem: Problem) -> Tokens:
 
 def _operand(x: Tensor) -> Tensor:
     """An input as the sweep reads it. float32 becomes each row's high part, low part and scale, as in attention."""
-    x, (batch, heads, length, dim) = aligned(x), x.shape
-    if x.dtype != torch.float32:
-        return x
-    parts = x.new_empty((batch, heads, length, 2 * block_dim(dim) + 16), dtype=torch.float16)
-    arguments = view(x), view(parts), no_specialize(heads), no_specialize(length), dim, block_dim(dim)
-    launch(split_streamed, batch * heads * ceil_div(length, _SPLIT_ROWS), x.device, *arguments)
-    return parts
+    return split_operand(aligned(x)) if x.dtype == torch.float32 else aligned(x)
 
 
 class _Launcher:

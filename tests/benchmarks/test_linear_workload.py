@@ -15,10 +15,10 @@ WORK = LinearAttention(train=True, batch=1, heads=2, length=300, head_dim=16)
 
 
 def test_sdpa_is_held_to_softmax_attention(monkeypatch):
-    assert not CaseRunner().check(WORK, "default").fault
+    error, fault = CaseRunner().check(WORK, "default")
+    assert error < 0.01 and not fault
     monkeypatch.setattr(LinearAttention, "sdpa", lambda *_: lambda x: x.q * x.k * x.v)
-    with pytest.raises(AssertionError, match="differs from softmax attention"):
-        CaseRunner().check(WORK, "default")
+    assert "relative error" in CaseRunner().check(WORK, "default").fault
 
 
 def test_flash_linear_attention_is_given_the_same_problem(monkeypatch):
