@@ -127,7 +127,7 @@ def bench(
 
 @exit_on(OSError)
 def scale(
-    series: Annotated[list[str] | None, Argument(help="causal, window or encoder. Default: all.")] = None,
+    series: Annotated[list[str] | None, Argument(help="causal, window, encoder or linear. Default: all.")] = None,
     quick: Quick = False,
     out: Out = Path("scale"),
     longest: Annotated[int | None, Option(min=256, help="The last length. Default: 131072 on a GPU.")] = None,

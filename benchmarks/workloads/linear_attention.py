@@ -1,6 +1,5 @@
 """Causal linear attention with a decay for each token and head. Its default peer is causal softmax attention."""
 
-import importlib
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,7 +11,7 @@ from torch import Tensor
 
 import fusedformer as ff
 from fusedformer.benchmarks.workloads.attention import Attention
-from fusedformer.benchmarks.workloads.work import Cost, Inputs, Provider, Unsupported
+from fusedformer.benchmarks.workloads.work import Cost, Inputs, Provider, Unsupported, optional
 
 _STRIP = 256
 
@@ -31,11 +30,10 @@ def textbook_linear_attention(q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor
 
 
 def _fla_operators(x: Inputs) -> Any:
-    if x.q.is_cpu:
-        raise Unsupported("needs a GPU")
+    operators = optional("fla.ops.simple_gla", x.q.device)
     if x.q.size(1) != x.k.size(1):
         raise Unsupported("has no grouped heads")
-    return importlib.import_module("fla.ops.simple_gla")
+    return operators
 
 
 def _fla(name: str) -> Callable[[Inputs], Tensor]:

@@ -5,7 +5,6 @@ import functools
 import importlib
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from importlib.util import find_spec
 from typing import Any, ClassVar, Self
 from unittest import mock
 
@@ -16,7 +15,7 @@ from torch import Tensor
 import fusedformer as ff
 from fusedformer.benchmarks.workloads import masks
 from fusedformer.benchmarks.workloads.operators import varlen_attention
-from fusedformer.benchmarks.workloads.work import Cost, Inputs, Provider, Unsupported, Work, compiled, twin
+from fusedformer.benchmarks.workloads.work import Cost, Inputs, Provider, Unsupported, Work, compiled, optional, twin
 
 IGNORED = -100
 _LARGE_CHUNK = 2048  # rows
@@ -24,17 +23,8 @@ _LLAMA = "transformers.models.llama.modeling_llama"
 
 
 def _liger(x: Tensor) -> Any:
-    if x.is_cpu:
-        raise Unsupported("needs a GPU")
-    return _import_liger()
-
-
-@functools.cache
-def _import_liger() -> Any:
-    if not find_spec("liger_kernel"):
-        raise Unsupported("not installed")
-    importlib.import_module("liger_kernel.transformers.functional")
-    return importlib.import_module("liger_kernel.transformers")
+    optional("liger_kernel.transformers.functional", x.device)
+    return optional("liger_kernel.transformers", x.device)
 
 
 def _stock_loss(x: Tensor, weight: Tensor, labels: Tensor) -> Tensor:

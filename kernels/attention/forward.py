@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from fusedformer.kernels.common.exp import LOG2_E
 from fusedformer.kernels.common.no_specialize import decode, no_specialize
 from fusedformer.kernels.runtime.arguments import ceil_div, next_power_of_2
 from fusedformer.kernels.runtime.custom_op import custom_op
@@ -17,7 +18,7 @@ from .paging import lacks_pages, pages_at
 from .params import Sweep, count_slots, empty_rows, readable, scales_first, view
 from .problem import EVERYTHING, MAX_SPLITS, Problem, Softmax
 from .schedule import decode_sizes, locate, work_tile
-from .scores import LOG2_E, dropped, head_rng, score_tile
+from .scores import dropped, head_rng, score_tile
 from .softmax import finite, online_softmax_step
 from .tile_ranges import ScoreTile, band_of, column_at, tile_bounds, tile_ranges
 

@@ -3,22 +3,13 @@
 import triton
 import triton.language as tl
 
+from fusedformer.kernels.common.exp import tanh
 from fusedformer.kernels.common.philox import init_rng, keep_tile
 
 from .masking import apply_mask
 from .memory import row_pointers
 from .relative import add_relative
 from .schedule import clamp
-
-LOG2_E = tl.constexpr(1.4426950408889634)
-
-
-@triton.jit
-def _tanh(x: tl.tensor) -> tl.tensor:
-    # The exponential form cancels near zero, where the series is exact to float32.
-    x2 = x * x
-    series = x + x * x2 * (-1 / 3 + x2 * (2 / 15 + x2 * (-17 / 315 + x2 * (62 / 2835))))
-    return tl.where(x2 < 0.0625, series, 1 - 2 / (tl.exp2(x * (2 * LOG2_E)) + 1))
 
 
 @triton.jit
@@ -51,7 +42,7 @@ def score_tile(
     rows, column = at.rows, at.column
     scores, factor, addend, cap_slope = products, inputs.scale, 0.0, 1.0
     if inputs.softcap is not None:
-        scores, factor = _tanh(scores * (inputs.scale / inputs.softcap)), inputs.softcap
+        scores, factor = tanh(scores * (inputs.scale / inputs.softcap)), inputs.softcap
         cap_slope = 1 - scores * scores
     BIASED: tl.constexpr = inputs.bias is not None and (MASKED or not cfg.bias_planned)
     TURNED: tl.constexpr = BIASED and cfg.turn_bias

@@ -21,7 +21,6 @@ from torch import Tensor
 
 from .schedule import chunk_slot, decode_sizes, locate
 
-_LOG2_E = tl.constexpr(1.4426950408889634)
 _FLOOR = tl.constexpr(-160.0)  # 2 to this power is 0 in float32, and a chunk's sums of such stay exact.
 
 
@@ -51,7 +50,7 @@ def _pointers(x: tl.tuple, sequence: tl.tuple, tokens: tl.tensor) -> tl.tensor:
 def _load_log2(log_decay: tl.tuple, sequence: tl.tuple, tokens: tl.tensor) -> tl.tensor:
     live = (tokens < sequence.length) & sequence.is_real
     x = tl.load(_pointers(log_decay, sequence, tokens), mask=live, other=0.0)
-    return tl.where(x < _FLOOR / _LOG2_E, _FLOOR / _LOG2_E, x) * _LOG2_E  # NaN stays NaN.
+    return tl.where(x < _FLOOR / LOG2_E, _FLOOR / LOG2_E, x) * LOG2_E  # NaN stays NaN.
 
 
 @triton.jit

@@ -10,15 +10,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusedformer.kernels.attention import scores
+from fusedformer.kernels.common.exp import LOG2_E, tanh
 from fusedformer.kernels.gemm.mainloop import for_each_tile, load_vector, mainloop, part_of, store
 
 COLUMNS = tl.constexpr(128)  # of one program of `loss_gradient`; a row of logits is padded to a multiple of this
 STATISTICS_ROWS = tl.constexpr(16)
 _GRADIENT_ROWS, _SUBTILES = tl.constexpr(32), tl.constexpr(128)
-_LOG2_E = scores.LOG2_E
 _LOWEST = tl.constexpr(-3.0e38)  # the maximum of a subtile that is all -inf, which would otherwise give NaN
-_tanh = scores._tanh
 
 
 class Transform(NamedTuple):
@@ -43,7 +41,7 @@ def _transformed(stored: tl.tensor, transform: tl.tuple) -> tuple:
         logits *= transform.scale
     slope = logits
     if transform.softcap is not None:
-        squashed = _tanh(logits * (1.0 / transform.softcap))
+        squashed = tanh(logits * (1.0 / transform.softcap))
         logits, slope = squashed * transform.softcap, 1.0 - squashed * squashed
     return logits, slope
 
@@ -92,7 +90,7 @@ def _logits_tile(args: tl.tuple, loop: tl.tuple, coord: tl.tuple, sizes: tl.tupl
         logits = tl.where(tl.arange(0, WIDTH)[None, :] < n - column, logits, float("-inf"))
         top = tl.maximum(tl.max(logits, 1), _LOWEST)
         tl.store(target, top)
-        tl.store(target + plane, tl.sum(tl.exp2((logits - top[:, None]) * _LOG2_E), 1))
+        tl.store(target + plane, tl.sum(tl.exp2((logits - top[:, None]) * LOG2_E), 1))
 
 
 @triton.jit(do_not_specialize=["m"])
@@ -173,7 +171,7 @@ def loss_gradient(
         tile = logits + rows.to(tl.int64) * row_stride + columns[None, :]  # Nothing comes of the padding's columns.
         values, slope = _transformed(tl.load(tile), transform)
         row_max, mass = tl.load(coefficients.row_max + rows), tl.load(coefficients.mass + rows)
-        gradient = tl.exp2((values - row_max) * _LOG2_E) * mass
+        gradient = tl.exp2((values - row_max) * LOG2_E) * mass
         is_label = columns[None, :] == tl.load(labels + rows).to(tl.int32)
         gradient -= tl.where(is_label, tl.load(coefficients.hard + rows), 0.0)
         if smoothed is not None:

@@ -78,7 +78,7 @@ class FusedModel(FusedLoss):
 
     def why_stock(self) -> str:
         reason = self.why_read or (self.drop_padding and self.why_padded())
-        return "; ".join(filter(None, [reason and f"{reason}, so padding is computed", super().why_stock()]))
+        return "; ".join(filter(None, [f"{reason}, so padding is computed" if reason else "", super().why_stock()]))
 
     def keep_graphs(self) -> None:
         if self.layout.task in call_graphs.TASKS:
