@@ -10,6 +10,7 @@ from torch import nn
 
 from fusedformer import huggingface
 from fusedformer.graphs import Graphs
+from fusedformer.layer.quantized import adopt_quantized, explain_quantized, release_quantized
 from fusedformer.nn.dropin import become, why_stock_runs
 from fusedformer.nn.layers import TransformerDecoderLayer, TransformerEncoderLayer
 from fusedformer.nn.readers import find_reads
@@ -53,6 +54,7 @@ def fuse(model: Model, *, drop_padding: bool = False, cuda_graphs: bool = False,
         classes.adopt(module, (FusedNorm, FusedMlp, FusedAttention))
     if fusing := huggingface.fusing_in_use():
         fusing.fuse(model, drop_padding, cuda_graphs, fuse_loss)
+    adopt_quantized(model)
     notes = explain(model)
     if not any(note.fused for note in notes):
         warnings.warn(f"fuse left this {type(model).__name__} as it was: {notes}", stacklevel=2)
@@ -65,6 +67,7 @@ def fuse(model: Model, *, drop_padding: bool = False, cuda_graphs: bool = False,
 def unfuse(model: Model) -> Model:
     """Undo `fuse` in place. Modules that were built as drop-ins become PyTorch's too."""
     _check_model(model)
+    release_quantized(model)
     for module in model.modules():
         classes.release(module)
         if type(module) in _STOCK:
@@ -147,6 +150,7 @@ def explain(model: nn.Module) -> Explanation:
         notes.extend(map(Note._make, fusing.explain(model)))
         notes.padding.update(fusing.explain_padding(model))
         notes.graphs.update(fusing.explain_graphs(model))
+    notes.extend(map(Note._make, explain_quantized(model)))
     return notes
 
 

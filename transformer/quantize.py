@@ -176,8 +176,8 @@ def _are_our_experts(module: nn.Module) -> bool:
 
 
 def _stays_exact(parent: nn.Module, name: str) -> bool:
-    """A router does, since rounding would change its choices. So does a Linear whose weight other code reads."""
-    if name == "router" or "experts" in children_of(parent):
+    """Routers and decay gates do, being narrow and sensitive. So does a Linear whose weight other code reads."""
+    if name in ("router", "decay") or "experts" in children_of(parent):
         return True
     return not isinstance(parent, (FusedMlp, DropIn)) and name in _read_directly(stock_class(parent))
 

@@ -6,11 +6,11 @@ Tensor cores wait while an epilogue runs, so each dtype gets the fewest instruct
 import triton
 import triton.language as tl
 
+from fusedformer.kernels.common.exp import LOG2_E
 from fusedformer.kernels.runtime.device import INTERPRETED
 
 DEAD = tl.constexpr(-1e4)  # here every activation and its slope are exactly 0, and float16 holds it
 _HAS_ASSEMBLER = tl.constexpr(not INTERPRETED)
-_LOG2_E = tl.constexpr(1.4426950408889634)
 _TANH_LINEAR = tl.constexpr(1.5957691216057308)  # tanh-GELU is x * sigmoid(linear * x + cubic * x**3)
 _TANH_CUBIC = tl.constexpr(0.07135481627260025)
 
@@ -40,7 +40,7 @@ def _reciprocal(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _sigmoid(x: tl.tensor) -> tl.tensor:
-    return _reciprocal(1.0 + tl.exp2(x * -_LOG2_E))
+    return _reciprocal(1.0 + tl.exp2(x * -LOG2_E))
 
 
 @triton.jit
@@ -57,7 +57,7 @@ def _gelu_with_slope(x: tl.tensor, gain: tl.tensor, log2_gain: tl.tensor, DTYPE:
     """Both times `gain`, which costs nothing inside the two exponentials."""
     tail = _normal_tail(tl.abs(x), DTYPE, log2_gain)
     cdf = tl.where(x > 0.0, -tail + gain, tail)
-    density = tl.exp2(x * x * (-0.5 * _LOG2_E) + (log2_gain - 1.3257480647361592))
+    density = tl.exp2(x * x * (-0.5 * LOG2_E) + (log2_gain - 1.3257480647361592))
     return x * cdf, cdf + x * density
 
 
@@ -77,7 +77,7 @@ def activate_with_slope(x: tl.tensor, NAME: tl.constexpr, DTYPE: tl.constexpr) -
         positive = tl.maximum(x, 0.0, propagate_nan=tl.PropagateNan.ALL)
         y, slope = positive * positive, positive + positive
     elif NAME == "quick_gelu":
-        cdf = _reciprocal(1.0 + tl.exp2(x * (-1.702 * _LOG2_E)))
+        cdf = _reciprocal(1.0 + tl.exp2(x * (-1.702 * LOG2_E)))
         y = x * cdf
         slope = cdf + y * (1.0 - cdf) * 1.702
     else:

@@ -19,6 +19,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from fusedformer.kernels.common.exp import LOG2_E
+
 from .schedule import chunk_slot, decode_sizes, locate
 
 _FLOOR = tl.constexpr(-160.0)  # 2 to this power is 0 in float32, and a chunk's sums of such stay exact.

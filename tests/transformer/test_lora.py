@@ -80,7 +80,7 @@ def test_a_decoder_runs_its_adapters_on_the_kernels(fuse_first):
     inputs, (stock, fused) = inputs_for("llama"), pair(build("llama"), settings(), fuse_first, drop_padding=True)
     assert_same(step(fused, inputs), step(stock, inputs))
     with ff.backend("triton"):
-        assert called_adapters(fused, lambda: fused(**inputs)) <= {"o_proj"}
+        assert called_adapters(fused, lambda: fused(**inputs)) == set()
     assert len(called_adapters(stock, lambda: stock(**inputs))) == 7
 
 
@@ -117,6 +117,17 @@ def test_cuda_graphs_follow_the_adapters():
             for _ in range(2):
                 assert_same(real_logits(fused, inputs), real_logits(stock, inputs))
     assert made
+
+
+def test_our_own_model():
+    base = ff.models.CausalLM(ff.models.Config(40, 32, 2, 1, 48, gated=True)).to(DEVICE)
+    model, tokens = peft.inject_adapter_in_model(settings(["qkv", "up", "out"]), base), inputs_for("llama")["input_ids"]
+    with on_kernels("hidden_forward"):
+        result = model(tokens)
+    for module in model.modules():
+        if hasattr(module, "merge"):
+            module.merge()
+    assert_same(result, model(tokens))
 
 
 def add_second(model, **options):

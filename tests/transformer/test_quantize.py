@@ -12,7 +12,7 @@ import fusedformer as ff
 from fusedformer.kernels.gemm.formats import scheme_of
 from fusedformer.kernels.runtime.device import Target, pretend
 from fusedformer.kernels.runtime.launch import record_launches
-from fusedformer.layer.quantized import QuantizedLinear, adopt_quantized, explain_quantized, release_quantized
+from fusedformer.layer.quantized import QuantizedLinear
 from fusedformer.models import CausalLM, Config
 from support.graphs import graphs
 from support.huggingface import Shapes, build, generate, inputs_for, real_logits
@@ -173,7 +173,7 @@ def test_saving_and_loading(scheme):
 def test_save_pretrained(family, scheme, tmp_path):
     model, inputs = ff.quantize(build(family, tie_word_embeddings=True), scheme), inputs_for(family)
     model.save_pretrained(tmp_path)
-    loaded = ff.quantize(type(model).from_pretrained(tmp_path).to(DEVICE), scheme)
+    loaded = ff.fuse(type(model).from_pretrained(tmp_path).to(DEVICE))
     assert quantized_names(loaded) == quantized_names(model)
     with ff.backend("torch"):
         torch.testing.assert_close(real_logits(loaded, inputs), real_logits(model, inputs))
@@ -189,7 +189,8 @@ def test_a_model_that_torchao_quantised_stays_fused():
     model, inputs = build("llama"), inputs_for("llama")
     ao.quantize_(model, ao.Int8WeightOnlyConfig(granularity=ao.PerRow(), version=2))
     expected = real_logits(model, inputs)
-    adopt_quantized(ff.fuse(model))
+    ff.fuse(model)
+    assert type(model.lm_head) is QuantizedLinear
     with on_kernels("hidden_forward", "projections"):
         assert error(real_logits(model, inputs), expected) < 1e-5
 
@@ -198,7 +199,7 @@ def test_other_schemes_of_torchao_are_called():
     model, inputs = build("llama"), inputs_for("llama")
     ao.quantize_(model, ao.Int8DynamicActivationInt8WeightConfig(version=2))
     expected = real_logits(model, inputs)
-    adopt_quantized(ff.fuse(model))
+    ff.fuse(model)
     with ff.record_paths() as paths:
         assert error(real_logits(model, inputs), expected) < 1e-2
     assert not {"linear", "feed_forward"} & {path.op for path in paths}
@@ -210,7 +211,8 @@ def test_torchao_multiplies_the_weights_of_an_unfused_model(scheme):
         pytest.skip("this PyTorch takes no row scales on a CPU")
     model, inputs = build("llama"), inputs_for("llama")
     expected = real_logits(model, inputs)
-    release_quantized(ff.unfuse(ff.quantize(model, scheme)))
+    ff.unfuse(ff.quantize(model, scheme))
+    assert QuantizedLinear not in map(type, model.modules())
     assert error(real_logits(model, inputs), expected) < LOSS[scheme]
 
 
@@ -232,6 +234,18 @@ def test_an_encoder_keeps_its_cuda_graphs(scheme):
         results = [model(x) for _ in range(3)]
     torch.testing.assert_close(results[-1], ff.fuse(model)(x))
     assert len(made) == 2 and (DEVICE == "cuda" or (made[1].replays and "projections" in made[1].launches))
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_a_decoding_step_is_a_cuda_graph(scheme):
+    model, inputs = ff.quantize(build("llama"), scheme, cuda_graphs=True), inputs_for("llama", "left")
+    expected = generate(model, inputs, max_new_tokens=3)[0]
+    with graphs(kernels=True) as made:
+        assert torch.equal(model.generate(**inputs, max_new_tokens=3, do_sample=False), expected)
+    if DEVICE == "cpu":  # Q, K and V are one launch, and so are the output and an int8 head.
+        step = [name.partition(" ")[0] for name in made[-1].launches]
+        assert made[-1].replays and step.count("projections") == 2 + (scheme != "fp8")
+        assert step.count("hidden_forward") == 1 and step.count("quantize_rows") == (scheme == "fp8")
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)
@@ -265,9 +279,9 @@ def test_a_weight_that_other_code_reads_stays_exact():
 
 def test_explain_says_what_multiplies():
     model = ff.quantize(encoder(1), "fp8")
-    assert list(explain_quantized(model)) == [("", "weights in fp8", True, "")]
+    assert ff.explain(model)[-1] == ("", "weights in fp8", True, "")
     with pretend(Target.of(80)), record_launches(execute=False) as launches:
-        ((*_, reason),) = explain_quantized(model)
+        reason = ff.explain(model)[-1].reason
         model(randn(1, 5, 32))
     assert reason.startswith("sm_80 has no FP8 tensor cores, so PyTorch's operators")
     assert {launch.name for launch in launches} == {"attention_fwd", "norm_forward"}

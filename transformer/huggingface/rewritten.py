@@ -24,6 +24,7 @@ from fusedformer.layer.weights import (
     NORMS,
     Dense,
     Norm,
+    project,
     project_each,
     why_linear_is_called,
     why_norm_is_called,
@@ -80,6 +81,9 @@ class FusedCode(Fused):
     def _normalize(self, module: Any, x: Tensor) -> Tensor:
         normed = take_normed(module, x)
         return module(x) if normed is None else normed
+
+    def _project(self, module: Any, x: Any) -> Tensor:
+        return project(module, x) if is_lora(module) and type(x) is Tensor else module(x)
 
     def _project_each(self, x: Tensor, *modules: Any) -> tuple[Tensor, ...] | None:
         """None where the modules are to be called. Ordinary ones save only launches, which count in a CUDA graph."""

@@ -124,6 +124,8 @@ def _rewrite(function: Any, norms: frozenset[str], linears: frozenset[str], rota
         _fuse_rotary(definition)
     if "update" in code.co_names:  # It fills a cache.
         _join_projections(definition, linears, code.co_varnames[1])
+    if rotates:  # It is rewritten anyway.
+        _route_projections(definition, linears)
     return None if ast.dump(definition) == before else Rewritten(_define(definition, function), first_norm)
 
 
@@ -242,6 +244,13 @@ def _cache_update(line: ast.stmt, after: ast.stmt) -> str:
         ) if tested == cache and rotated == keys:
             return f"({cache}, {values}, {ast.unparse(layer)})"
     return ""
+
+
+def _route_projections(definition: ast.FunctionDef, linears: frozenset[str]) -> None:
+    """Each call of a Linear goes through `_project`, which can fuse an adapter on it."""
+    calls: list[Any] = [node for node in ast.walk(definition) if _called_attribute(node) in linears]
+    for call in calls:
+        call.func, call.args = _expression("self._project", call), [call.func, *call.args]
 
 
 def _join_projections(definition: ast.FunctionDef, linears: frozenset[str], given: str) -> None:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from fusedformer.kernels.loss.api import head_loss, operand_dtype
 from fusedformer.kernels.loss.problem import Head, Options, sum_dtype
 from fusedformer.kernels.runtime.arguments import autocast_dtype, check_device, check_integers, check_shape
-from fusedformer.layer.plain import has_global_hooks, is_plain
+from fusedformer.layer.plain import has_global_hooks, is_plain, is_quantized
 from fusedformer.layer.weights import LINEARS, project, weight_and_bias
 
 from .blocks import Stack
@@ -104,7 +104,7 @@ class LanguageModel(Model):
         if not has_labels:
             return batch.restore(project(self.head, hidden))
         x, targets = hidden.flatten(0, 1), _next_labels(batch.x[..., 1], batch.layout).flatten()
-        if is_plain(self.head, LINEARS) and not has_global_hooks():
+        if is_plain(self.head, LINEARS) and not (is_quantized(self.head) or has_global_hooks()):
             options = Options(operand_dtype(x, autocast_dtype(x)), _IGNORED, label_smoothing)
             return head_loss(x, Head(*weight_and_bias(self.head)), targets, options, "mean")
         logits = self.head(hidden).flatten(0, 1)

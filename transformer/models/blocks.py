@@ -1,7 +1,7 @@
 """Attention, feed-forward and experts, and the blocks and stack made of them.
 
 Each branch can run two ways. `read` gives its children's weights as plain data, on which a whole block runs fused.
-`forward` calls the children, and runs when one of them has hooks or was replaced, as LoRA and sharding do.
+`forward` calls the children, and runs when one of them has hooks or was replaced, as sharding does.
 """
 
 import math
@@ -18,11 +18,22 @@ from fusedformer.kernels.moe.api import experts
 from fusedformer.kernels.runtime.arguments import autocast, autocast_dtype
 from fusedformer.kernels.runtime.compat import children_of
 from fusedformer.layer import attention, weights
+from fusedformer.layer.adapters import is_lora
 from fusedformer.layer.attention import Source
 from fusedformer.layer.loop import Sublayer, run_layer
-from fusedformer.layer.plain import has_global_hooks, is_plain, why_not_plain
+from fusedformer.layer.plain import has_global_hooks, is_plain, is_quantized, why_not_plain
 from fusedformer.layer.residual import Residual
-from fusedformer.layer.weights import LINEARS, Dense, Norm, Projection, Update, project, why_norm_is_called
+from fusedformer.layer.weights import (
+    LINEARS,
+    Dense,
+    Norm,
+    Projection,
+    Update,
+    project,
+    why_linear_is_called,
+    why_norm_is_called,
+    why_not_one_block,
+)
 
 from .cache import Cache
 from .config import Config
@@ -279,8 +290,14 @@ def _are_readable(module: Any, unpatched: dict[type, Any]) -> bool:
     for name, child in children_of(module).items():
         if child is None:
             continue
+        if kinds is LINEARS and not name.endswith("norm"):  # An adapter's own children are looked at with it.
+            if why_linear_is_called(child, unpatched):
+                return False
+            continue
         if why_norm_is_called(child, unpatched) if name.endswith("norm") else why_not_plain(child, kinds, unpatched):
             return False
         if children_of(child) and not _are_readable(child, unpatched):
             return False
+    if type(module) is FeedForward and any(is_quantized(x) or is_lora(x) for x in module.children()):
+        return not why_not_one_block(*map(Dense.of, module.children()))
     return True

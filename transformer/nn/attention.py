@@ -37,7 +37,7 @@ class MultiheadAttention(nn.MultiheadAttention, DropIn):
     ) -> tuple[Tensor, Tensor | None]:
         nested = any(getattr(x, "is_nested", False) for x in (query, key, value))
         is_self, extra_keys = query is key and key is value and has_one_input_weight(self), count_extra_keys(self)
-        masks = Masks(_NAMES, attn_mask, key_padding_mask, is_causal)
+        masks = Masks.of(query, _NAMES, attn_mask, key_padding_mask, is_causal)
         masked = attn_mask is not None or key_padding_mask is not None or is_causal
         if runs_stock(self, nn.MultiheadAttention, query) or (
             nested and (masked or need_weights or extra_keys or not is_self)

@@ -38,7 +38,7 @@ class TransformerEncoderLayer(nn.TransformerEncoderLayer, DropIn):
         src_key_padding_mask: Tensor | None = None,
         is_causal: bool = False,
     ) -> Tensor:
-        masks = Masks(SRC, src_mask, src_key_padding_mask, is_causal)
+        masks = Masks.of(src, SRC, src_mask, src_key_padding_mask, is_causal)
         if runs_stock(self, nn.TransformerEncoderLayer, src):
             return nn.TransformerEncoderLayer.forward(self, src, **masks.keywords())
         if not (why_children_are_called(self) or has_global_hooks()):
@@ -78,8 +78,8 @@ class TransformerDecoderLayer(nn.TransformerDecoderLayer, DropIn):
         tgt_is_causal: bool = False,
         memory_is_causal: bool = False,
     ) -> Tensor:
-        masks = Masks(TGT, tgt_mask, tgt_key_padding_mask, tgt_is_causal)
-        memory_masks = Masks(MEMORY, memory_mask, memory_key_padding_mask, memory_is_causal)
+        masks = Masks.of(tgt, TGT, tgt_mask, tgt_key_padding_mask, tgt_is_causal)
+        memory_masks = Masks.of(tgt, MEMORY, memory_mask, memory_key_padding_mask, memory_is_causal)
         if runs_stock(self, nn.TransformerDecoderLayer, tgt):
             return nn.TransformerDecoderLayer.forward(self, tgt, memory, **masks.keywords(), **memory_masks.keywords())
         if not (why_children_are_called(self) or has_global_hooks()):
