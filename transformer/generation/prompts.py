@@ -21,6 +21,11 @@ class Packed(NamedTuple):
         return Packed(flat[: documents + 1], *flat[documents // 2 * 2 + 2 :].view(3, -1))
 
 
+def rows_in_ring(rows: Tensor, positions: Tensor, lengths: Tensor, size: int) -> Tensor:
+    """`rows`, with -1 for all but the last `size` tokens of each prompt. The others would race for a ring's slots."""
+    return rows.where(positions >= lengths[rows] - size, -1)
+
+
 def pack_prompts(tokens: np.ndarray, padding: np.ndarray, device: torch.device, for_graph: bool) -> Tensor:
     """`tokens` and the bool `padding` are [batch, length]."""
     cu_seqlens, index = index_tokens(padding, False, for_graph)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import Cache, DynamicLayer, DynamicSlidingWindowLayer
 
-from fusedformer.generation.prompts import Packed
+from fusedformer.generation.prompts import Packed, rows_in_ring
 from fusedformer.kernels.attention.mask import Mask
 from fusedformer.kernels.rotary.api import rotary_from_tables, rotary_into_cache
 
@@ -121,9 +121,8 @@ class StaticCache(ForwardCache):
         target = self._slots[layer].at(self.positions, prompts.rows if prompts else None)
         if not prompts or not target.ring:
             return target
-        # A ring takes only the last tokens of a prompt, or several would race for one slot.
         if (size := target.keys.shape[2]) not in self._ring_rows:
-            self._ring_rows[size] = prompts.rows.where(prompts.positions >= self.lengths[prompts.rows] - size, -1)
+            self._ring_rows[size] = rows_in_ring(prompts.rows, prompts.positions, self.lengths, size)
         return target._replace(rows=self._ring_rows[size])
 
     def stored(self, keys: Tensor, values: Tensor, layer: int) -> tuple[Tensor, Tensor]:

@@ -30,6 +30,7 @@ class Source(NamedTuple):
     reads_cache: bool = False  # In a step of generation, all the keys come from the cache.
     keep_weights: Callable[[Tensor], None] | None = None
     relative_bias: Tensor | None = None
+    ring: bool = False  # A token's slot in the cache is its position modulo the capacity.
 
 
 class Attention(NamedTuple):
@@ -68,7 +69,7 @@ class Attention(NamedTuple):
             q, k, v = self._split(qkv, self.heads, self.kv_heads, self.kv_heads)
         if self.cache is not None:
             cached: Any = self.cache.unbind()
-            rotation: Any = {"inv_freq": source.inv_freq, "sequences": source.cache_rows}
+            rotation: Any = {"inv_freq": source.inv_freq, "sequences": source.cache_rows, "ring": source.ring}
             if not self.cross:
                 q, k = rotary_into_cache(q, k, v, source.positions, *cached, **rotation)
             elif source.memory is not None:

@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fusedformer.generation.prompts import rows_in_ring
 from fusedformer.kernels.attention.mask import Mask
 from fusedformer.kernels.feedforward.pytorch import ACTIVATIONS
 from fusedformer.kernels.moe.api import experts
@@ -35,7 +36,7 @@ from fusedformer.layer.weights import (
     why_not_one_block,
 )
 
-from .cache import Cache
+from .cache import Cache, ring_size
 from .config import Config
 from .layout import Layout
 from .linear import GatedLinearAttention
@@ -54,13 +55,20 @@ class CallState:
             self.embedding_dropout = config.dropout if config.embedding_dropout is None else config.embedding_dropout
         queries = layout.positions.shape[-1]
         window = None if config.window is None else (config.window - 1, config.window - 1)
-        if steps:
+        ring = cache is not None and cache.own.shape[4] == ring_size(config)
+        if ring and layout.sequences is not None and layout.cu_seqlens is not None:
+            rows = rows_in_ring(layout.sequences, layout.positions, layout.cu_seqlens.diff(), cache.own.shape[4])
+            layout = layout._replace(sequences=rows)
+        if steps and ring:  # The newest token sees each slot that is filled.
+            plan = Mask(key_lengths=layout.cached_lengths).plan(1, cache.own.shape[4])
+        elif steps:
             plan = Mask(stack.causal, window, layout.positions[:, 0], layout.cached_lengths).plan(1, cache.own.shape[4])
         else:
             plan = Mask(stack.causal, window, cu_seqlens=layout.cu_seqlens).plan(queries, queries)
         inv_freq = stack.positions.rates(device) if config.positions == "rotary" else None
         slopes = stack.positions.rates(device) if config.positions == "alibi" else None
-        self.own, self.cross = layout.as_source(plan)._replace(inv_freq=inv_freq, alibi_slopes=slopes), None
+        self.own = layout.as_source(plan)._replace(inv_freq=inv_freq, alibi_slopes=slopes, ring=ring)
+        self.cross = None
         if source is not None:
             mask = Mask(key_lengths=source.cached_lengths, cu_seqlens=layout.cu_seqlens, cu_seqlens_k=source.cu_seqlens)
             plan = mask.plan(queries, cache.memory.shape[4] if steps else source.positions.shape[-1])

@@ -12,6 +12,11 @@ from .config import Config
 __all__ = ["Cache", "SpareWorkspace"]  # Pickles of release 0.1.0 name the second here.
 
 
+def ring_size(config: Config) -> int | None:
+    """A window's keys can overwrite each other in a ring, unless ALiBi needs their order."""
+    return None if config.positions == "alibi" else config.window
+
+
 class Cache(NamedTuple):
     """The first axis of each counts the layers that use it. Unwritten slots hold anything."""
 
@@ -31,7 +36,8 @@ class Cache(NamedTuple):
         linear = config.attention_kinds(config.num_layers).count("linear")
         softmax, heads, dim = config.num_layers - linear, config.kv_heads, config.dim
         # Without softmax layers no shape depends on the length, so one graph of a step serves every call.
-        own = (softmax, 2, batch, heads, capacities[0] if softmax else 0, dim), dtype
+        capacity = min(capacities[0], ring_size(config) or capacities[0]) if softmax else 0
+        own = (softmax, 2, batch, heads, capacity, dim), dtype
         memory = (config.num_layers, 2, batch, heads, capacities[1], dim), dtype
         states = (linear, batch, 2, config.num_heads, dim, dim), torch.promote_types(dtype, torch.float32)
         return Cache(*workspace.cut((own, memory, states), device))

@@ -48,6 +48,14 @@ def test_sources_change_between_replays(captures):
     assert len(captures) == 2
 
 
+@pytest.mark.parametrize(("variant", "window", "slots"), [("llama", 3, 3), ("gpt2", 6, 6), ("alibi-window", 3, 64)])
+def test_a_window_bounds_the_cache(captures, variant, window, slots):
+    model = small(CausalLM, variant, window=window)
+    assert model.generate(PROMPTS, 9) == expected(model, PROMPTS, 9)
+    with model.workspace.borrow() as workspace:
+        assert workspace.request[0][0][0][4] == slots
+
+
 def test_replays_sample_as_eager_steps_do(captures):
     model = small(CausalLM)
     for seed, settings in enumerate([(0.7, None, 0.9), (2.0, None, 0.5), (2.0, 5, 1.0), (1.0, None, 1.0)]):
