@@ -3,6 +3,7 @@
 import dis
 import functools
 import inspect
+import warnings
 from collections import defaultdict
 from collections.abc import Iterator
 from importlib import import_module
@@ -16,7 +17,7 @@ from fusedformer.fuse import Model, explain, fuse
 from fusedformer.kernels.common.quantized import LEAST_AMAX
 from fusedformer.kernels.gemm.formats import scheme_of
 from fusedformer.kernels.runtime.compat import children_of, has_one_input_weight, parameters_of
-from fusedformer.layer.plain import why_not_plain
+from fusedformer.layer.plain import is_quantized, why_not_plain
 from fusedformer.layer.quantized import QuantizedLinear, adopt_quantized
 from fusedformer.layer.weights import LINEARS, is_conv1d
 from fusedformer.models.blocks import Experts
@@ -87,8 +88,12 @@ def _replace_weights(model: nn.Module, scheme: Scheme) -> None:
             holders[id(weight)].append(_Place(module, name))
     # A weight that something else reads too stays as it is. Quantising it would keep two copies.
     shared = [places for places in holders.values() if chosen.issuperset(places)]
+    advice = _advice_on_adapters(model)
     if not shared:
-        raise ValueError(f"this {type(model).__name__} has no layer with weights that can be quantised")
+        message = f"this {type(model).__name__} has no layer with weights that can be quantised"
+        raise ValueError(f"{message}: {advice}" if advice else message)
+    if advice:
+        warnings.warn(advice, stacklevel=3)
     turned = False
     for places in shared:
         if scheme_of(weight := places[0].weight):
@@ -107,6 +112,17 @@ def _replace_weights(model: nn.Module, scheme: Scheme) -> None:
     adopt_quantized(model)
     if fusing:
         import_module("fusedformer.huggingface.quantized").make_savable(model, scheme, turned)
+
+
+def _has_adapter(module: nn.Module) -> bool:
+    """Whether this is one of PEFT's layers. Its weights stay exact, so that it remains fused and can be merged."""
+    return "base_layer" in children_of(module)
+
+
+def _advice_on_adapters(model: nn.Module) -> str:
+    bases = [children_of(module)["base_layer"] for module in model.modules() if _has_adapter(module)]
+    count = sum(_is_linear(base) and not is_quantized(base) for base in bases)
+    return f"{count} Linears have an adapter, and are not quantised. Call merge_and_unload() first" if count else ""
 
 
 @torch.no_grad()
@@ -157,7 +173,7 @@ def _in_layers(module: Any, fused: set[nn.Module], is_layer: bool = False) -> It
     if type(module) is Experts or (module in fused and _are_our_experts(module)):
         yield from (_Place(module, name) for name, x in module.named_parameters(recurse=False) if x.dim() == 3)
     for name, child in children.items():
-        if child is None or ("base_layer" in children and name != "base_layer"):  # An adapter's own layers stay.
+        if child is None or _has_adapter(child):
             continue
         if not _is_linear(child):
             yield from _in_layers(child, fused, is_layer)

@@ -326,3 +326,44 @@ def test_compare_takes_a_scheme(monkeypatch):
     assert not quantized_names(model) and not hasattr(model.config, "quantization_config")
     with pytest.raises(ValueError, match="does not go with train"):
         ff.compare(model, kwargs=inputs, scheme="fp8", train=True)
+
+
+def test_a_result_that_had_an_fp8_copy_is_an_ordinary_tensor():
+    model, inputs = ff.quantize(build("llama"), "fp8"), inputs_for("llama")
+    layer, file = model.model.layers[0], io.BytesIO()
+    layer.post_attention_layernorm.register_forward_hook(lambda module, args, out: torch.save(out, file))
+    with on_kernels("norm_forward"):
+        model(**inputs)
+    file.seek(0)
+    assert not vars(torch.load(file, weights_only=True))
+
+
+def test_an_fp8_copy_follows_its_tensor_and_autocast():
+    layer, x = ff.quantize(build("llama"), "fp8").model.layers[0], randn(1, 3, 32)
+    norm, linear = layer.input_layernorm, layer.self_attn.q_proj
+    with on_kernels("norm_forward"):
+        replaced = norm(x)
+        with torch.autocast(DEVICE, torch.bfloat16):
+            left_autocast = norm(x)
+        replaced.data = 3 * replaced
+        for normed in replaced, left_autocast:
+            torch.testing.assert_close(linear(normed), linear(normed.clone()), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_linears_with_an_adapter_stay_until_it_is_merged(scheme):
+    peft = pytest.importorskip("peft")
+
+    def adapted(targets):
+        config = peft.LoraConfig(r=3, lora_alpha=1, target_modules=targets, init_lora_weights=False)
+        return peft.get_peft_model(build("llama", tie_word_embeddings=True), config).eval()
+
+    model, inputs = adapted(["q_proj", "v_proj", "up_proj"]), inputs_for("llama")
+    expected = real_logits(model, inputs)
+    with pytest.warns(match="3 Linears have an adapter.*merge_and_unload"):
+        ff.quantize(model, scheme)
+    assert len(quantized_names(model)) == 4 and error(real_logits(model, inputs), expected) < LOSS[scheme]
+    model = ff.quantize(model.merge_and_unload(), scheme)
+    assert len(quantized_names(model)) == 7 and error(real_logits(model, inputs), expected) < LOSS[scheme]
+    with pytest.raises(ValueError, match=r"no layer with weights.*merge_and_unload"):
+        ff.quantize(adapted("all-linear"), scheme)

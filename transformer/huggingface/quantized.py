@@ -12,6 +12,11 @@ from fusedformer.huggingface.experts import why_experts_are_stock
 from fusedformer.huggingface.names import NAME
 from fusedformer.kernels.gemm.formats import scheme_of
 
+_TURNED = (
+    "it would expect Conv1D's transposed weights. Use torch.save, or call save_pretrained before ff.quantize and "
+    "quantise the model again after loading it"
+)
+
 
 def are_our_experts(module: Any) -> bool:
     is_experts = "is_concatenated" in vars(module)
@@ -44,6 +49,6 @@ def make_savable(root: nn.Module, scheme: str, turned: bool) -> None:
         else:
             settings = ao.Int8WeightOnlyConfig(granularity=ao.PerRow(), version=2)
         saver = Saver(config := TorchAoConfig(settings))
-        saver.obstacle = "it would expect Conv1D's transposed weights. Use torch.save" if turned else ""
+        saver.obstacle = _TURNED if turned else ""
         root.config.quantization_config = config
         vars(root).update(hf_quantizer=saver, is_quantized=True)

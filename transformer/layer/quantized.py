@@ -1,6 +1,6 @@
 """Modules whose weights are in eight bits, for where a model's own code calls them.
 
-Such code passes ordinary tensors about. So a norm's result carries its FP8 copy along, for the projections to find.
+Such code passes ordinary tensors about. So a norm's FP8 copy is kept under its result, for the projections to find.
 """
 
 from collections.abc import Iterator
@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from fusedformer.kernels.common.quantized import Quantized, is_fp8, why_no_fp8
 from fusedformer.kernels.gemm.api import linear
@@ -20,7 +21,8 @@ from fusedformer.kernels.runtime.compat import children_of, parameters_of, versi
 
 _HOLDS = "holds_eight_bits"  # Set on a module with a quantised weight anywhere inside it.
 _FEEDS_FP8 = "feeds_fp8"  # Set on a norm whose result probably goes to a weight in FP8. It changes no answer.
-_COPY = "fp8_copy"  # Set on such a result: the copy, and the result's version when that was made.
+# For each such result, the copy and the `_stamp` that it was made at. An attribute would be saved with the tensor.
+_copies = WeakIdKeyDictionary()
 
 
 class QuantizedLinear(nn.Linear):
@@ -94,8 +96,8 @@ def add_norm_for(module: nn.Module, x: Tensor, *args: Any, **options: Any) -> An
     trains = torch.is_grad_enabled()
     with torch.inference_mode(False), torch.set_grad_enabled(trains):  # Only ordinary tensors have a version.
         *results, copy = add_norm(x, *args, **options, also_as=autocast_dtype(x) or x.dtype, for_fp8=True)
-    if type(copy) is Quantized and copy.dtype == (autocast_dtype(x) or results[0].dtype):
-        vars(results[0])[_COPY] = copy, version_of(results[0])
+    if type(copy) is Quantized:
+        _copies[results[0]] = copy, _stamp(results[0])
     return results[0] if len(results) == 1 else tuple(results)
 
 
@@ -103,5 +105,12 @@ def input_for(weight: Any, x: Any) -> Any:
     """`x`, or for a weight in FP8 the copy that a norm made of it, unless `x` has been changed in place since."""
     if not is_fp8(weight) or type(x) is not Tensor or torch.compiler.is_compiling():
         return x
-    copy, version = vars(x).get(_COPY, (None, None))
-    return copy if copy is not None and version == version_of(x) and not x.requires_grad else x
+    copy, stamp = _copies.get(x, (None, None))
+    if copy is None or stamp != _stamp(x) or x.requires_grad:
+        return x
+    return copy if copy.dtype == (autocast_dtype(x) or x.dtype) else x
+
+
+def _stamp(x: Tensor) -> tuple[int, int]:
+    """Assigning to `x.data` changes the address, but not the version."""
+    return version_of(x), x.data_ptr()
