@@ -1,5 +1,6 @@
 """PEFT's LoRA on fused models, beside the same on stock ones."""
 
+import contextlib
 import copy
 
 import pytest
@@ -202,3 +203,17 @@ def test_other_adapters_are_called(config, change, reason):
     inputs, (stock, fused) = inputs_for("llama"), pair(build("llama"), config, change=change or (lambda model: None))
     assert_same(step(fused, inputs), step(stock, inputs))
     assert reason in str(ff.explain(fused))
+
+
+@pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable` is deprecated")
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_repeats_the_adapters_dropout(reentrant):
+    inputs, results = inputs_for("llama"), []
+    stock, fused = pair(build("llama"), settings(lora_dropout=0.5))
+    fused.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    fused.enable_input_require_grads()
+    for model in stock, fused:
+        torch.manual_seed(2)
+        with on_kernels("hidden_backward") if model is fused else contextlib.nullcontext():
+            results.append(step(model.train(), inputs | {"use_cache": False}))
+    assert_same(*results)
