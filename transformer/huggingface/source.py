@@ -17,6 +17,7 @@ import inspect
 import itertools
 import textwrap
 from collections.abc import Callable, Iterator
+from tokenize import TokenError
 from types import CodeType
 from typing import Any, NamedTuple
 
@@ -63,7 +64,7 @@ def _instructions(code: CodeType) -> tuple[Any, ...]:
 def _parse(code: CodeType) -> Any:
     try:
         tree = ast.parse(textwrap.dedent(inspect.getsource(code)))
-    except (OSError, SyntaxError):
+    except (OSError, SyntaxError, TokenError):
         return None
     definition = ast.increment_lineno(tree, code.co_firstlineno - 1).body[0]
     return definition if isinstance(definition, ast.FunctionDef) and definition.name == code.co_name else None

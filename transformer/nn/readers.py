@@ -10,6 +10,7 @@ import inspect
 from collections.abc import Hashable, Iterable
 from contextlib import suppress
 from functools import reduce
+from tokenize import TokenError
 from types import FunctionType, MethodType
 from typing import Any, NamedTuple
 
@@ -374,7 +375,7 @@ def _definition(method: Any) -> ast.FunctionDef | None:
     try:
         source = inspect.getsource(function)
         tree: Any = ast.parse(f"if True:\n{source}").body[0] if source[0].isspace() else ast.parse(source)
-    except (OSError, TypeError, SyntaxError):
+    except (OSError, TypeError, SyntaxError, TokenError):  # The file may have changed, or hold no Python.
         return None
     definition = tree.body[0]
     return definition if isinstance(definition, ast.FunctionDef) and definition.args.args else None

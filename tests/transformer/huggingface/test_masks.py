@@ -154,8 +154,8 @@ def test_dropped_positions_are_zeros_however_they_are_computed(obstacle):
 def test_options_that_do_not_apply_are_reported():
     with pytest.warns(UserWarning, match="computes its padding"):
         ff.fuse(build("whisper"), drop_padding=True)
-    with pytest.warns(UserWarning, match="cuda_graphs"):
-        ff.fuse(build("gpt2"), cuda_graphs=True)
+    with pytest.warns(UserWarning, match="no loop over layers for a CUDA graph"):
+        ff.fuse(build("whisper"), cuda_graphs=True)
 
 
 @pytest.mark.parametrize("family", ["bert", "gpt2", "mistral", "llama", "bart"])

@@ -254,3 +254,12 @@ def test_a_model_without_source_code_keeps_its_padding():
     scope = {"Model": Model}
     exec("class Typed(Model):\n def forward(self, x, padding): return self.encoder(x, None, padding)", scope)
     hold_to_stock(scope["Typed"](), x=randn(3, 5, WIDTH), padding=pattern(*RIGHT))
+
+
+def test_a_forward_whose_file_has_changed_keeps_its_padding(tmp_path):
+    path, namespace = tmp_path / "edited.py", {"nn": nn}
+    path.write_text("class Model:\n    def forward(self, (\n")
+    exec(compile("class Model(nn.Module):\n    def forward(self, x): return self.stack(x)", path, "exec"), namespace)
+    model = namespace["Model"]()
+    model.stack = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, batch_first=True), 1)
+    assert ff.explain(ff.fuse(model, drop_padding=True)).padding["stack"]
