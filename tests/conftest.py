@@ -1,6 +1,7 @@
 """Runs the kernels on the GPU when there is one, and in Triton's interpreter otherwise."""
 
 import os
+import sys
 
 import pytest
 import torch
@@ -49,6 +50,10 @@ def pytest_runtest_setup(item):
 def seeded_and_poisoned(monkeypatch):
     """Seed PyTorch, and fill fresh buffers with NaN so that an unwritten element shows."""
     torch.manual_seed(0)
+    # Starting a process group makes torch.compile list PyTorch's functions again, and it has to find the real ones.
+    if (rules := sys.modules.get("torch._dynamo.trace_rules")) and torch.empty not in rules.get_torch_obj_rule_map():
+        rules.clear_lru_cache()
+        rules.get_torch_obj_rule_map()
 
     def poisoned(allocate):
         def allocate_poisoned(*args, **kwargs):

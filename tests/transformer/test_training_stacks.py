@@ -12,6 +12,12 @@ from transformers import CompileConfig
 
 import fusedformer as ff
 from fusedformer.kernels.attention import api as attention_api
+from fusedformer.kernels.common.quantized import Quantized
+from fusedformer.kernels.gemm import eight_bit
+from fusedformer.kernels.gemm.api import linear_each
+from fusedformer.kernels.gemm.operands import Adapted, Adapter
+from fusedformer.kernels.linear_attention import pytorch as linear_pytorch
+from fusedformer.kernels.loss import api as loss_api
 from fusedformer.kernels.rotary.api import rotary_from_tables
 from fusedformer.kernels.runtime import custom_op
 from support.huggingface import assert_same, build, fused_copy, inputs_for, real_logits, step, text
@@ -139,6 +145,12 @@ def operators():
     return sorted(name for name in torch._C._dispatch_get_all_op_names() if name.startswith("fusedformer::"))
 
 
+def without_nan(x):
+    """Fresh buffers hold NaN. PyTorch cannot replace it in FP8 itself."""
+    is_fp8 = x.is_floating_point() and x.element_size() == 1
+    return (x.detach().float() if is_fp8 else x.detach()).nan_to_num().to(x.dtype)
+
+
 class FirstCalls(TorchDispatchMode):
     def __init__(self):
         super().__init__()
@@ -146,7 +158,7 @@ class FirstCalls(TorchDispatchMode):
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         if function.namespace == "fusedformer":
-            copies = tree_map_only(torch.Tensor, lambda x: x.detach().nan_to_num(), args)  # fresh buffers hold NaN
+            copies = tree_map_only(torch.Tensor, without_nan, args)
             self.calls.setdefault(function.name(), (function, copies))
         return function(*args, **kwargs or {})
 
@@ -157,6 +169,9 @@ def calls():
 
     def leaf(*shape):
         return randn(*shape, dtype=torch.float16, grad=True)
+
+    layer = torch.nn.TransformerEncoderLayer(16, 1, 32, batch_first=True, device=DEVICE, dtype=torch.float16)
+    in_fp8 = ff.quantize(layer.eval(), "fp8")
 
     def use_everything():
         q, k, v, x = leaf(1, 1, 5, 16), leaf(1, 1, 5, 16), leaf(1, 1, 5, 16), leaf(6, 16)
@@ -170,15 +185,29 @@ def calls():
             ff.experts(x, choices, leaf(6, 1), leaf(2, 32, 16), leaf(2, 16, 32)),
             *ff.rotary(q, k, positions, inv_freq=randn(8)),
             *rotary_from_tables(q, k, randn(1, 5, 8), randn(1, 5, 8)),
+            ff.attention(q, k, v, ff.Mask(function=lambda b, h, i, j: i % 2 == j % 2)),
+            ff.linear_attention(q, k, v, log_decay=-leaf(1, 1, 5).abs()),
+            ff.linear_cross_entropy(x, leaf(32, 16), choices[:, 0]),
+            ff.linear(x, Adapted(leaf(32, 16), Adapter(leaf(16, 16), leaf(32, 16), 2.0))),
         ]
         with torch.no_grad():
             ff.attention(q, k, v, return_weights=True)
+            ff.linear_attention(q[:, :, :1], k[:, :, :1], v[:, :, :1], state=randn(1, 1, 16, 16), return_state=True)
+            with ff.backend("torch"):
+                ff.linear_attention(q, k, v)
+            linear_each(x, [leaf(32, 16), leaf(16, 16)], [None, None])
+            eight_bit.widened(Quantized(choices.expand(6, 16).to(torch.int8), randn(6, 1), x.dtype), x.dtype)
+            if DEVICE == "cpu" or torch.cuda.get_device_capability() >= (8, 9):
+                in_fp8(randn(1, 5, 16, dtype=torch.float16))
         return sum(result.sum() for result in results)
 
     with pytest.MonkeyPatch.context() as patch, ff.backend("triton"), FirstCalls() as mode:
         patch.setattr(custom_op, "is_traced", lambda: True)  # Launchers then go through their operators.
+        patch.setattr(loss_api, "_FEW_LOGITS", 0)
         use_everything().backward()
-        for module in custom_op, attention_api:  # And whole calls through theirs.
+        answers = iter([True])  # Only the outer call is exported; the operator runs at a fixed length.
+        patch.setattr(linear_pytorch, "_varies", lambda length: next(answers, False))
+        for module in custom_op, attention_api, linear_pytorch:  # And whole calls through theirs.
             patch.setattr(module, "is_exporting", lambda: True)
         with torch.no_grad():
             use_everything()
@@ -186,6 +215,8 @@ def calls():
 
 
 @pytest.mark.parametrize("name", operators())
-def test_every_operator_passes_opcheck(name, calls):
+def test_every_operator_passes_opcheck(name, calls, monkeypatch):
     assert name in calls, f"no call in the `calls` fixture reaches {name}"
+    allclose = torch.allclose  # The check finds the arguments that were written with this, which takes no FP8.
+    monkeypatch.setattr(torch, "allclose", lambda a, b, **options: allclose(a.double(), b.double(), **options))
     torch.library.opcheck(*calls[name])

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from contextlib import contextmanager
+from unittest import mock
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import fusedformer as ff
 from fusedformer.kernels.common.philox import DropoutParams
 from fusedformer.kernels.runtime.launch import record_launches
+from fusedformer.packing import to_host
 from support.judge import DEVICE, on_kernels, randn
 from support.modules import WIDTH, as_float, encoder, fused_copy, future, right_padding, transformer
 
@@ -128,7 +130,15 @@ def test_a_whole_transformer_syncs_once(monkeypatch):
     with record_launches(execute=False):
         if DEVICE == "cpu":
             copies = []
+
+            def from_a_gpu(*tensors):
+                with mock.patch.object(torch.Tensor, "is_cpu", False):
+                    arrays = to_host(*tensors)
+                assert all(torch.equal(torch.from_numpy(array), x) for array, x in zip(arrays, tensors, strict=True))
+                return arrays
+
             monkeypatch.setattr(torch.Tensor, "cpu", lambda x: copies.append(x) or x)
+            monkeypatch.setattr("fusedformer.nn.masks.to_host", from_a_gpu)
             model(*inputs)
             assert len(copies) == 1
             return
