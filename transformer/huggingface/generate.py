@@ -50,11 +50,8 @@ def read_request(model: Any, request: Request) -> Prompts | str:
     cache, mask, positions, embeds = (
         given.pop(name, None) for name in (cache_name(model), "attention_mask", "position_ids", "inputs_embeds")
     )
-    if (
-        given.pop("use_cache", False) is not True
-        or type(kept := given.pop("logits_to_keep", 1)) is not int
-        or kept != 1
-    ):
+    uses_cache, kept = given.pop("use_cache", False), given.pop("logits_to_keep", 1)
+    if not uses_cache or type(kept) is not int or kept != 1:
         return "it is to run without a cache, or to compute further logits"
     if given:
         return f"it is given {next(iter(given))}"
@@ -96,11 +93,10 @@ class Generation(Decoding):
         max_length = min(each.max_length for each in criteria if type(each) is MaxLengthCriteria)
         self._wanted = max(max_length - input_ids.shape[1], 1)
         self.count = min(self._wanted, self._check_prompts())
-        # Stock feeds padding to a sequence that has ended, which shows in its cache. It also warns of excess length.
-        is_usual = not self._returns_cache and max_length <= getattr(
-            model.config, "max_position_embeddings", max_length
-        )
-        is_greedy = is_usual and Greedy.serves(processors, criteria, config)
+        # `Greedy` feeds no padding to a sequence that has ended, which would show in a returned cache. Nor does it call
+        # the criterion that warns of excess length.
+        is_too_long = max_length > getattr(model.config, "max_position_embeddings", max_length)
+        is_greedy = not (self._returns_cache or is_too_long) and Greedy.serves(processors, criteria, config)
         self._sampler = Greedy(input_ids, criteria, config) if is_greedy else Sampler(*request[:4])
         self.choice, self.replays = self._sampler.choice, _replays(model)
 
