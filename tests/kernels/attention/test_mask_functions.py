@@ -16,6 +16,7 @@ from fusedformer.kernels.attention import mask_function, mask_kernels, mask_prog
 from fusedformer.kernels.runtime.backend import capturing
 from fusedformer.kernels.runtime.compat import TorchDispatchMode
 from fusedformer.kernels.runtime.launch import record_launches
+from fusedformer.kernels.runtime.tracing import disable_replay
 from support.attention import ints, qkv, survivors_of, textbook
 from support.interpreter import count_dot_work
 from support.judge import DEVICE, DTYPES, check, on_kernels, randn
@@ -145,7 +146,7 @@ def test_a_program_its_bounds_and_its_plan_agree_with_the_function(name, monkeyp
     monkeypatch.setattr(mask_function, "BOUNDS_AT_ONCE", 1)
     for threshold in 0, 2**16:
         monkeypatch.setattr(mask_kernels, "BOUND_FROM", threshold)
-        with record_launches() as launches:
+        with record_launches() as launches, disable_replay():  # A replay would fill buffers of its own.
             mask_kernels.plan_program(program, SIZES, device)
         assert (launches[0].args[2].view(bounded.shape) == kinds).all()
 
