@@ -1,7 +1,6 @@
 """Runs the kernels on the GPU when there is one, and in Triton's interpreter otherwise."""
 
 import os
-import sys
 
 import pytest
 import torch
@@ -49,11 +48,14 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def seeded_and_poisoned(monkeypatch):
     """Seed PyTorch, and fill fresh buffers with NaN so that an unwritten element shows."""
+    from torch._dynamo import trace_rules as rules  # It imports Triton, so it cannot stand at the top.
+
     torch.manual_seed(0)
-    # Starting a process group makes torch.compile list PyTorch's functions again, and it has to find the real ones.
-    if (rules := sys.modules.get("torch._dynamo.trace_rules")) and torch.empty not in rules.get_torch_obj_rule_map():
+    # torch.compile lists PyTorch's functions on first use, and again after a process group starts. It has to find the
+    # real ones, not those below.
+    if torch.empty not in rules.get_torch_obj_rule_map() or torch.Tensor.new_empty not in rules.get_tensor_method():
         rules.clear_lru_cache()
-        rules.get_torch_obj_rule_map()
+        rules.get_torch_obj_rule_map(), rules.get_tensor_method()
 
     def poisoned(allocate):
         def allocate_poisoned(*args, **kwargs):

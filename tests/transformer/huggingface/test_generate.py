@@ -312,22 +312,20 @@ def test_a_model_that_syncs_runs_the_loop_eagerly(captures):
     assert not captures
 
 
+def live_tensors():
+    gc.collect()
+    return {id(x): x for x in gc.get_objects() if type(x) is torch.Tensor}
+
+
 def test_memory_stays_flat_over_changing_shapes(captures, monkeypatch):
     monkeypatch.setattr(store, "MAX_GRAPHS", 3)
-    (_, fused), counts = pair(), []
+    (_, fused), counts, older = pair(), [], live_tensors()
     for index in range(40):
         fused.generate(**prompts(*[1 + index % 7] * (5 - index % 5)), max_new_tokens=2)
         captures.clear()
         if index in (9, 39):
-            gc.collect()
-            counts.append(
-                sum(
-                    x.nbytes
-                    for x in gc.get_objects()
-                    if type(x) is torch.Tensor and not x.is_nested and x.layout == torch.strided
-                )
-            )
-    assert counts[1] <= counts[0] * 1.05
+            counts.append(sum(x.nbytes for key, x in live_tensors().items() if key not in older))
+    assert 0 < counts[1] <= counts[0] * 1.05
 
 
 def test_threads_share_a_model(captures):
