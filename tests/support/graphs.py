@@ -113,11 +113,11 @@ def _on_pytorch():
 
 
 @contextmanager
-def graphs(kernels=False, patient=False):
+def graphs(kernels=False, on_repeat=False):
     """Yields a list that gains each capture: without a GPU, its `Graph`.
 
     Without a GPU or `kernels`, calls run on PyTorch's operators, which saves the interpreter's time. Unless
-    `patient`, a prefill is captured when it first comes.
+    `on_repeat`, a prefill is captured when it first comes.
     """
     made, recorder = [], capture.Recorder if DEVICE == "cuda" else Recorder
     record = recorder.record
@@ -129,9 +129,9 @@ def graphs(kernels=False, patient=False):
 
     with ExitStack() as stack:
         stack.enter_context(mock.patch.object(recorder, "record", counted))
-        if not patient:
+        if not on_repeat:
             seen = store.Graphs._has_come_before
-            at_once = lambda self, key: self._patient or seen(self, key)  # noqa: E731
+            at_once = lambda self, key: self._on_repeat or seen(self, key)  # noqa: E731
             stack.enter_context(mock.patch.object(store.Graphs, "_has_come_before", at_once))
         if DEVICE == "cpu":
             patches = [

@@ -22,7 +22,7 @@ from fusedformer.packing import bucket, to_host
 from .prompts import Packed, pack_prompts
 from .workspace import Workspace
 
-STEPS_BETWEEN_LOOKS = 8  # A look for stop tokens makes the GPU wait for Python.
+STEPS_BETWEEN_LOOKS = 8  # Checking for stop tokens is a host sync, which makes the GPU wait for Python.
 
 Results = Sequence[Tensor]  # The logits [batch, vocabulary], then the next state's rows from its second on.
 

@@ -26,7 +26,7 @@ class Workspace:
         self._buffer = torch.empty(0, dtype=torch.uint8)
         self._views: list[Tensor] = []
         self.request: Any = None  # what the views were cut for
-        self.prefills = store.Graphs(runs_root=True, patient=True)
+        self.prefills = store.Graphs(runs_root=True, on_repeat=True)
         self.steps = store.Graphs(runs_root=True, dependent=dependent)
 
     @property
@@ -34,7 +34,7 @@ class Workspace:
         return self.prefills.failure or self.steps.failure
 
     def cut(self, parts: tuple[Part, ...], device: torch.device) -> list[Tensor]:
-        """Tensors that hold anything. The same request gives the same addresses, until a larger one comes."""
+        """Uninitialised tensors. The same request gives the same addresses, until a larger one comes."""
         if len(self.steps) >= store.MAX_GRAPHS:
             self.steps.clear()  # A step's capture pays for itself within one call.
         if self.request != (parts, device):

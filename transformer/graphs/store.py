@@ -61,9 +61,9 @@ def _cublas_settings() -> Hashable:
 class Graphs(GraphHolder):
     """A copy or an unpickled one starts empty."""
 
-    def __init__(self, runs_root: bool = False, dependent: bool = False, patient: bool = False) -> None:
-        """With `patient`, as always in training, a call is only captured when it comes for the second time."""
-        self._patient = patient
+    def __init__(self, runs_root: bool = False, dependent: bool = False, on_repeat: bool = False) -> None:
+        """With `on_repeat`, as always in training, a call is only captured when it comes for the second time."""
+        self._on_repeat = on_repeat
         self._runs_root, self._dependent = runs_root, dependent  # See `Snapshot` and `capture`.
         self._lock = threading.RLock()  # The graphs share buffers.
         self._graphs: dict[Hashable, Function | None] = {}  # None: this call cannot be captured
@@ -73,7 +73,7 @@ class Graphs(GraphHolder):
         self.failure = ""  # Why a capture has failed. No other is tried.
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Graphs, (self._runs_root, self._dependent, self._patient)
+        return Graphs, (self._runs_root, self._dependent, self._on_repeat)
 
     def __len__(self) -> int:
         return sum(graph is not None for graph in list(self._graphs.values()))  # Another thread may add one.
@@ -117,7 +117,7 @@ class Graphs(GraphHolder):
                 return None
             if training and not needs_grad(*inputs, *module.parameters()):
                 return None
-            if (training or self._patient) and not self._has_come_before(key):
+            if (training or self._on_repeat) and not self._has_come_before(key):
                 return None
             if (function := prepare()) is None:
                 return None
@@ -142,7 +142,9 @@ class Graphs(GraphHolder):
     def _has_come_before(self, key: Hashable) -> bool:
         """A capture costs several calls, which a shape that comes only once would not repay."""
         has_come = key in self._seen
-        self._seen = {key} if len(self._seen) > _MAX_SEEN else self._seen | {key}
+        if len(self._seen) > _MAX_SEEN:
+            self._seen.clear()
+        self._seen.add(key)
         return has_come
 
     def _capture(self, module: nn.Module, function: Function, inputs: tuple[Tensor, ...]) -> Function | None:

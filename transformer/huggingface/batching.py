@@ -16,7 +16,7 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 from fusedformer.graphs.store import Graphs, can_replay_on
 from fusedformer.huggingface import compat
 from fusedformer.huggingface.capturable import why_masks_are_stock, why_not_captured
-from fusedformer.huggingface.decoder import Survey, run_decoder, windows_of
+from fusedformer.huggingface.decoder import Probe, run_decoder, windows_of
 from fusedformer.huggingface.packed import view_of
 from fusedformer.huggingface.paged import PagedChunks, PagedStep
 from fusedformer.kernels.runtime.arguments import ceil_div, next_power_of_2
@@ -24,9 +24,9 @@ from fusedformer.kernels.runtime.arguments import ceil_div, next_power_of_2
 
 def start_manager(model: Any, uses_graphs: bool, generation_config: Any, options: Any, hints: Any) -> Any:
     """A `ContinuousBatchingManager` for a fused model."""
-    survey = Survey.of(model.eval(), None)
-    if survey.obstacle:
-        raise ValueError(f"continuous batching needs this {type(model).__name__} unfused, because {survey.obstacle}")
+    probe = Probe.of(model.eval(), None)
+    if probe.obstacle:
+        raise ValueError(f"continuous batching needs this {type(model).__name__} unfused, because {probe.obstacle}")
     given = getattr(generation_config or model.generation_config, "continuous_batching_config", None)
     options = copy.deepcopy(options or given or ContinuousBatchingConfig())
     with_defaults = copy.deepcopy(options)
@@ -34,15 +34,15 @@ def start_manager(model: Any, uses_graphs: bool, generation_config: Any, options
     resolve_without_hints(with_defaults)
     if uses_graphs and model.device.type == "cuda" and options.use_async_batching is None:
         options.use_async_batching = True  # The host prepares a batch while the GPU runs the one before.
-    # The manager accepts only attentions that it knows, and gives block tables only to flash-attn. So it is shown a
-    # copy of the model with one that it leaves alone, and is told afterwards.
+    # The manager accepts only attentions that it knows, and gives block tables only to flash-attn. So it is built
+    # on a copy of the model that claims "paged|eager". Our model and the block tables are set afterwards.
     options.max_blocks_per_request, shown = 0, view_of(model, config=copy.deepcopy(model.config))
     setattr(shown.config, compat.ATTENTION, "paged|eager")
     manager = model.stock.init_continuous_batching(shown, generation_config, options, hints)
     if not isinstance(manager.model, Served):  # Otherwise it was kept from an earlier call.
         resolved = manager.continuous_batching_config
-        served = Served(model, survey.is_direct, uses_graphs and not any(resolved.cuda_graph_booleans))
-        if survey.is_direct and not any(served.windows) and not vars(model.config).get("sliding_window"):
+        served = Served(model, probe.is_direct, uses_graphs and not any(resolved.cuda_graph_booleans))
+        if probe.is_direct and not any(served.windows) and not vars(model.config).get("sliding_window"):
             resolved.max_blocks_per_request = with_defaults.max_blocks_per_request
         manager.model = served
     return manager

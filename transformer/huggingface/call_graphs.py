@@ -1,6 +1,6 @@
 """Replays a small inference call of an encoder, from its ids to its head, as one CUDA graph.
 
-The batch is padded further, to one of a few shapes. At this size padding costs less than the sync that would drop it.
+The batch is padded further, to one of a few shapes. At this size, padding should cost less than a sync to drop it.
 """
 
 from typing import Any
@@ -35,7 +35,8 @@ def replay_call(model: Any, graphs: Graphs, inputs: dict[str, Any]) -> Any:
     shape = next_power_of_2(batch), rounded if fits else length
     if shape[0] * shape[1] * config.hidden_size**2 > MAX_WORK or not ids.numel() or not can_replay_on(embedding):
         return None
-    tensors.setdefault("attention_mask", torch.ones_like(ids))
+    if "attention_mask" not in tensors:
+        tensors["attention_mask"] = torch.ones_like(ids)
     fills, padded = {"input_ids": vars(config).get("pad_token_id") or 0}, []
     for name, x in tensors.items():
         x = F.pad(x.expand(batch, -1), (0, shape[1] - length, 0, shape[0] - batch), value=fills.get(name, 0))

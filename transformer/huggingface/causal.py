@@ -7,25 +7,25 @@ from torch import Tensor
 from fusedformer.generation.workspace import SpareWorkspace
 from fusedformer.huggingface import compat
 from fusedformer.huggingface.capturable import why_not_captured
-from fusedformer.huggingface.decoder import Survey
+from fusedformer.huggingface.decoder import Probe
 from fusedformer.huggingface.generate import Generation, Request, read_request
 from fusedformer.huggingface.models import FusedModel
 from fusedformer.huggingface.names import NAMES
 from fusedformer.kernels.runtime.backend import can_sync, kernel_settings, note_path
 
 
-class SurveyedWorkspace(SpareWorkspace):
-    survey: Survey | None = None
+class ProbedWorkspace(SpareWorkspace):
+    probe: Probe | None = None
 
     def release(self) -> None:
         super().release()
-        self.survey = None
+        self.probe = None
 
 
 class FusedCausal(FusedModel):
     OVERRIDES = (compat.STOCK_LOOP, "init_continuous_batching")
     SETTINGS = (*FusedModel.SETTINGS, "workspace")
-    workspace: SurveyedWorkspace | None = None
+    workspace: ProbedWorkspace | None = None
 
     @classmethod
     def layout_of(cls, module: Any) -> Any:
@@ -33,7 +33,7 @@ class FusedCausal(FusedModel):
         return layout if layout and layout.task == "causal" and hasattr(module, compat.STOCK_LOOP) else None
 
     def keep_graphs(self) -> None:
-        self.workspace = SurveyedWorkspace()
+        self.workspace = ProbedWorkspace()
 
     def release_graphs(self) -> None:
         if self.workspace is not None:
@@ -48,10 +48,10 @@ class FusedCausal(FusedModel):
         workspace: Any = self.workspace
         if name := compat.replaced_loop_method(self, self.stock):
             return f"it has its own {name}"
-        survey, settings = workspace.survey, kernel_settings(next(self.parameters()).device.type)
-        if survey is None or not survey.holds(self, settings):
-            survey = workspace.survey = Survey.of(self, settings, why_not_captured(self, self.config))
-        return survey.obstacle
+        probe, settings = workspace.probe, kernel_settings(next(self.parameters()).device.type)
+        if probe is None or not probe.holds(self, settings):
+            probe = workspace.probe = Probe.of(self, settings, why_not_captured(self, self.config))
+        return probe.obstacle
 
     def init_continuous_batching(
         self, generation_config: Any = None, continuous_batching_config: Any = None, workload_hints: Any = None
@@ -77,9 +77,9 @@ class FusedCausal(FusedModel):
         request = Request(input_ids, logits_processor, stopping_criteria, generation_config, streamer, model_kwargs)
         if (workspace := self.workspace) is not None and can_sync(input_ids):
             reason = "it keeps in step with other GPUs" if synced_gpus else self._why_stock_loop()
-            survey, prompts = workspace.survey, reason or read_request(self, request)
+            probe, prompts = workspace.probe, reason or read_request(self, request)
             note_path("generate", prompts if isinstance(prompts, str) else "")
-            if survey is not None and not isinstance(prompts, str):
+            if probe is not None and not isinstance(prompts, str):
                 with workspace.borrow(dependent=True) as borrowed:
-                    return Generation(self, survey, request, prompts).run(borrowed)
+                    return Generation(self, probe, request, prompts).run(borrowed)
         return getattr(self.stock, compat.STOCK_LOOP)(self, *request[:4], synced_gpus, streamer, **model_kwargs)

@@ -65,7 +65,7 @@ class Table(NamedTuple):
         torch.cat(self.module(self.like, positions, *options), out=table)
 
 
-class Survey(NamedTuple):
+class Probe(NamedTuple):
     """What one short forward has shown. It holds until the model or the settings change."""
 
     snapshot: Snapshot
@@ -76,12 +76,12 @@ class Survey(NamedTuple):
     is_direct: bool = False  # See `MeasuringCache`.
 
     @staticmethod
-    def of(model: Any, settings: Hashable, obstacle: str = "") -> "Survey":
+    def of(model: Any, settings: Hashable, obstacle: str = "") -> "Probe":
         try:
             found = (reason,) if (reason := obstacle or _why_not_decoded(model)) else _measure(model)
         except (AttributeError, IndexError, KeyError, NotImplementedError, TypeError) as error:
             found = (f"its forward does not run on a cache of fixed size ({error})",)
-        return Survey(Snapshot(model, runs_root=True), settings, *found)
+        return Probe(Snapshot(model, runs_root=True), settings, *found)
 
     def holds(self, model: Any, settings: Hashable) -> bool:
         return settings == self.settings and self.snapshot.weights_in_place() and self.snapshot.modules_unchanged(model)

@@ -15,7 +15,7 @@ from fusedformer.graphs.store import can_replay_on
 from fusedformer.huggingface import compat
 from fusedformer.huggingface.caches import Slots, StaticCache
 from fusedformer.huggingface.capturable import why_not_captured
-from fusedformer.huggingface.decoder import Survey, cache_name, run_decoder, windows_of
+from fusedformer.huggingface.decoder import Probe, cache_name, run_decoder, windows_of
 from fusedformer.huggingface.reads import RECORDED
 from fusedformer.huggingface.sampling import Greedy, Sampler
 from fusedformer.packing import bucket, is_on_the_right, to_host
@@ -83,9 +83,9 @@ def _replays(model: Any) -> bool:
 
 
 class Generation(Decoding):
-    def __init__(self, model: Any, survey: Survey, request: Request, prompts: Prompts) -> None:
+    def __init__(self, model: Any, probe: Probe, request: Request, prompts: Prompts) -> None:
         self.model, self.device, self.width = model, model.device, model.config.hidden_size
-        self._survey, self._request, self._prompts = survey, request, prompts
+        self._probe, self._request, self._prompts = probe, request, prompts
         input_ids, processors, criteria, config, _, inputs = request
         self._cache = inputs[cache_name(model)]
         self._returns_cache = config.return_dict_in_generate or compat.is_users_cache(self._cache)
@@ -162,11 +162,11 @@ class Generation(Decoding):
 
     def _cut(self, positions: int) -> None:
         """Make room for so many positions, or for all that the call can need."""
-        batch, windows, tables = len(self._prompts.padding), self._prompts.windows, self._survey.tables
+        batch, windows, tables = len(self._prompts.padding), self._prompts.windows, self._probe.tables
         capacity = self._capacity = bucket(min(positions, self._longest + self.count - 1), batch, for_graph=True)[0]
         parts: list[Part] = [
             ((batch, heads, min(window or capacity, capacity), dim), dtype)
-            for window, pair in zip(windows, self._survey.heads, strict=True)
+            for window, pair in zip(windows, self._probe.heads, strict=True)
             for (heads, dim), dtype in pair
         ]
         parts += [((2, capacity, table.width), table.dtype) for table in tables.values()]
@@ -201,7 +201,7 @@ class Generation(Decoding):
         if tokens is not None and tokens.size and not (tokens.min() >= 0 and tokens.max() < words):
             raise ValueError(f"input_ids must be from 0 to {words - 1}, got {tokens.min()} to {tokens.max()}")
         tables = (x for x in self.model.base_model.modules() if isinstance(x, nn.Embedding))
-        if self._survey.tables or all(table.weight is embedding.weight for table in tables):
+        if self._probe.tables or all(table.weight is embedding.weight for table in tables):
             return self._wanted
         if (room := self.model.config.max_position_embeddings - self._longest + 1) < 1:
             raise ValueError(f"a prompt of {self._longest} tokens is longer than {self._positions_limit()}")

@@ -72,14 +72,11 @@ class DeferredLayers:
             raise TypeError("the last layer was not called")
         return result
 
-    def takes(self, tokens: int, width: int) -> bool:
-        return is_small(tokens, width)
-
     def call_layer(self, layer: Any, *args: Any, **keywords: Any) -> Any:
         arguments = (*args, *keywords.values())
         if self._defers and not self._calls:
             x = arguments[0]
-            self._defers = isinstance(x, Tensor) and x.numel() > 0 and self.takes(x.shape[:-1].numel(), x.shape[-1])
+            self._defers = isinstance(x, Tensor) and x.numel() > 0 and is_small(x.shape[:-1].numel(), x.shape[-1])
         if self._defers and not all(map(_is_input, arguments)):  # such as a cache, which Python has to fill
             self._defers, self._results = False, _run(self._calls)
             self._calls = []

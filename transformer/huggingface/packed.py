@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import DynamicCache, EncoderDecoderCache
 
+from fusedformer.graphs.store import is_small
 from fusedformer.huggingface.layer_graphs import DeferredLayers
 from fusedformer.huggingface.masks import PlannedMask
 from fusedformer.huggingface.reads import Reads
@@ -131,7 +132,7 @@ class PackedRun:
         if reads.why_all():
             return
         queries = padding & kept
-        for_graph = self._deferred is not None and self._deferred.takes(int(kept.sum()), x.shape[2])
+        for_graph = self._deferred is not None and is_small(int(kept.sum()), x.shape[2])
         for_graph = for_graph and all(given.get(name) is None for name in CACHES)
         self._packing = Packing.of(padding | ~kept, x.device, True, for_graph, queries if queries.any() else None)
         self._padding = mask.padding

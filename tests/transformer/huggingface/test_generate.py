@@ -241,7 +241,7 @@ def test_a_resized_vocabulary_and_a_padding_token_outside_it(captures):
 
 def test_a_prefill_is_captured_when_it_comes_again():
     models = pair()
-    with graphs(patient=True) as captures:
+    with graphs(on_repeat=True) as captures:
         for count in 1, 2, 2:
             assert_as_stock(models, prompts(6, 3))
             assert len(captures) == count
