@@ -4,7 +4,7 @@ import gc
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -114,12 +114,9 @@ def capture(pool: Pool, calls: Sequence[Call], dependent: bool = False) -> list[
             if is_first or torch.is_grad_enabled():
                 pool.recorder.make_room()
             if dependent and (gpu := target(device)) is not None and gpu.arch >= 90:
-                with dependent_launches():
-                    if not isinstance(result := _record(pool, calls, expected, rewind, warm_up=True), str):
-                        return result
-            if isinstance(result := _record(pool, calls, expected, rewind, warm_up=False), str):
-                raise CaptureError(result)
-            return result
+                with suppress(CaptureError), dependent_launches():
+                    return _record(pool, calls, expected, rewind, warm_up=True)
+            return _record(pool, calls, expected, rewind, warm_up=False)
         finally:
             rewind()
 
@@ -131,21 +128,21 @@ def stays_on_the_kernels(paths: list[Path]) -> bool:
 
 def _record(
     pool: Pool, calls: Sequence[Call], expected: list[Tensor], rewind: Callable[[], None], warm_up: bool
-) -> list[Recording] | str:
-    """The graphs, or what went wrong."""
+) -> list[Recording]:
+    """Capture the calls, and hold their first replay to `expected`. `warm_up` compiles the kernels beforehand."""
     try:
         for call in calls if warm_up else ():
             call()
         with _without_collection():
             recordings = [pool.recorder.record(call) for call in calls]
     except RuntimeError as error:
-        return f"its capture failed: {error}"
+        raise CaptureError(f"its capture failed: {error}") from error
     rewind()
     remaining = iter(expected)
     for replay, outputs in recordings:
         replay()
         if not all(_agree(x, wanted) for x, wanted in zip(outputs, remaining, strict=False)):
-            return "its first replay did not match the eager call"
+            raise CaptureError("its first replay did not match the eager call")
     return recordings
 
 

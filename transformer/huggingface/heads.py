@@ -22,6 +22,7 @@ from fusedformer.traced.classes import SHARDING, stock_class
 # for each token, for the next token, or for each token of a decoder.
 Task = Literal["base", "first", "last", "tokens", "causal", "seq2seq"]
 POOLED = ("first", "last")
+Fields = dict[str, Any]  # keyword arguments of `Reads`
 
 _HEADS: dict[str, Task] = {
     "ForSequenceClassification": "first",
@@ -139,47 +140,57 @@ def _why_patched(module: Any, unpatched: dict[type, Any]) -> str:
     return reason and f"a {type(module).__name__} {reason}"
 
 
-def find_reads(model: Any, task: Task, inputs: dict[str, Any]) -> dict[str, Any] | None:
-    """The fields of `Reads` for this call, or None if they cannot be told."""
+def find_reads(model: Any, task: Task, inputs: dict[str, Any]) -> Fields | None:
+    """Which padded positions this call reads, or None if that cannot be told."""
     if task == "first":
         return {"first": True}
     prefix = "decoder_" if task == "seq2seq" else ""
     real, tokens, labels = inputs.get(f"{prefix}attention_mask"), inputs.get(f"{prefix}input_ids"), inputs.get("labels")
-    pad, marks = vars(model.config).get("pad_token_id"), []
+    pad = vars(model.config).get("pad_token_id")
     is_token = None if tokens is None or pad is None else tokens != pad
     if task == "seq2seq":
-        if labels is None:
-            return {"predicting": True}
-        labelled = labels != _IGNORED_LABEL
-        if real is not None:
-            return {"marks": labelled}
-        fed = F.pad(labelled[:, :-1], (1, 0)) if is_token is None else is_token  # Labels are shifted into the inputs.
-        return (
-            {"marks": labelled | fed.to(labelled.device), "ends_at_marks": True} if fed.shape == labels.shape else None
-        )
+        return _reads_of_a_decoder(labels, is_token, has_mask=real is not None)
     if not isinstance(real, Tensor) or real.dim() != 2:
         return None
-    positions = torch.arange(real.shape[1], device=real.device)
-    if task == "last":
-        if is_token is not None and is_token.shape != real.shape:
-            return None
-        last = positions[-1:] if is_token is None else (positions * is_token.to(real.device)).argmax(1, keepdim=True)
-        return {"marks": (positions == last).expand(real.shape)}
-    given = [x != _IGNORED_LABEL for x in (labels, inputs.get("shift_labels")) if x is not None]
-    if any(x.shape != real.shape for x in given):
+    if task != "causal" and is_token is not None and is_token.shape != real.shape:
         return None
-    marks += given
-    if task == "tokens":
-        if (labels is None and model.training) or (is_token is not None and is_token.shape != real.shape):
-            return None  # The loss is computed elsewhere, from labels that we do not see.
-        marks += [] if is_token is None else [is_token]
-        fields = {"first": type(model).__name__.endswith("PreTraining")}  # It has a pooler as well.
-        return fields | {"marks": _union(marks, real)} if marks else None
-    marks += [F.pad(x[:, 1:], (0, 1)) for x in given]  # A position's logits are held to the next one's label.
-    kept = inputs.get("logits_to_keep", 0)
-    if isinstance(kept, Tensor) or kept:
-        chosen = positions[kept.to(real.device)] if isinstance(kept, Tensor) else positions[-kept:]
-        marks.append(torch.isin(positions, chosen).expand(real.shape))
+    if task == "last":
+        return _reads_of_the_last_token(real, is_token)
+    labelled = [x != _IGNORED_LABEL for x in (labels, inputs.get("shift_labels")) if x is not None]
+    if any(x.shape != real.shape for x in labelled):
+        return None
+    if task == "causal":
+        return _reads_of_a_causal_head(real, labelled, inputs.get("logits_to_keep", 0))
+    if labels is None and model.training:
+        return None  # The loss is computed elsewhere, from labels that we do not see.
+    marks = labelled if is_token is None else [*labelled, is_token]
+    has_pooler = type(model).__name__.endswith("PreTraining")
+    return {"first": has_pooler, "marks": _union(marks, real)} if marks else None
+
+
+def _reads_of_a_decoder(labels: Tensor | None, is_token: Tensor | None, has_mask: bool) -> Fields | None:
+    if labels is None:
+        return {"predicting": True}
+    labelled = labels != _IGNORED_LABEL
+    if has_mask:
+        return {"marks": labelled}
+    fed = F.pad(labelled[:, :-1], (1, 0)) if is_token is None else is_token  # Labels are shifted into the inputs.
+    return {"marks": labelled | fed.to(labelled.device), "ends_at_marks": True} if fed.shape == labels.shape else None
+
+
+def _reads_of_the_last_token(real: Tensor, is_token: Tensor | None) -> Fields:
+    """A decoder's classifier goes by the padding id, whatever the mask says."""
+    positions = torch.arange(real.shape[1], device=real.device)
+    last = positions[-1:] if is_token is None else (positions * is_token.to(real.device)).argmax(1, keepdim=True)
+    return {"marks": (positions == last).expand(real.shape)}
+
+
+def _reads_of_a_causal_head(real: Tensor, labelled: list[Tensor], logits_to_keep: Tensor | int) -> Fields:
+    marks = [*labelled, *(F.pad(x[:, 1:], (0, 1)) for x in labelled)]  # Logits are held to the next position's label.
+    if isinstance(logits_to_keep, Tensor) or logits_to_keep:
+        kept = logits_to_keep.to(real.device) if isinstance(logits_to_keep, Tensor) else slice(-logits_to_keep, None)
+        positions = torch.arange(real.shape[1], device=real.device)
+        marks.append(torch.isin(positions, positions[kept]).expand(real.shape))
     return {"marks": _union(marks, real)} if marks else {"predicting": True}
 
 
