@@ -62,7 +62,7 @@ class Decoding(ABC):
 
     def states(self, workspace: Workspace, every: int) -> Iterator[np.ndarray]:
         """Each state on the host. The device runs `every` steps between two syncs, so it may be that far ahead."""
-        self.workspace, states = workspace, self._states()
+        self.workspace, self._every, states = workspace, every, self._states()
         while chunk := list(islice(states, every)):
             yield from to_host(torch.stack(chunk))[0]
 
@@ -92,11 +92,16 @@ class Decoding(ABC):
             results = forward(*tensors[: len(inputs)])
             return Checked(self.choose(results, tensors[-1] if draws else None), results[0]) if chooses else results
 
+        def prepare() -> Any:
+            return function if self.can_capture() else None
+
         result = None
         if graphs is not None and not self.workspace.failure:
             graphs.check_weights()
             variant = self.workspace.request, self.choice
-            result = graphs.run(self.model, lambda: function if self.can_capture() else None, variant, *inputs, *draws)
+            # The model's check is most of a step's Python. The user's code runs only when the host has looked.
+            is_unchanged = index > 1 and index % self._every != 0
+            result = graphs.run(self.model, prepare, variant, *inputs, *draws, is_unchanged=is_unchanged)
         if result is not None and chooses:
             return result
         return self.choose(result or forward(*inputs), draws[0] if draws else None)

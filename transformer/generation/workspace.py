@@ -21,13 +21,12 @@ _MAX_IDLE = 8
 class Workspace:
     """One buffer that caches of any shape are cut from, and the graphs that hold its address."""
 
-    def __init__(self, dependent: bool = False) -> None:
-        """With `dependent`, a step's kernels use programmatic dependent launch."""
+    def __init__(self) -> None:
         self._buffer = torch.empty(0, dtype=torch.uint8)
         self._views: list[Tensor] = []
         self.request: Any = None  # what the views were cut for
         self.prefills = store.Graphs(runs_root=True, on_repeat=True)
-        self.steps = store.Graphs(runs_root=True, dependent=dependent)
+        self.steps = store.Graphs(runs_root=True, dependent=True)
 
     @property
     def failure(self) -> str:
@@ -73,13 +72,13 @@ class SpareWorkspace(GraphHolder):
         self._idle = []  # A borrower returns its workspace to the old list.
 
     @contextmanager
-    def borrow(self, dependent: bool = False) -> Iterator[Workspace]:
+    def borrow(self) -> Iterator[Workspace]:
         """Calls that overlap, from threads or open streams, each get their own."""
         idle = self._idle
         try:
             workspace = idle.pop()
         except IndexError:
-            workspace = Workspace(dependent)
+            workspace = Workspace()
         try:
             yield workspace
         finally:

@@ -91,13 +91,21 @@ class Graphs(GraphHolder):
         if (snapshot := self._snapshot) is not None and not snapshot.weights_in_place():
             self.clear()
 
-    def run(self, module: nn.Module, prepare: Callable[[], Function | None], variant: Hashable, *inputs: Tensor) -> Any:
+    def run(
+        self,
+        module: nn.Module,
+        prepare: Callable[[], Function | None],
+        variant: Hashable,
+        *inputs: Tensor,
+        is_unchanged: bool = False,
+    ) -> Any:
         """`prepare()(*inputs)` in fresh tensors, or None if the caller has to run eagerly.
 
         `prepare` is only called to capture. It returns None if a child of `module` has to be called, and otherwise a
         function that depends on nothing but those children, `variant` and the inputs, and never syncs with the host.
         It may run more than once for one call, so whatever else it writes must come out the same when repeated.
         With gradients on, it returns one tensor and reads the weights anew each time.
+        `is_unchanged` says that no code of the user's has run since the last call, which saves checking the module.
         """
         if compat.REPLICA_MARK in vars(module) or compat.SHARDED_MARK in vars(module):  # The weights last one call.
             return None
@@ -108,7 +116,7 @@ class Graphs(GraphHolder):
             if (snapshot := self._snapshot) is not None:
                 # Reading the old weights is safe, so the GPU starts now and the slower check runs beside it.
                 result = graph(*inputs) if (graph := self._graphs.get(key)) is not None else None
-                if not snapshot.modules_unchanged(module):
+                if not (is_unchanged or snapshot.modules_unchanged(module)):
                     del graph, result  # so that `clear` frees them with the others
                     self.clear()
                 elif key in self._graphs or len(self._graphs) >= MAX_GRAPHS:

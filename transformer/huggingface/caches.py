@@ -20,12 +20,13 @@ class Target(NamedTuple):
     slots: Tensor
     rows: Tensor | None = None
     ring: bool = False
+    block_table: Tensor | None = None
 
     def write(self, q: Tensor, k: Tensor, v: Tensor, tables: Any = None) -> tuple[Tensor, Tensor]:
         if not q.dtype == k.dtype == v.dtype == self.keys.dtype:  # Under autocast, attention would cast them so too.
             q, k, v = (x.to(self.keys.dtype) for x in (q, k, v))
-        options: Any = {"inv_freq": None, "sequences": self.rows, "tables": tables, "ring": self.ring}
-        return rotary_into_cache(q, k, v, self.slots, self.keys, self.values, **options)
+        where: Any = {"sequences": self.rows, "ring": self.ring, "block_table": self.block_table}
+        return rotary_into_cache(q, k, v, self.slots, self.keys, self.values, inv_freq=None, tables=tables, **where)
 
 
 class Attended(NamedTuple):
@@ -35,12 +36,20 @@ class Attended(NamedTuple):
     block_table: Tensor | None = None
 
 
+def mask_of_step(positions: Tensor, lengths: Tensor, window: tuple[int, int] | None, capacity: int) -> Mask:
+    """For one new token at `positions` [batch, 1], in a cache whose first `lengths` slots are filled."""
+    if window is None or capacity <= window[0] + 1:  # The token sees each filled slot, also of a ring.
+        return Mask(key_lengths=lengths)
+    return Mask(True, window, positions[:, 0], lengths)
+
+
 class ForwardCache(Cache):
     """Lives for one forward. The model gets it as its cache and, inside a `CacheMask`, as its attention mask."""
 
     def __init__(self, windows: Sequence[int | None], positions: Tensor) -> None:
         super().__init__(layers=[DynamicSlidingWindowLayer(size) if size else DynamicLayer() for size in windows])
         self.positions = positions  # shaped like the ids
+        self.layer = 0  # the one that has last stored its keys
         self._written: tuple[Any, ...] = ()
 
     def target(self, layer: int) -> Target | None:
@@ -49,7 +58,7 @@ class ForwardCache(Cache):
 
     def stored(self, keys: Tensor, values: Tensor, layer: int) -> tuple[Tensor, Tensor]:
         """What the layer gets back for its new keys and values."""
-        raise NotImplementedError
+        return keys, values
 
     def attended(self, keys: Tensor, values: Tensor, window: tuple[int, int] | None) -> Attended:
         """The arguments of attention, given what the layer has made of the last `stored`."""
@@ -67,7 +76,7 @@ class ForwardCache(Cache):
         return q, k
 
     def update(self, keys: Tensor, values: Tensor, layer_idx: int, *args: Any, **keywords: Any) -> tuple[Any, ...]:
-        written, self._written = self._written, ()
+        written, self._written, self.layer = self._written, (), layer_idx
         is_written = written and written[0] is keys and written[1] is values
         if not is_written and (target := self.target(layer_idx)) is not None:
             target.write(keys, keys, values)
@@ -131,9 +140,7 @@ class StaticCache(ForwardCache):
     def attended(self, keys: Tensor, values: Tensor, window: tuple[int, int] | None) -> Attended:
         if self._prompts:
             return Attended(keys, values, Mask(True, window, cu_seqlens=self._prompts.cu_seqlens))
-        if window is None or keys.shape[2] <= window[0] + 1:  # The newest token sees each filled slot, also of a ring.
-            return Attended(keys, values, Mask(key_lengths=self.lengths))
-        return Attended(keys, values, Mask(True, window, self.positions[:, 0], self.lengths))
+        return Attended(keys, values, mask_of_step(self.positions, self.lengths, window, keys.shape[2]))
 
 
 class MeasuringCache(ForwardCache):

@@ -29,8 +29,18 @@ def why_masks_are_stock(config: Any) -> str:
     return why_mask_is_stock(config)
 
 
-def why_not_captured(root: nn.Module, config: Any, runs_root: bool = True) -> str:
-    """Why the modules below `root`, and with `runs_root` its own forward, cannot be in a graph. Or ""."""
+def changing_ropes(module: nn.Module | None) -> dict[str | None, str]:
+    """The kinds of rotary positions whose frequencies follow the length, by their type of layer if they have one."""
+    kinds = getattr(module, "__dict__", {}).get("rope_type", {})
+    kinds = kinds if isinstance(kinds, dict) else {None: kinds}
+    return {layer_type: kind for layer_type, kind in kinds.items() if kind not in _FIXED_ROPE}
+
+
+def why_not_captured(root: nn.Module, config: Any, runs_root: bool = True, tabled: nn.Module | None = None) -> str:
+    """Why the modules below `root`, and with `runs_root` its own forward, cannot be in a graph. Or "".
+
+    `tabled` is a rotary module that runs before the graph, which looks its results up.
+    """
     if reason := why_masks_are_stock(config):
         return reason
     if has_global_hooks():
@@ -39,6 +49,8 @@ def why_not_captured(root: nn.Module, config: Any, runs_root: bool = True) -> st
     for module in root.modules():
         if (module is not root or runs_root) and (reason := _why_called(module, unpatched)):
             return f"a {type(module).__name__} {reason}"
+        if module is not tabled and (kinds := changing_ropes(module)):
+            return f'a {type(module).__name__} is of the kind "{kinds.popitem()[1]}"'
     return "its weights are on several devices" if len({x.device for x in root.parameters()}) > 1 else ""
 
 
@@ -52,7 +64,4 @@ def _why_called(module: Any, unpatched: dict[type, Any]) -> str:
         return "has hooks"
     if module.training and own.get("gradient_checkpointing"):
         return "is checkpointed"
-    kinds = own.get("rope_type", "default")
-    if changing := set(kinds.values() if isinstance(kinds, dict) else [kinds]) - _FIXED_ROPE:
-        return f'is of the kind "{changing.pop()}"'
     return why_patched(module, unpatched)

@@ -6,8 +6,7 @@ from torch import Tensor
 
 from fusedformer.generation.workspace import SpareWorkspace
 from fusedformer.huggingface import compat
-from fusedformer.huggingface.capturable import why_not_captured
-from fusedformer.huggingface.decoder import Probe
+from fusedformer.huggingface.decoder import Probe, why_not_replayed
 from fusedformer.huggingface.generate import Generation, Request, read_request
 from fusedformer.huggingface.models import FusedModel
 from fusedformer.huggingface.names import NAMES
@@ -50,7 +49,7 @@ class FusedCausal(FusedModel):
             return f"it has its own {name}"
         probe, settings = workspace.probe, kernel_settings(next(self.parameters()).device.type)
         if probe is None or not probe.holds(self, settings):
-            probe = workspace.probe = Probe.of(self, settings, why_not_captured(self, self.config))
+            probe = workspace.probe = Probe.of(self, settings, why_not_replayed(self))
         return probe.obstacle
 
     def init_continuous_batching(
@@ -77,9 +76,9 @@ class FusedCausal(FusedModel):
         request = Request(input_ids, logits_processor, stopping_criteria, generation_config, streamer, model_kwargs)
         if (workspace := self.workspace) is not None and can_sync(input_ids):
             reason = "it keeps in step with other GPUs" if synced_gpus else self._why_stock_loop()
-            probe, prompts = workspace.probe, reason or read_request(self, request)
+            probe, prompts = workspace.probe, reason or read_request(self, request, workspace.probe)
             note_path("generate", prompts if isinstance(prompts, str) else "")
             if probe is not None and not isinstance(prompts, str):
-                with workspace.borrow(dependent=True) as borrowed:
+                with workspace.borrow() as borrowed:
                     return Generation(self, probe, request, prompts).run(borrowed)
         return getattr(self.stock, compat.STOCK_LOOP)(self, *request[:4], synced_gpus, streamer, **model_kwargs)

@@ -1,8 +1,9 @@
 """Every private name of transformers and accelerate that we use. Look here first after an upgrade."""
 
 import inspect
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from transformers.generation import utils as generation
 from transformers.integrations import moe
@@ -17,6 +18,7 @@ OFFLOADED_FORWARD = "_old_forward"  # Where accelerate keeps a module's real for
 ACCELERATE_MARKS = ("_hf_hook", "_original_forward")  # With one of these, its own forward only moves or casts tensors.
 STOCK_LOOP = "_sample"  # The method of greedy search and sampling. `FusedCausal` overrides it.
 _LOOP_METHODS = (STOCK_LOOP, "_prefill", "prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
+_PHI3 = "transformers.models.phi3.modeling_phi3"
 
 
 def attention_of(config: Any) -> Any:
@@ -40,13 +42,21 @@ def recorded_outputs() -> dict[str, Any]:
 def replaced_loop_method(model: Any, stock: type) -> str:
     """The name of a method of the stock loop that the model, its class or a patch has replaced. Or ""."""
     for name in _LOOP_METHODS:
-        function, files = getattr(stock, name), set()
-        while function is not None:
-            files.add(getattr(getattr(function, "__code__", None), "co_filename", ""))
-            function = getattr(function, "__wrapped__", None)
-        if name in vars(model) or files - {generation.__file__, deprecation.__file__}:
+        files, known = set(), {generation.__file__, deprecation.__file__}
+        if name == "prepare_inputs_for_generation" and stock.__module__ == _PHI3:  # See `length_that_drops_cache`.
+            known.add(inspect.getfile(stock))
+        for function in (vars(base).get(name) for base in stock.__mro__):
+            while function is not None:
+                files.add(getattr(getattr(function, "__code__", None), "co_filename", ""))
+                function = getattr(function, "__wrapped__", None)
+        if name in vars(model) or files - known:
             return name
     return ""
+
+
+def length_that_drops_cache(model: Any) -> int | None:
+    """Phi-3's own `prepare_inputs_for_generation` only starts a new cache, when the text first exceeds this length."""
+    return vars(model.config).get("original_max_position_embeddings") if model.stock.__module__ == _PHI3 else None
 
 
 def stock_prefill(model: Any, input_ids: Any, config: Any, inputs: dict[str, Any]) -> Any:
@@ -90,22 +100,58 @@ def name_of_longest(batch: dict[str, Any]) -> str:
     return "max_length_k" if "max_length_k" in batch else "max_seqlen_k"
 
 
-def group_of(pool: Any, layer: int) -> tuple[int, str]:
-    """The layer's place in a batch's lists of indices and tables, and its key in a batch's dicts."""
+class Group(NamedTuple):
+    """The layers that share a block table."""
+
+    number: int  # its place in a batch's lists of indices and tables
+    kind: str  # its key in a batch's dicts
+    page_size: int
+    ring: int | None  # the keys that a sliding window keeps
+
+
+def group_of(pool: Any, layer: int) -> Group:
     if hasattr(pool, "layer_to_allocator"):
-        return pool.layer_to_allocator[layer].index, pool.layer_to_allocator[layer].layer_type
-    kind = "full_attention" if pool.sliding_windows[layer] == 1 else "sliding_attention"
-    return pool.layer_index_to_group_indices[layer][0], kind
+        owner = pool.layer_to_allocator[layer]
+        return Group(owner.index, owner.layer_type, owner.tokens_per_page, vars(owner).get("sliding_window"))
+    ring = None if pool.sliding_windows[layer] == 1 else pool.sliding_windows[layer]
+    kind = "sliding_attention" if ring else "full_attention"
+    return Group(pool.layer_index_to_group_indices[layer][0], kind, pool.block_size, ring)
+
+
+def placeholder_of(pool: Any, group: Group) -> int:
+    """What stands for a new token among a ring's read indices."""
+    return (pool.cache_allocators[group.kind] if hasattr(pool, "cache_allocators") else pool).sentinel_index
 
 
 def pages_of(pool: Any, layer: int) -> tuple[Any, Any]:
     """Views of a layer's keys and values, [pages, kv heads, page size, dim]."""
     if hasattr(pool, "layer_to_allocator"):
-        keys, values = pool.layer_to_allocator[layer].get_cache_for_block_table(layer)
+        keys, values = pool.layer_to_allocator[layer]._kv_page_views[layer]
     else:
         place = pool.layer_index_to_group_indices[layer][1]
         keys, values = (x[place].unflatten(0, (-1, pool.block_size)) for x in (pool.key_cache, pool.value_cache))
     return keys.transpose(1, 2), values.transpose(1, 2)
+
+
+def allow_block_tables(pool: Any, pages: int) -> None:
+    """Have steps described by tables of so many pages, which transformers does only for flash-attn and no window."""
+    pool.max_blocks_per_request, page_size = pages, group_of(pool, 0).page_size
+    if hasattr(pool, "cache_allocators"):
+        pool.max_block_table_length = pages * page_size
+        owners = [(x, x.block_physical_stride // page_size) for x in pool.cache_allocators.values()]
+    else:
+        owners = [(x, 1) for x in pool.group_cache_managers]
+
+    def fill_block_table(request: str, past: int, queries: int, rows: Any) -> None:
+        """`rows` is [groups, pages], an array or a tensor."""
+        table = np.full(rows.shape, -1, np.int32)
+        for row, (owner, stride) in zip(table, owners, strict=True):
+            blocks = owner.block_table[request][:pages]
+            row[: len(blocks)] = [block * stride for block in blocks]
+        rows[:] = table if isinstance(rows, np.ndarray) else torch.from_numpy(table)
+
+    if any(hasattr(owner, "sliding_window") for owner, _ in owners):
+        pool.fill_block_table = fill_block_table
 
 
 def write_and_gather(batch: dict[str, Any], keys: Any, values: Any, layer: int) -> tuple[Any, Any]:

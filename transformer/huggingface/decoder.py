@@ -11,7 +11,7 @@ from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingW
 from fusedformer.generation.workspace import Part
 from fusedformer.graphs.snapshot import Snapshot
 from fusedformer.huggingface.caches import CacheMask, ForwardCache, MeasuringCache
-from fusedformer.huggingface.capturable import why_masks_are_stock
+from fusedformer.huggingface.capturable import why_masks_are_stock, why_not_captured
 from fusedformer.huggingface.families import OWN_CODE
 from fusedformer.huggingface.packed import CACHES, StandIn, view_of
 from fusedformer.huggingface.source import parameter_names
@@ -38,11 +38,20 @@ def windows_of(cache: Any, layers: int) -> tuple[int | None, ...] | None:
     return tuple(vars(x).get("sliding_window") for x in cache.layers) or (None,) * layers
 
 
+def rotary_of(model: Any) -> Any:
+    return None if model.base_model is model else children_of(model.base_model).get(_ROTARY)
+
+
+def why_not_replayed(model: Any) -> str:
+    """As `why_not_captured`, for a forward that takes its rotary positions from the probe's tables."""
+    return why_not_captured(model, model.config, tabled=rotary_of(model))
+
+
 def run_decoder(model: Any, cache: ForwardCache, ids: Tensor, rotary: Callable[..., Any], last: Any = 1) -> Tensor:
     """The logits at the columns `last`. `rotary(module, x, positions, *options)` stands in for that module's call."""
-    name, base = model.base_model_prefix, model.base_model
-    if base is not model and (module := children_of(base).get(_ROTARY)) is not None:
-        model = view_of(model, **{name: view_of(base, **{_ROTARY: StandIn(module, functools.partial(_named, rotary))})})
+    if (module := rotary_of(model)) is not None:
+        base = view_of(model.base_model, **{_ROTARY: StandIn(module, functools.partial(_named, rotary))})
+        model = view_of(model, **{model.base_model_prefix: base})
     inputs = {"input_ids": ids, "position_ids": cache.positions, "attention_mask": CacheMask(cache)}
     return model(**inputs, **{cache_name(model): cache}, use_cache=True, logits_to_keep=last, return_dict=True).logits
 
@@ -59,9 +68,9 @@ class Table(NamedTuple):
     width: int
     dtype: torch.dtype
 
-    def fill(self, table: Tensor, options: Any) -> None:
-        """`table` is [cosines and sines, positions, width]."""
-        positions = torch.arange(table.shape[1], device=table.device)[None]
+    def fill(self, table: Tensor, last: int, options: Any) -> None:
+        """`table` is [cosines and sines, positions, width]. Positions after the `last` could change the frequencies."""
+        positions = torch.arange(table.shape[1], device=table.device).clamp_(max=last)[None]
         torch.cat(self.module(self.like, positions, *options), out=table)
 
 

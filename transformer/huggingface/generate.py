@@ -14,8 +14,8 @@ from fusedformer.generation.workspace import Part, Workspace
 from fusedformer.graphs.store import can_replay_on
 from fusedformer.huggingface import compat
 from fusedformer.huggingface.caches import Slots, StaticCache
-from fusedformer.huggingface.capturable import why_not_captured
-from fusedformer.huggingface.decoder import Probe, cache_name, run_decoder, windows_of
+from fusedformer.huggingface.capturable import changing_ropes
+from fusedformer.huggingface.decoder import Probe, cache_name, rotary_of, run_decoder, why_not_replayed, windows_of
 from fusedformer.huggingface.reads import RECORDED
 from fusedformer.huggingface.sampling import Greedy, Sampler
 from fusedformer.packing import bucket, is_on_the_right, to_host
@@ -41,9 +41,11 @@ class Prompts(NamedTuple):
     padding: np.ndarray
     cached: int  # columns
     windows: tuple[int | None, ...]
+    longest: int  # real tokens
+    wanted: int  # the most new tokens
 
 
-def read_request(model: Any, request: Request) -> Prompts | str:
+def read_request(model: Any, request: Request, probe: Any) -> Prompts | str:
     """The prompts, or why the stock loop has to run. This is the call's only sync before its steps."""
     input_ids, _, criteria, config, _, inputs = request
     given = {name: x for name, x in inputs.items() if x is not None and not (x is False and name in RECORDED)}
@@ -75,7 +77,27 @@ def read_request(model: Any, request: Request) -> Prompts | str:
         return "a window would count the padding inside its prompts"
     if not padding.any() and not _replays(model):  # Run eagerly, our loop gains only by dropping padding.
         return "no CUDA graph can run here, and there is no padding to drop"
-    return Prompts(tokens if embeds is None else None, padding, cached, windows)
+    wanted = max(min(each.max_length for each in criteria if type(each) is MaxLengthCriteria) - input_ids.shape[1], 1)
+    prompts = Prompts(
+        tokens if embeds is None else None, padding, cached, windows, int((~padding).sum(1).max()), wanted
+    )
+    is_fresh = not compat.is_users_cache(cache) and not config.prefill_chunk_size
+    return _why_length_matters(model, probe, prompts, is_fresh) or prompts
+
+
+def _why_length_matters(model: Any, probe: Probe, prompts: Prompts, is_fresh: bool) -> str:
+    """Some models change once a text exceeds a certain length. Our loop takes the calls that stay on one side of it."""
+    columns, rotary = prompts.padding.shape[1], rotary_of(model)
+    limit = compat.length_that_drops_cache(model)  # Dropping an empty cache of `generate`'s own changes nothing.
+    if limit is not None and (columns if is_fresh else prompts.cached) <= limit < columns + prompts.wanted - 1:
+        return f"it starts a new cache beyond {limit} tokens"
+    for layer_type, kind in changing_ropes(rotary).items():
+        settings = rotary.config.rope_parameters if layer_type is None else rotary.config.rope_parameters[layer_type]
+        limit = settings["original_max_position_embeddings"] if kind == "longrope" else rotary.original_max_seq_len
+        is_on_one_side = prompts.longest + prompts.wanted <= limit or (kind == "longrope" and prompts.longest > limit)
+        if not (is_on_one_side and probe.tables and kind in ("longrope", "dynamic")):
+            return f'its rotary frequencies, of the kind "{kind}", may change during the call'
+    return ""
 
 
 def _replays(model: Any) -> bool:
@@ -89,9 +111,8 @@ class Generation(Decoding):
         input_ids, processors, criteria, config, _, inputs = request
         self._cache = inputs[cache_name(model)]
         self._returns_cache = config.return_dict_in_generate or compat.is_users_cache(self._cache)
-        self._longest = int((~prompts.padding).sum(1).max())
-        max_length = min(each.max_length for each in criteria if type(each) is MaxLengthCriteria)
-        self._wanted = max(max_length - input_ids.shape[1], 1)
+        self._longest, self._wanted = prompts.longest, prompts.wanted
+        max_length = input_ids.shape[1] + self._wanted
         self.count = min(self._wanted, self._check_prompts())
         # `Greedy` feeds no padding to a sequence that has ended, which would show in a returned cache. Nor does it call
         # the criterion that warns of excess length.
@@ -125,7 +146,7 @@ class Generation(Decoding):
         return GenerateDecoderOnlyOutput(**result, **{cache_name(self.model): self._cache})
 
     def begin(self) -> Tensor:
-        (tokens, padding, cached, _), request = self._prompts, self._request
+        (tokens, padding, cached, *_), request = self._prompts, self._request
         self._cut(self._longest + _FIRST_STEPS)
         if tokens is not None and not cached and not request.config.prefill_chunk_size:
             return self.run_prefill((tokens, padding))
@@ -151,7 +172,7 @@ class Generation(Decoding):
         return self._sampler.choose(results)
 
     def can_capture(self) -> bool:
-        return not why_not_captured(self.model, self.model.config)
+        return not why_not_replayed(self.model)
 
     def before_step(self, index: int) -> None:
         if self._longest + index > self._capacity:
@@ -175,7 +196,7 @@ class Generation(Decoding):
         self._slots = [Slots(next(tensors), next(tensors), window) for window in windows]
         self._tables = dict(zip(tables, tensors, strict=True))
         for options, table in tables.items():
-            table.fill(self._tables[options], options)
+            table.fill(self._tables[options], self._longest + self.count - 2, options)
 
     def _rotary(self, module: Any, x: Tensor, positions: Tensor, *options: Any) -> Any:
         table = self._tables.get(options)

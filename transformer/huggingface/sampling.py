@@ -31,10 +31,9 @@ class Greedy:
 
     def __init__(self, input_ids: Tensor, criteria: Any, config: Any) -> None:
         self._input_ids, self._steps, self._ended = input_ids, list[np.ndarray](), np.zeros(len(input_ids), bool)
-        self._stops = [
-            x for each in criteria if type(each) is EosTokenCriteria for x in each.eos_token_id.flatten().tolist()
-        ]
-        self._pad = int(pad_token_of(config)) if self._stops else 0
+        stops = [each.eos_token_id.flatten() for each in criteria if type(each) is EosTokenCriteria]
+        self._stops = np.array([token for tokens in stops for token in tokens.tolist()])
+        self._pad = int(pad_token_of(config)) if stops else 0
 
     @staticmethod
     def serves(processors: Any, criteria: Any, config: Any) -> bool:
@@ -47,7 +46,7 @@ class Greedy:
     def accept(self, state: np.ndarray) -> tuple[np.ndarray, bool]:
         """A step's tokens, and whether all sequences have ended."""
         self._steps.append(tokens := np.where(self._ended, self._pad, state[0]))
-        self._ended |= np.isin(tokens, self._stops)
+        self._ended |= (tokens[:, None] == self._stops).any(1)
         return tokens, bool(self._ended.all())
 
     def finish(self) -> dict[str, Any]:

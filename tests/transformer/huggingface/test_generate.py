@@ -6,6 +6,7 @@ import gc
 import pickle
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import peft
 import pytest
@@ -194,14 +195,36 @@ def test_what_the_loop_cannot_honour_runs_the_stock_loop(captures, reason):
     assert_as_stock(models, inputs, reason, **options)
 
 
-def test_beam_search_and_changing_rotary_frequencies_are_stock(captures):
-    stock, fused = pair(
-        rope_parameters={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}, max_position_embeddings=8
-    )
+def test_beam_search_is_stock(captures):
     inputs = prompts(6, 3)
-    assert_as_stock((stock, fused), inputs, "dynamic")
-    assert "dynamic" in ff.explain(fused).graphs[""]
     assert torch.equal(*(model.generate(**inputs, **NEW, num_beams=2) for model in pair())) and not captures
+
+
+def assert_same_logits(models, inputs, reason="", **options):
+    options |= {"output_logits": True, "return_dict_in_generate": True}
+    assert_same(*(run(model, inputs, reason, **options)[0].logits for model in models))
+
+
+def test_dynamic_frequencies_are_stock_only_in_calls_that_may_change_them(captures):
+    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
+    models = pair(rope_parameters=rope, max_position_embeddings=10)
+    for new, reason in (4, ""), (12, "dynamic"), (4, ""), (5, "dynamic"):  # A long call leaves its frequencies behind.
+        assert_same_logits(models, prompts(6, 3), reason, max_new_tokens=new)
+    assert captures
+
+
+LONGROPE = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 8, "long_factor": [3.0] * 8}
+
+
+@pytest.mark.parametrize(("kind", "crossing"), [("Phi3ForCausalLM", "a new cache"), ("LlamaForCausalLM", "longrope")])
+def test_longrope_runs_on_either_side_of_its_limit(captures, kind, crossing):
+    limit = {"original_max_position_embeddings": 10}
+    models = pair(kind=kind, rope_parameters=LONGROPE | limit, max_position_embeddings=40, **limit)
+    for length, new, reason in (6, 4, ""), (11, 4, ""), (6, 4, ""), (10, 2, crossing), (6, 6, crossing):
+        assert_same_logits(models, prompts(length, 3), reason, max_new_tokens=new)
+    assert captures
+    if crossing != "longrope":  # Phi-3 leaves the caller's cache empty.
+        run(models[1], prompts(11, 3) | {cache_name(models[1]): hf.DynamicCache()}, crossing)
 
 
 def test_adapters_and_changes_to_the_model_show_in_the_next_call(captures):
@@ -220,6 +243,15 @@ def test_adapters_and_changes_to_the_model_show_in_the_next_call(captures):
             change(model)
         seen.append(assert_as_stock(models, inputs))
     assert not any(map(torch.equal, seen[:3], seen[1:4]))
+
+
+def test_a_change_that_a_streamer_makes_shows_in_the_next_step(captures):
+    inputs, results = prompts(6, 3), []
+    for model in pair():
+        scales, attention = iter([0.25] * 4 + [-1.0] * 9), model.model.layers[0].self_attn
+        streamer = mock.Mock(**{"put.side_effect": lambda _, x=attention, y=scales: setattr(x, "scaling", next(y))})
+        results.append(run(model, inputs, streamer=streamer)[0])
+    assert torch.equal(*results)
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3"])
@@ -281,7 +313,7 @@ def test_a_step_on_the_kernels_launches_no_more_than_our_own_model():
     step, own_step = captures[1].launches, captures[3].launches
     assert len(step) <= len(own_step), (step, own_step)
     assert step.count("rotary_kernel (dependent)") == step.count("attention_fwd (dependent)") == 2
-    assert all(name.startswith("aten.") or name.endswith("(dependent)") for name in step)
+    assert all(name.startswith("aten.") or name.endswith("(dependent)") for name in step + own_step)
 
 
 @pytest.mark.interpreter

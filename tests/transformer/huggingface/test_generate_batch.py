@@ -8,7 +8,7 @@ import torch
 import transformers as hf
 
 import fusedformer as ff
-from fusedformer.huggingface import attention
+from fusedformer.huggingface import attention, compat
 from support import families
 from support.graphs import graphs
 from support.huggingface import VOCABULARY, build, fused_copy
@@ -39,15 +39,28 @@ def assert_as_stock(stock, fused, inputs, new=6, persistent=False, **options):
     return {"step" if mask.cu_seqlens is None else "chunks" for mask in paged}
 
 
-PAGED = {"llama": {"step", "chunks"}, "gpt2": {"step", "chunks"}, "mixtral": {"step", "chunks"}}
-PAGED |= {"mistral": set(), "gemma2": {"chunks"}, "gpt_oss": {"chunks"}}
-
-
-@pytest.mark.parametrize("family", PAGED)
+@pytest.mark.parametrize("family", ["llama", "gpt2", "mixtral"])
 def test_chunked_prompts_and_steps_give_the_stock_tokens(family):
     stock = build(family)
     with ff.backend("torch"):
-        assert assert_as_stock(stock, fused_copy(stock), prompts(40, 3, 19, 1, 33)) == PAGED[family]
+        assert assert_as_stock(stock, fused_copy(stock), prompts(40, 3, 19, 1, 33)) == {"step", "chunks"}
+
+
+@pytest.mark.parametrize(("family", "window"), [("mistral", 21), ("gemma2", 32), ("gpt_oss", 4), ("qwen2", 100)])
+def test_a_window_is_read_in_place_unless_a_chunk_would_overwrite_it(family, window):
+    """With two rows in a batch, sequences that have gone round their rings take steps beside later prompts."""
+    stock, inputs = build(family, sliding_window=window), prompts(19, 30, 2, 1, 18, 3, 40)
+    with mock.patch.object(compat, "write_and_gather", side_effect=compat.write_and_gather) as gathers:
+        with ff.backend("torch"):
+            assert assert_as_stock(stock, fused_copy(stock), inputs, 9, max_requests_per_batch=2) == {"step", "chunks"}
+    batches = [call.args[0] for call in gathers.call_args_list]
+    assert bool(batches) == (window < 40) and all(x["input_ids"].shape[1] >= len(x["cu_seq_lens_q"]) for x in batches)
+
+
+def test_steps_without_tables_read_a_full_ring_in_place():
+    stock = build("mistral", sliding_window=37)
+    with ff.backend("torch"), mock.patch.object(compat, "write_and_gather", None):
+        assert assert_as_stock(stock, fused_copy(stock), prompts(30, 35), 45, max_blocks_per_request=0) == {"chunks"}
 
 
 def test_keys_that_a_layer_changes_are_gathered():
@@ -56,8 +69,9 @@ def test_keys_that_a_layer_changes_are_gathered():
         assert not assert_as_stock(changing, fused_copy(changing), prompts(20, 3))
 
 
-def test_steps_are_replayed_and_a_manager_can_be_kept():
-    stock = build("llama", num_hidden_layers=2)
+@pytest.mark.parametrize(("family", "window"), [("llama", None), ("gemma2", 18)])
+def test_steps_are_replayed_and_a_manager_can_be_kept(family, window):
+    stock = build(family, num_hidden_layers=2, sliding_window=window)
     fused = fused_copy(stock, cuda_graphs=True)
     with graphs() as captures:
         assert_as_stock(stock, fused, prompts(4, 3, 5), 20, persistent=True)
@@ -69,9 +83,9 @@ def test_steps_are_replayed_and_a_manager_can_be_kept():
 
 @pytest.mark.interpreter
 def test_on_the_kernels():
-    stock = build("llama")
+    stock = build("qwen2", sliding_window=20)
     with on_kernels("attention_fwd", "rotary_kernel"):
-        assert assert_as_stock(stock, fused_copy(stock), prompts(19, 2), 3) == {"step", "chunks"}
+        assert assert_as_stock(stock, fused_copy(stock), prompts(19, 2), 4) == {"step", "chunks"}
 
 
 def test_a_model_that_cannot_be_served_says_why():
