@@ -8,9 +8,11 @@ import torch
 
 import fusedformer as ff
 from fusedformer import flash_attn as fa
+from fusedformer.flash_attn import bert_padding
 from fusedformer.kernels.attention import paged_cache
 from fusedformer.kernels.runtime.compat import TorchDispatchMode
 from support.judge import DEVICE, on_kernels, randn
+from support.replays import replaying
 from support.tiles import tiles
 
 HEADS, KV_HEADS, DIM, PAIRS = 2, 1, 16, 6  # The last four elements are not rotated.
@@ -24,6 +26,7 @@ OPTIONS = [
     {"window_size": [-1, 1], "alibi_slopes": SLOPES},
     {"causal": True, "window_size": (3, 2), "softcap": 1.5, "alibi_slopes": torch.stack([SLOPES, SLOPES / 3])},
 ]
+replays = pytest.fixture(replaying)
 
 
 @pytest.fixture(params=["torch", "triton"])
@@ -132,6 +135,26 @@ def test_one_projection_and_the_log_sum_exp(backend):
     assert_close(lse, sums.transpose(0, 1).flatten(1))
 
 
+def test_a_padded_batch_is_packed_and_unpacked():
+    x, mask = randn(3, 4, HEADS, DIM, grad=True), ints(0, 1, 1, 1, 0, 0, 0, 0, 1, 0, 1, 0).view(3, 4)
+    tokens, indices, cu_seqlens, longest, lengths = bert_padding.unpad_input(x, mask)
+    expected = ints(1, 2, 3, 8, 10).long(), ints(0, 3, 3, 5), 3, ints(3, 0, 2)
+    torch.testing.assert_close((indices, cu_seqlens, longest, lengths), expected)
+    out = fa.flash_attn_varlen_func(tokens, tokens, tokens, cu_seqlens, cu_seqlens, longest, longest)
+    expected = x.new_zeros(x.shape, dtype=torch.float64)
+    for b, real in enumerate(mask.bool()):
+        expected[b, real] = textbook(*[x[b, real]] * 3, b)
+    assert_trains_alike(bert_padding.pad_input(out, indices, 3, 4), expected, x)
+    _, _, cu_seqlens, longest, lengths = bert_padding.unpad_input(x, mask, unused_mask=mask == 0)
+    assert (cu_seqlens.tolist(), longest, lengths.tolist()) == ([0, 4, 8, 12], 4, [3, 0, 2])
+
+
+def test_a_side_of_the_window_may_be_none_or_a_tensor():
+    q = randn(1, 9, HEADS, DIM)
+    out = fa.flash_attn_func(q, q, q, window_size=(ints(2)[0], None))
+    assert_close(out[0], textbook(q[0], q[0], q[0], 0, window_size=(2, -1)))
+
+
 def test_dropout_is_that_of_attention(backend):
     q = randn(1, 9, HEADS, DIM)
     torch.manual_seed(1)
@@ -228,6 +251,18 @@ def test_a_step_takes_two_kernels_and_copies_nothing():
     assert not names & {"clone", "copy_", "_to_copy", "index", "index_select", "gather", "cat", "index_put_"}
 
 
+def test_steps_with_an_int_length_share_a_replay(replays, monkeypatch):
+    for module in fa.flash_attn_interface, paged_cache:  # As on a GPU, the host cannot read the lengths.
+        monkeypatch.setattr(module, "can_sync", lambda tensor: False)
+    x = step_inputs()
+    with ff.backend("triton"):
+        steps = [fa.flash_attn_with_kvcache(**x | {"cache_seqlens": used}) for used in range(4)]
+    assert len(replays) == 3
+    assert_close(steps[3], fa.flash_attn_with_kvcache(**x | {"cache_seqlens": ints(3, 3)}))
+    with pytest.raises(TypeError, match="cache_seqlens must be an int or a tensor"):
+        fa.flash_attn_with_kvcache(**x | {"cache_seqlens": 3.5})
+
+
 REFUSED = {
     "cache_seqlens must be from 0 to 11": {"cache_seqlens": ints(3, 12)},
     "cache_seqlens must leave room": {"cache_seqlens": 12},
@@ -257,7 +292,7 @@ def test_a_refused_step_writes_nothing(message):
 
 
 def test_an_overrun_that_the_host_cannot_see_gives_nan(backend, monkeypatch):
-    for module in fa, paged_cache:
+    for module in fa.flash_attn_interface, paged_cache:
         monkeypatch.setattr(module, "can_sync", lambda tensor: False)
     x = step_inputs() | {"cache_seqlens": ints(12, 3)}
     before = x["k_cache"].clone()

@@ -3,14 +3,16 @@
 flash-attn puts the length before the heads, and `attention` puts it after. Every translation here is a view.
 """
 
+import numbers
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fusedformer.kernels.attention import api, paged_cache
+from fusedformer.kernels.attention.api import Options
 from fusedformer.kernels.attention.mask import Mask
 from fusedformer.kernels.attention.problem import MAX_SPLITS
 from fusedformer.kernels.rotary.api import rotary_into_cache
@@ -18,15 +20,14 @@ from fusedformer.kernels.runtime import arguments
 from fusedformer.kernels.runtime.backend import can_sync
 from fusedformer.kernels.runtime.replay.api import replayable
 
-__all__ = [
-    "flash_attn_func",
-    "flash_attn_kvpacked_func",
-    "flash_attn_qkvpacked_func",
-    "flash_attn_varlen_func",
-    "flash_attn_varlen_kvpacked_func",
-    "flash_attn_varlen_qkvpacked_func",
-    "flash_attn_with_kvcache",
-]
+
+class _Cache(NamedTuple):
+    k: Tensor
+    v: Tensor
+    used: Tensor  # flash-attn's `cache_seqlens`
+    rows: Tensor | None  # its `cache_batch_idx`
+    leftpad: Tensor | None
+    block_table: Tensor | None
 
 
 def flash_attn_func(
@@ -170,7 +171,6 @@ def flash_attn_varlen_qkvpacked_func(
 
 
 @torch.no_grad()
-@replayable
 def flash_attn_with_kvcache(
     q: Tensor,
     k_cache: Tensor,
@@ -207,86 +207,101 @@ def flash_attn_with_kvcache(
     _check_new_tokens(q, k, v, rotary_cos, rotary_sin, cache_seqlens)
     if num_splits > MAX_SPLITS:
         raise ValueError(f"num_splits is limited to {MAX_SPLITS}, got {num_splits}")
-    table = _as_pages(q, k_cache, cache_batch_idx, cache_leftpad, block_table)
-    capacity, queries, new = table.shape[1] * k_cache.shape[1], q.shape[1], 0 if k is None else k.shape[1]
-    if not isinstance(cache_seqlens, Tensor):
-        used = capacity if cache_seqlens is None else cache_seqlens
+    if block_table is not None:
+        arguments.check_integers("block_table", block_table)
+        _check_axes("batch, max_num_blocks_per_seq", block_table=block_table)
+    if not isinstance(cache_seqlens, Tensor):  # As a tensor, it lets one replay serve every step.
+        capacity = k_cache.shape[1] * (1 if block_table is None else block_table.shape[1])
+        used, new = capacity if cache_seqlens is None else cache_seqlens, 0 if k is None else k.shape[1]
+        if not isinstance(used, int | numbers.Integral | torch.SymInt):
+            raise TypeError(f"cache_seqlens must be an int or a tensor, got {type(used).__name__}")
         if not 0 <= used <= capacity - new:
             raise ValueError(f"cache_seqlens must leave room for {new} new tokens in a cache of {capacity}, got {used}")
         cache_seqlens = torch.full((q.shape[0],), used, dtype=torch.int32, device=q.device)
-    _check_per_sequence("cache_seqlens", cache_seqlens, q)
-    _check_values(cache_seqlens, capacity - new, cache_batch_idx, k_cache.shape[0], cache_leftpad)
-
-    earlier = cache_seqlens if cache_leftpad is None else cache_seqlens - cache_leftpad
-    lengths, offsets = (earlier + more if more else earlier for more in (new, new - queries))
-    mask = _mask(causal, window_size, key_lengths=lengths, q_offset=offsets)
+    cache = _Cache(k_cache, v_cache, cache_seqlens, cache_batch_idx, cache_leftpad, block_table)
     options = _options(0.0, softmax_scale, softcap, alibi_slopes, False, return_softmax_lse)
-    caches = k_cache.transpose(1, 2), v_cache.transpose(1, 2)
+    rotation = None if rotary_cos is None else (rotary_cos, rotary_sin), rotary_interleaved
+    return _append_and_attend(q, k, v, cache, rotation, causal, window_size, options, max(num_splits, 0))
+
+
+@replayable
+def _append_and_attend(
+    q: Tensor, k: Any, v: Any, cache: _Cache, rotation: Any, causal: bool, window: Any, options: Options, splits: int
+) -> Any:
+    """`rotation` is the pair of rotary tables or None, and whether the layout is interleaved."""
+    table, queries, new = _as_pages(q, cache), q.shape[1], 0 if k is None else k.shape[1]
+    capacity = table.shape[1] * cache.k.shape[1]
+    _check_per_sequence("cache_seqlens", cache.used, q)
+    _check_values(cache, capacity - new)
+    earlier = cache.used if cache.leftpad is None else cache.used - cache.leftpad
+    lengths, offsets = (earlier + more if more else earlier for more in (new, new - queries))
+    mask = _mask(causal, window, key_lengths=lengths, q_offset=offsets)
+    caches = cache.k.transpose(1, 2), cache.v.transpose(1, 2)
     problem = api.paged_problem(q.transpose(1, 2), *caches, table, mask, options)
-    problem = problem._replace(first_slots=cache_leftpad, splits=max(num_splits, 0))
+    problem = problem._replace(first_slots=cache.leftpad, splits=splits)
     sequences = paged_cache.read_and_check(problem)  # Nothing is written until every check has passed.
-    if k is not None and v is not None:
+    if k is not None:
         # flash-attn takes a side of the window that spans the whole cache for no bound.
-        is_ordered = causal or any(0 <= side < capacity for side in window_size)
-        tables = None if rotary_cos is None or rotary_sin is None else (rotary_cos, rotary_sin)
-        rotation = {"inv_freq": None, "tables": tables, "interleaved": rotary_interleaved, "block_table": table}
+        is_ordered = mask.causal or any(side is not None and side < capacity for side in mask.window or ())
+        keywords = {"inv_freq": None, "tables": rotation[0], "interleaved": rotation[1], "block_table": table}
         new_tokens = k.transpose(1, 2), v.transpose(1, 2)
-        problem = problem._replace(q=_append(problem.q, *new_tokens, caches, cache_seqlens, is_ordered, rotation))
+        problem = problem._replace(q=_append(problem.q, *new_tokens, caches, cache.used, is_ordered, keywords))
     with _keeping_half_precision(q):
-        out, *lse = api.attend_paged(problem, return_softmax_lse, sequences)
+        out, *lse = api.attend_paged(problem, options.return_lse, sequences)
     out = _laid_out_like(q, out.transpose(1, 2))
-    return (out, *lse) if return_softmax_lse else out
+    return (out, *lse) if lse else out
 
 
 def _append(
-    q: Tensor, k: Tensor, v: Tensor, caches: tuple[Tensor, Tensor], used: Tensor, is_ordered: bool, rotation: Any
+    q: Tensor, k: Tensor, v: Tensor, caches: tuple[Tensor, Tensor], used: Tensor, is_ordered: bool, keywords: Any
 ) -> Tensor:
-    """Write the new tokens after the `used` slots, and return the rotated queries. Heads come before lengths here."""
+    """Write the new tokens after the `used` slots, and return the rotated queries. Heads come before lengths here.
+
+    If `is_ordered`, the queries have consecutive positions. Otherwise they all have the first new key's.
+    """
 
     def positions(count: int) -> Tensor:
         return used[:, None] if count == 1 else used[:, None] + torch.arange(count, device=used.device)
 
-    queries, new, tables = q.shape[2], k.shape[2], rotation["tables"]
+    queries, new, tables = q.shape[2], k.shape[2], keywords["tables"]
     if tables is not None and _is_readable(used):
         last = max(used.tolist()) + max(new, queries if is_ordered else 1)
         if last > tables[0].shape[0]:
             raise ValueError(f"rotary_cos has {tables[0].shape[0]} positions, but this call needs {last}")
     if queries == new and (is_ordered or queries == 1):
-        return rotary_into_cache(q, k, v, positions(new), *caches, **rotation)[0]
-    # The queries stand elsewhere than the keys. Each kind takes a launch, in which the other kind has no heads.
-    rotary_into_cache(k[:, :0], k, v, positions(new), *caches, **rotation)
+        return rotary_into_cache(q, k, v, positions(new), *caches, **keywords)[0]
+    # The queries have other positions than the keys, so each take a launch, in which the others have no heads.
+    rotary_into_cache(k[:, :0], k, v, positions(new), *caches, **keywords)
     if tables is None:
         return q
     own = positions(queries) if is_ordered else used[:, None].expand(-1, queries)
     unused = caches[0][:, :0]
-    return rotary_into_cache(q, q[:, :0], q[:, :0], own, unused, unused, **rotation)[0]
+    return rotary_into_cache(q, q[:, :0], q[:, :0], own, unused, unused, **keywords)[0]
 
 
-def _as_pages(
-    q: Tensor, k_cache: Tensor, rows: Tensor | None, leftpad: Tensor | None, block_table: Tensor | None
-) -> Tensor:
-    """The block table. To a cache without one, each sequence's row is its only page."""
-    for name, tensor in ("cache_batch_idx", rows), ("cache_leftpad", leftpad):
+def _as_pages(q: Tensor, cache: _Cache) -> Tensor:
+    """The block table. In a cache that has none, each sequence's row counts as its only page."""
+    for name, tensor in ("cache_batch_idx", cache.rows), ("cache_leftpad", cache.leftpad):
         if tensor is not None:
-            if block_table is not None:
+            if cache.block_table is not None:
                 raise ValueError(f"{name} cannot be combined with block_table")
             _check_per_sequence(name, tensor, q)
-    if block_table is None and rows is None and k_cache.shape[0] < q.shape[0]:
-        raise ValueError(f"k_cache must have a row for each of the {q.shape[0]} sequences, got {k_cache.shape[0]}")
-    if block_table is None:
-        return (torch.arange(q.shape[0], dtype=torch.int32, device=q.device) if rows is None else rows)[:, None]
-    arguments.check_integers("block_table", block_table)
-    _check_axes("batch, max_num_blocks_per_seq", block_table=block_table)
-    return block_table
+    if cache.block_table is not None:
+        return cache.block_table
+    if cache.rows is not None:
+        return cache.rows[:, None]
+    if cache.k.shape[0] < q.shape[0]:
+        raise ValueError(f"k_cache must have a row for each of the {q.shape[0]} sequences, got {cache.k.shape[0]}")
+    return torch.arange(q.shape[0], dtype=torch.int32, device=q.device)[:, None]
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Mask, options: api.Options) -> tuple[Tensor, ...]:
+def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Mask, options: Options) -> tuple[Tensor, ...]:
     with _keeping_half_precision(q, k, v):
         out, *lse = api.attend_separate(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), None, mask, options)
     return _laid_out_like(q, out.transpose(1, 2)), *lse
 
 
-def _attend_packed(qkv: Tensor, mask: Mask, options: api.Options) -> tuple[Tensor, ...]:
+def _attend_packed(qkv: Tensor, mask: Mask, options: Options) -> tuple[Tensor, ...]:
     with _keeping_half_precision(qkv):
         out, *lse = api.attend_packed(qkv, mask, options)
     return _laid_out_like(qkv, out), *lse
@@ -312,15 +327,16 @@ def _returned(out: Tensor, lse: Tensor | None = None) -> Any:
 
 
 def _mask(causal: bool, window_size: Sequence[int], **fields: Any) -> Mask:
-    if not isinstance(window_size, tuple | list) or len(window_size) != 2 or None in window_size:
+    if not isinstance(window_size, tuple | list) or len(window_size) != 2:
         raise ValueError(f"window_size must be (left, right), with -1 for no bound, got {window_size}")
-    left, right = (None if side < 0 else side for side in window_size)
+    sides = [int(side) if isinstance(side, Tensor) else side for side in window_size]
+    left, right = (None if side is None or side < 0 else side for side in sides)
     return Mask(causal=bool(causal), window=(left, right), **fields)
 
 
 def _options(
     dropout_p: float, scale: float | None, softcap: float, slopes: Tensor | None, deterministic: bool, lse: bool
-) -> api.Options:
+) -> Options:
     if lse and dropout_p:
         raise ValueError(
             "return_attn_probs cannot be combined with dropout_p: the probabilities would be in the format of "
@@ -328,7 +344,7 @@ def _options(
         )
     cap = None if softcap is None or softcap <= 0 else softcap
     options: Any = {"alibi_slopes": slopes, "return_lse": bool(lse), "deterministic": bool(deterministic)}
-    return api.Options(scale=scale, dropout_p=dropout_p, softcap=cap, **options)
+    return Options(scale=scale, dropout_p=dropout_p, softcap=cap, **options)
 
 
 def _check_axes(axes: str, **tensors: Any) -> None:
@@ -366,8 +382,9 @@ def _is_readable(tensor: Tensor) -> bool:
     return tensor.is_cpu and can_sync(tensor) and tensor.numel() > 0
 
 
-def _check_values(used: Tensor, room: int, rows: Tensor | None, row_count: int, leftpad: Tensor | None) -> None:
-    """On a GPU this would make the host wait. There nothing is written out of bounds, and an overrun gives NaN."""
+def _check_values(cache: _Cache, room: int) -> None:
+    """A GPU is not made to wait for this. Its kernels write nothing out of bounds, and an overrun gives NaN."""
+    used, rows, leftpad, row_count = cache.used, cache.rows, cache.leftpad, cache.k.shape[0]
     if not _is_readable(used):
         return
     lengths = used.tolist()
