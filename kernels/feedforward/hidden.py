@@ -148,7 +148,7 @@ def feed_forward_hidden_scaled(
     """An `x` in FP8 has been sorted for the groups already."""
     like_x = x if groups.tokens is None else x.new_empty((0, x.shape[1]))
     gated, drops = weights.gate is not None, dropout.seed is not None
-    work = classify("forward", len(x), (like_x, *weights), groups, gated, drops)
+    work = classify("forward", len(x), (like_x, *weights, hidden), groups, gated, drops)
     tile, tokens = choose(gpu := kernel_target(x), work), None
     if x_scale is None:
         tile = narrowed(tile, gpu, work, hidden.shape[1])

@@ -51,7 +51,7 @@ def with_adapters(x: Tensor, weights: Weights, activation: str, dropout: Dropout
 
 def in_eight_bits(x: Any, weights: Any, activation: str, dropout: Dropout) -> Tensor:
     w_in, w_out, w_gate, *biases = weights
-    if is_widened(w_in, x.shape[0]):
+    if is_widened(w_in, x):
         matrices = [None if w is None else widened(w, x.dtype) for w in (w_in, w_out, w_gate)]
         cast = [None if bias is None else bias.to(x.dtype) for bias in biases]
         return with_adapters(x, Weights._make([*matrices, *cast]), activation, dropout)

@@ -72,6 +72,7 @@ class GemmConfig(NamedTuple):
     keeps_hidden: bool
     dtype: Any  # of the results
     swapped: bool  # The tensor cores compute the transposed tile, and its subtiles are ranges of rows.
+    int8_vector: int  # The values of an int8 weight that a thread loads at once for the tensor cores.
     scale_block: int  # The columns of `a` that share a scale, or 0 if a whole row does.
     rank_step: int  # of a low-rank term's own loop
 
@@ -122,9 +123,9 @@ def classify(
     experts, size = groups.starts is not None, groups.size or size_class(tokens)
     if present[1].element_size() == 1:
         kind = "fp8" if present[1].dtype == FP8 else "int8" if present[0].element_size() == 2 else "int8-float32"
-        if size != "tiny" and not all(is_aligned(x) and not _is_transposed(x) for x in present):
-            size = "small"  # Its tiles are read by pointers, which take any layout.
-    elif present[0].element_size() == 4:
+        unaligned = not all(is_aligned(x) and not _is_transposed(x) for x in present)
+        return Work(step, kind, size, gated, dropout, experts, unaligned=unaligned)
+    if present[0].element_size() == 4:
         kind = "float32" if experts or step == "projections" or tf32_allowed() else "split"
     else:
         kind = "half" if all(map(is_aligned, present)) else "unaligned"
@@ -183,6 +184,7 @@ def launch_gemm(
         keeps_hidden=activation.keeps_hidden,
         dtype=TRITON_DTYPES[dtype],
         swapped=swapped,
+        int8_vector=2 if swapped and gpu.arch == 90 else 4,
         scale_block=FP8_BLOCK if work.operands == "fp8-blocks" else 0,
         rank_step=min(max(next_power_of_2(rank), 16), 64),
     )

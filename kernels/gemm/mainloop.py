@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 
 from fusedformer.kernels.common.hi_lo import join, needs_recompute
+from fusedformer.kernels.common.int8 import widen
 
 
 @triton.jit
@@ -245,9 +246,9 @@ def _accumulate(total: tl.tensor, low: tl.tensor, a: tl.tuple, b: tl.tuple, cfg:
         low = tl.dot(a[1], b[0], tl.dot(a[0], b[1], low))
         total = tl.fma(leading, 1.0, total)
     elif cfg.swapped:
-        total = tl.dot(b[0].to(a[0].dtype), a[0], total, input_precision=cfg.precision)
+        total = tl.dot(widen(b[0], a[0], cfg.int8_vector), a[0], total, input_precision=cfg.precision)
     else:
-        total = tl.dot(a[0], b[0].to(a[0].dtype), total, input_precision=cfg.precision)
+        total = tl.dot(a[0], widen(b[0], a[0], cfg.int8_vector), total, input_precision=cfg.precision)
     return total, low
 
 

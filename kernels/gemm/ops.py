@@ -27,7 +27,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 def linear_each(x: Any, weights: Sequence[Any], biases: Sequence[Tensor | None]) -> tuple[Tensor, ...]:
     """Up to three products in one launch, with no autograd. The weights are of one kind."""
     biases = [contiguous(bias) for bias in biases]
-    if is_widened(weights[0], x.shape[0]):
+    if is_widened(weights[0], x):
         pairs = zip(weights, biases, strict=True)
         return tuple(matmul(x, widened(w, x.dtype), None if b is None else b.to(x.dtype)) for w, b in pairs)
     data, scale = as_input(x, weights[0])

@@ -43,10 +43,11 @@ class Work(NamedTuple):
     dropout: bool = False
     experts: bool = False
     adapted: bool = False  # There is a low-rank term.
+    unaligned: bool = False  # In eight bits, some tensor has to be read or written one element at a time.
 
     @property
     def key(self) -> str:
-        flags = [name for name in ("gated", "dropout", "adapted") if getattr(self, name)]
+        flags = [name for name in ("gated", "dropout", "adapted", "unaligned") if getattr(self, name)]
         return ".".join(["experts" if self.experts else "feedforward", self.step, self.operands, *flags, self.size])
 
 
@@ -147,11 +148,11 @@ def _eight_bit(gpu: Target, work: Work) -> Tile:
     is_hidden, is_large = work.step == "forward", gpu.arch == 90 and work.size in ("medium", "large")
     if work.operands == "int8-float32":
         return Tile(16, 32, 64, stages=stages) if work.size == "tiny" else Tile(64, 32, 32, stages=2)
+    n = FP8_BLOCK if is_hidden and work.operands == "fp8" else 64
+    if work.unaligned and (work.size != "tiny" or n == FP8_BLOCK):  # Each element in flight takes several registers.
+        return Tile(16 if work.size == "tiny" else 64, n, 32, warps=8, stages=2)
     if work.operands == "int8":
-        if work.size == "tiny":
-            return Tile(16, 32, 256, stages=4)
-        return Tile(128, 128, 64, warps=8, stages=4, tma_load=True) if is_large else Tile(64, 64, 128, stages=stages)
-    n = FP8_BLOCK if is_hidden else 64
+        return _int8(gpu, work, stages)
     if work.size == "tiny":
         return Tile(16, n, 128, stages=stages if is_hidden else 8)
     if not is_large:
@@ -164,3 +165,17 @@ def _eight_bit(gpu: Target, work: Work) -> Tile:
         # With two programs on an SM, one's product overlaps the other's epilogue or change of scale.
         return tma._replace(registers=128, parts=1 if is_hidden else 2)
     return tma._replace(n=256, stages=4, persistent=1, flatten=True, parts=4)
+
+
+def _int8(gpu: Target, work: Work, stages: int) -> Tile:
+    """Each tile converts its weights anew, so the more tokens it has, the smaller the conversion's share is."""
+    if work.size == "tiny":
+        return Tile(16, 32, 256, stages=4)
+    if work.size == "small":
+        return Tile(64, 64, 128, stages=stages)
+    if gpu.arch != 90:
+        return Tile(64 if work.gated else 128, 128, 64, warps=8, stages=stages)
+    tma = Tile(128, 128, 64, warps=8, stages=4, tma_load=True, tma_store=True)
+    if work.gated:  # Two accumulators leave no registers for more tokens. A longer step halves the barriers instead.
+        return tma._replace(k=128, stages=3)
+    return tma if work.size == "medium" or work.experts else tma._replace(m=256, persistent=1, flatten=True)

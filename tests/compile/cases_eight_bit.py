@@ -28,6 +28,11 @@ def layer(kind, tokens, gated=False, dtype=BF16, **options):
     ff.feed_forward(normed, weight(hidden, width, kind=kind), weight(width, hidden, kind=kind), **options)
 
 
+def odd_widths(kind, tokens, width=1000):
+    weights = [weight(*shape, kind=kind) for shape in ((3000, width), (width, 3000), (3000, width))]
+    ff.feed_forward(empty(tokens, width), *weights[:2], w_gate=weights[2], activation="silu")
+
+
 def experts(kind, tokens):
     routing = empty(tokens, 8, dtype=torch.int64), empty(tokens, 8)
     weights = weight(64, 1536, 2048, kind=kind), weight(64, 2048, 768, kind=kind)
@@ -41,12 +46,15 @@ CASES = {
     "fp8, 100 tokens": lambda: layer(FP8, 100, gated=True),
     "fp8, one token": lambda: layer(FP8, 1, gated=True),
     "fp8 in a float32 model": lambda: layer(FP8, 11611, dtype=FP32),
+    "fp8, odd widths": lambda: odd_widths(FP8, 5000),
+    "fp8, an odd hidden width, one token": lambda: odd_widths(FP8, 1, width=1024),
     "fp8 experts": lambda: experts(FP8, 8192),
     "fp8 experts, one token": lambda: experts(FP8, 1),
     "int8, one token": lambda: layer(INT8, 1, gated=True),
     "int8, 100 tokens": lambda: layer(INT8, 100, gated=True, dtype=FP16),
     "int8, 1000 tokens": lambda: layer(INT8, 1000, gated=True),
-    "int8, widened": lambda: ff.linear(empty(11611, 768), weight(768, 768, kind=INT8)),
+    "int8, a large batch": lambda: layer(INT8, 11611),
+    "int8, widened": lambda: ff.linear(empty(11611, 1000), weight(768, 1000, kind=INT8)),
     "int8 in a float32 model": lambda: layer(INT8, 100, dtype=FP32),
     "int8 experts": lambda: experts(INT8, 8192),
     "int8 experts, one token": lambda: experts(INT8, 1),

@@ -17,7 +17,7 @@ from compile.cases_eight_bit import CASES
 from fusedformer.benchmarks.offline import compile_launch, launches_of, resources
 
 arch = int(sys.argv[1])
-for launch in launches_of(CASES["fp8"], arch):
+for launch in launches_of(lambda: (CASES["fp8"](), CASES["fp8, odd widths"]()), arch):
     if launch.name in ("projections", "hidden_forward", "product"):
         kernel = compile_launch(launch, arch)
         products = [line for line in kernel.asm["ptx"].splitlines() if "mma.sync" in line or ".mma_async" in line
@@ -33,4 +33,4 @@ def test_every_product_of_a_layer_is_in_fp8_and_spills_nothing(arch, kib):
     command = [sys.executable, "-c", SCRIPT, str(arch)]
     result = subprocess.run(command, cwd=Path(__file__).parents[1], env=settings, capture_output=True, text=True)
     found = re.findall(r"^\w+ True 0 (\d+)$", result.stdout, re.MULTILINE)
-    assert len(found) == 4 and max(map(int, found)) <= kib * 1024, result.stdout + result.stderr
+    assert len(found) == 6 and max(map(int, found)) <= kib * 1024, result.stdout + result.stderr

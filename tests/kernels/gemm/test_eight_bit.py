@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import fusedformer as ff
+from fusedformer.kernels.common import int8
 from fusedformer.kernels.common.dropout import Dropout
 from fusedformer.kernels.common.quantized import FP8, Quantized, quantize
 from fusedformer.kernels.feedforward.hidden import Pair, scaled_hidden_layer
@@ -97,7 +98,7 @@ def test_the_hidden_layer_is_written_in_fp8_with_a_scale_for_each_block(rows, ga
 
 
 @pytest.mark.parametrize("gated", [False, True])
-@pytest.mark.parametrize(("rows", "dtype"), [(1, BF16), (40, torch.float32), (260, torch.float16)])
+@pytest.mark.parametrize(("rows", "dtype"), [(1, BF16), (40, torch.float32), (260, torch.float16), (2050, BF16)])
 def test_a_block_with_int8_weights(rows, dtype, gated):
     weights = {name: weight(144, 48, kind=torch.int8) for name in ["w_in", "w_gate"][: 1 + gated]}
     weights["w_out"] = weight(48, 144, kind=torch.int8)
@@ -110,14 +111,60 @@ def test_a_block_with_int8_weights(rows, dtype, gated):
     assert_accurate(result, plain, textbook.feed_forward(**doubles))
 
 
-def test_a_large_batch_widens_int8_weights_once(monkeypatch):
+def test_a_large_batch_widens_int8_weights_once_except_on_hopper(monkeypatch):
     monkeypatch.setattr(eight_bit, "WIDEN_FROM", 20)
     x, w_in, w_out = randn(20, 48, dtype=BF16), weight(272, 48, kind=torch.int8), weight(48, 272, kind=torch.int8)
-    with on_kernels() as launches:
-        block, projection = ff.feed_forward(x, w_in, w_out), ff.linear(x, w_in)
-    assert names(launches) == ["widen_rows", "widen_rows", "hidden_forward", "widen_rows"]
-    assert torch.equal(block, ff.feed_forward(x, w_in.widen(BF16), w_out.widen(BF16)))
-    assert torch.equal(projection, ff.linear(x, w_in.widen(BF16)))
+    with pretend(Target.of(90)), record_launches(execute=False) as launches:
+        ff.feed_forward(x, w_in, w_out), ff.linear(x, w_in)
+    assert names(launches) == ["hidden_forward", "product", "projections"]
+    with pretend(Target.of(80)):
+        with on_kernels() as launches:
+            block, projection = ff.feed_forward(x, w_in, w_out), ff.linear(x, w_in)
+        assert names(launches) == ["widen_rows", "widen_rows", "hidden_forward", "widen_rows"]
+        assert torch.equal(block, ff.feed_forward(x, w_in.widen(BF16), w_out.widen(BF16)))
+        assert torch.equal(projection, ff.linear(x, w_in.widen(BF16)))
+
+
+def run_assembly(code, source):
+    """The registers after the straight-line PTX of `int8.assembly`, for an int64 tensor of its input's bits."""
+    values = {"$1" if "cvt" in code else "$2": source}
+
+    def halves(x, dtype):
+        return x.to(torch.int32).view(dtype).double()
+
+    def bits(x, dtype):
+        return x.to(dtype).view(torch.int32).long() & 0xFFFFFFFF
+
+    def permute(a, b, selector):
+        return sum((((a | b << 32) >> 8 * (selector >> 4 * i & 7)) & 255) << 8 * i for i in range(4))
+
+    def lookup(a, b, c, table):
+        return sum((table >> (4 * (a >> i & 1) + 2 * (b >> i & 1) + (c >> i & 1)) & 1) << i for i in range(32))
+
+    operations = {
+        "mov.b32": lambda a: a,
+        "cvt.u32.u16": lambda a: a & 0xFFFF,
+        "xor.b32": torch.bitwise_xor,
+        "prmt.b32": permute,
+        "lop3.b32": lookup,
+        "sub.f16x2": lambda a, b: bits(halves(a, torch.float16) - halves(b, torch.float16), torch.float16),
+        "fma.rn.bf16x2": lambda a, b, c: bits(halves(a, BF16) * halves(b, BF16) + halves(c, BF16), BF16),
+    }
+    for line in code.split(";")[1:-1]:
+        name, result, *inputs = line.replace(",", " ").split()
+        operands = [values[x] if x in values else torch.full_like(source, int(x, 0)) for x in inputs]
+        values[result] = operations[name](*operands)
+    return values
+
+
+@pytest.mark.parametrize("dtype", [BF16, torch.float16])
+@pytest.mark.parametrize("count", [2, 4])
+def test_the_assembly_converts_every_int8_exactly(count, dtype):
+    """The interpreter cannot run assembly, so its few instructions are followed here."""
+    numbers = torch.stack([torch.randperm(256) - 128 for _ in range(4)], 1).to(torch.int8)
+    values = run_assembly(int8.assembly(dtype == BF16, count), numbers.view(torch.int32)[:, 0].long() & 0xFFFFFFFF)
+    result = torch.stack([values[f"${i}"] for i in range(count // 2)], 1).to(torch.int32).view(dtype)
+    assert torch.equal(result, numbers[:, :count].to(dtype))
 
 
 def assert_both_paths_agree(call, *kernels):
