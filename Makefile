@@ -29,9 +29,16 @@ bench: $(VENV)/huggingface.installed
 peers: $(VENV)/peers.installed
 
 # Test, tune, time and profile on this GPU. Run it again to go on where it stopped. Without a GPU it is a rehearsal.
-gpu-check: $(VENV)/huggingface.installed
-	$(RUN) pip install --quiet pytest hypothesis
-	set -f; $(BIN)/fusedformer gpu-check $(ARGS)
+# It runs on links that are laid out like the package, so a Python that has these modules needs no pip and no network.
+CHECK_NEEDS := torch triton transformers numpy matplotlib rich typer pytest hypothesis
+CHECK_PYTHON := $(or $(wildcard $(BIN)/python),$(PYTHON))
+HAS_ALL := import sys, importlib.util as u; sys.exit(not all(map(u.find_spec, sys.argv[1:])))
+gpu-check:
+	$(CHECK_PYTHON) -P -c '$(HAS_ALL)' $(CHECK_NEEDS) || $(MAKE) $(VENV)/test.installed
+	rm -rf build/linked && mkdir -p build/linked/fusedformer
+	ln -s "$(CURDIR)"/transformer/* "$(CURDIR)/kernels" "$(CURDIR)/benchmarks" build/linked/fusedformer
+	set -f; export PYTHONPATH="$(CURDIR)/build/linked$${PYTHONPATH:+:$$PYTHONPATH}"; \
+		exec $$(command -v $(BIN)/python || echo $(PYTHON)) -P -m fusedformer.benchmarks gpu-check $(ARGS)
 
 test: $(VENV)/test.installed
 	$(RUN) pytest -n auto --maxprocesses 16 --dist loadgroup $(ARGS)

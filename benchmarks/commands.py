@@ -1,6 +1,5 @@
 """The commands and their arguments. The heavy modules load only when a command runs."""
 
-import itertools
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -65,6 +64,7 @@ def bench(
     json: Annotated[Path | None, Option(dir_okay=False, help="Write the results here as they come.")] = None,
     list_cases: Annotated[bool, Option("--list", help="Describe the chosen workloads, and stop.")] = False,
     half: Annotated[bool, Option("--half", help="In large workloads, run half of the cases.")] = False,
+    first: Annotated[bool, Option("--first", help="Run only the first case of each workload.")] = False,
     case: Annotated[list[str] | None, Option(help="Run only cases whose name has all these words (repeat).")] = None,
     provider: Providers = None,
     skip: Annotated[list[str] | None, Option(help="Leave out PROVIDER or WORKLOAD/PROVIDER (globs).")] = None,
@@ -114,7 +114,8 @@ def bench(
     with exit_on(ValueError):
         if (resume or update) and not json:
             raise ValueError("--resume and --update need --json FILE")
-        works = selection.choose_works(workloads or ["*"], own, case or [], "quick" if quick else "half" * half)
+        size = "first" if first else "quick" if quick else "half" * half
+        works = selection.choose_works(workloads or ["*"], own, case or [], size)
         cases = selection.choose_providers(works, provider or [], skip or [], quick)
         if list_cases:
             typer.echo(selection.describe(cases))
@@ -185,8 +186,7 @@ def profile(
 
     own = {"batch": batch, "length": length, "layers": layers, "dtype": dtype, "mask": mask, "train": train}
     with exit_on(ValueError):
-        chosen = selection.choose_works(workloads or ["encoder-padded"], own, [case], "")
-        works = {name: next(cases)[1] for name, cases in itertools.groupby(chosen, lambda pair: pair[0])}
+        works = dict(selection.choose_works(workloads or ["encoder-padded"], own, [case], "first"))
         peers = {name: selection.matching([against], work.peers(), "peer")[0] for name, work in works.items()}
         folders = {name: out / name if len(works) > 1 else out for name in works}
         reports = profiling.run(works, peers, 2 if quick else 10, folders)

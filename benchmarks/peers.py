@@ -64,16 +64,15 @@ _HALF_ATTENTION = (
 # Strong peers that the benchmark has no provider for, and the workloads that they could run.
 NO_PROVIDER = {
     "FlashAttention-3 and FlashAttention-4": _HALF_ATTENTION,
-    "A packed and compiled fine-tuning step as a CUDA graph": ("hf-sft",),
 }
 
 
 def _left_out(results: Results) -> dict[str, list[str]]:
-    """By kind of peer, the workloads that it could have run and did not: skipped, not installed, or out of time."""
+    """By kind of peer, the workloads that it could have run and did not: skipped, absent, broken or out of time."""
     tried = {
         (entry["workload"], entry["provider"])
         for entry in results.entries
-        if entry.get("reason") != "not installed" and entry.get("status") != "out of time"
+        if entry.get("reason") != "not installed" and entry.get("status") not in ("error", "out of time")
     }
     workloads: dict[str, list[str]] = defaultdict(list)
     for name in filter(results.standings().__contains__, WORKLOADS):

@@ -1,5 +1,6 @@
 """Runs cases for a command: shows progress, prints results and saves them as they come."""
 
+import shutil
 import subprocess
 import sys
 import time
@@ -28,7 +29,7 @@ def say(text: str, style: str | None = None) -> None:
 def current_commit() -> str:
     """Empty unless the package runs from a checkout of its own."""
     root = Path(__file__).resolve().parents[1]  # An editable install is a tree of links.
-    if not (root / ".git").exists():
+    if not (root / ".git").exists() or not shutil.which("git"):
         return ""
     described = subprocess.run(["git", "describe", "--always", "--dirty"], cwd=root, capture_output=True, text=True)
     return described.stdout.strip()

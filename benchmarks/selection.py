@@ -38,7 +38,7 @@ def check_settings(works: list[Work], own: dict[str, Any]) -> None:
 
 
 def choose_works(patterns: list[str], own: dict[str, Any], words: list[str], size: str) -> list[tuple[str, Work]]:
-    """`size` is "quick" for each workload's first and last case, "half", or empty for all."""
+    """`size` is "quick" for each workload's first and last case, "first", "half", or empty for all."""
     chosen = []
     for name in matching(patterns, WORKLOADS, "workload"):
         try:
@@ -48,7 +48,8 @@ def choose_works(patterns: list[str], own: dict[str, Any], words: list[str], siz
         except ValueError as error:
             raise ValueError(f"{name}: {error}") from None
         works = [work for work in works if not words or any({*w.split()} <= {*work.label.split()} for w in words)]
-        chosen += [(name, work) for work in dict.fromkeys(works[:1] + works[-1:] if size == "quick" else works)]
+        works = {"quick": works[:1] + works[-1:], "first": works[:1]}.get(size, works)
+        chosen += [(name, work) for work in dict.fromkeys(works)]
     if not chosen:
         raise ValueError(f"no case has the words {' or '.join(map(repr, words))}; --list shows the cases")
     check_settings([work for _, work in chosen], own)

@@ -1,11 +1,13 @@
 """The stages that compile, tune, time and profile. Each runs the command of that name in a process of its own."""
 
+import functools
 from collections import defaultdict
+from importlib.util import find_spec
 from pathlib import Path
 
 from fusedformer.benchmarks import files, selection, tables
-from fusedformer.benchmarks.check import kernel_cache
-from fusedformer.benchmarks.check.run import Run, Status, distinct, read_lines
+from fusedformer.benchmarks.check import kernel_cache, switches
+from fusedformer.benchmarks.check.run import ROUND_SECONDS, Run, Status, distinct, read_lines
 from fusedformer.benchmarks.harness.clock import ON_GPU
 from fusedformer.benchmarks.harness.session import Case
 from fusedformer.benchmarks.output import Output
@@ -19,13 +21,9 @@ from fusedformer.kernels.runtime.tuned import table_path
 BEHIND = 2  # A peer that took this many times as long as the best one, on every case of a workload, is left out.
 ALWAYS = ("default", "bettertransformer")
 BOX = 0.15  # three samples
+WINDING_UP = 40  # seconds that `bench` takes beyond its `--seconds`, to start and to end its last requests
 PROFILED_BELOW_MS = 2000  # A slower call has too many kernels for the profiler.
 PROFILED_TOGETHER = 4  # `profile` holds the tensors of all its workloads at once.
-
-
-def _own_limit(run: Run) -> str:
-    """The `--seconds` with which a command ends by itself before the round does."""
-    return f"--seconds={max(1, 0.95 * run.seconds_left - 25):.0f}"
 
 
 def _crash(name: str, status: int | None, output: str) -> list[str]:
@@ -33,21 +31,33 @@ def _crash(name: str, status: int | None, output: str) -> list[str]:
     return [f"`fusedformer {name}` exited with {status}: {last_line[:200]}"] if status else []
 
 
+def restore_winners(log: Path, path: Path) -> None:
+    """In a fresh copy of the checkout, the table again has the tiles that an earlier command replaced."""
+    table = TableFile(path, path)
+    for line in read_lines(log):
+        if line.get("replaced") == table.get(line["key"]):
+            table.put(line["key"], line["tile"], line["comment"])
+
+
 class Tune:
-    """Keys that the table lacks come first. The winners go to the package's table, where the scoreboard finds them."""
+    """The keys that judge an untimed switch, those that the table lacks, then the rest.
+
+    The winners go to the package's table, where the scoreboard finds them.
+    """
+
+    share, shortest = 150.0, 60.0
 
     def __init__(self, run: Run, patterns: list[str]) -> None:
         self._run, self._log = run, run.folder / "tune.jsonl"
         plan = session.plan(patterns, None, None)
         self._keys, self._table = [contest.key for contest in plan.contests], table_path(plan.arch)
-        self._untuned = [key for key in self._keys if not plan.table.has(key)]
+        self._groups = [switches.KEYS, [key for key in self._keys if not plan.table.has(key)], self._keys]
         self._earlier, self._failures = len(read_lines(self._log)), list[str]()
 
     def work(self) -> None:
-        finished = self._finished()
-        left = [key for key in self._keys if key not in finished]
-        keys = [key for key in left if key in self._untuned] or left
-        ended = self._run.fusedformer("tune", *keys, f"--log={self._log}", _own_limit(self._run))
+        left = set(self._keys) - self._finished().keys()
+        keys = next(chosen for group in self._groups if (chosen := [key for key in group if key in left]))
+        ended = self._run.fusedformer("tune", *keys, f"--log={self._log}", f"--seconds={self._run.seconds_left:.0f}")
         self._failures = _crash("tune", *ended)
         if ON_GPU and self._table.exists():
             files.write_text(self._run.folder / self._table.name, self._table.read_text())
@@ -102,18 +112,22 @@ def far_behind(earlier: list[Results], workload: str, peer: str) -> bool:
 
 
 class Scoreboard:
-    """The models, then half the cases of the operators, then the rest, so that each round finishes what it compiles."""
+    """The first case of every workload, then half of all cases, then the rest."""
+
+    share, shortest = 2.0 * ROUND_SECONDS, 240.0  # In less time, the peers would hardly be compiled.
 
     def __init__(self, run: Run, patterns: list[str]) -> None:
         self._run, self._path = run, run.folder / "scoreboard.json"
-        self.names = selection.matching(patterns or ["*"], WORKLOADS, "workload")
+        needs = {
+            name: WORKLOADS[name].cases[0].needs
+            for name in selection.matching(patterns or ["*"], WORKLOADS, "workload")
+        }
+        # Where our own call cannot run, the peers are not worth a GPU's time.
+        self.names = [name for name, package in needs.items() if not package or find_spec(package)]
+        self.left_out = {name: package for name, package in needs.items() if name not in self.names}
         committed = sorted((run.root / "benchmarks" / "results").glob("*.json"))
         earlier = [Results.read(path) for path in committed if not path.stem.endswith("-scale")]
-        peers = [(name, peer) for name in self.names for work in WORKLOADS[name].cases for peer in work.peers()]
-        self._skipped = [pair for pair in dict.fromkeys(peers) if far_behind(earlier, *pair)]
-        models = [name for name in self.names if WORKLOADS[name].cases[0].size_class]
-        operators = [name for name in self.names if name not in models]
-        self._parts = [part for part in [(models, ""), (operators, "half"), (operators, "")] if part[0]]
+        self._is_behind = functools.cache(functools.partial(far_behind, earlier))
         self._has_started, self._failures = False, list[str]()
 
     def results(self) -> Results:
@@ -124,17 +138,21 @@ class Scoreboard:
         return results
 
     def work(self) -> None:
-        self._keep(self.results())
+        self._keep(results := self.results())
         self._has_started = True
-        for names, size in self._parts:
+        parts = [(self.names, size) for size in ("first", "half", "")]
+        if not results.entries:  # The first cases need two rounds, so generation waits for the second.
+            parts.insert(0, ([name for name in self.names if WORKLOADS[name].cases[0].size_class < 2], "first"))
+        for names, size in parts:
             if before := len(self._left(names, size)):
-                options = [f"--skip={skip}" for skip in self._skips(names)] + ["--half"] * bool(size)
-                options += [f"--json={self._path}", "--resume", f"--commit={self._run.commit}", _own_limit(self._run)]
-                status, output = self._run.fusedformer("bench", *names, *options, *[f"--box={BOX}"] * ON_GPU)
+                options = [f"--skip={skip}" for skip in self._skips(names, size)] + [f"--{size}"] * bool(size)
+                options += [f"--json={self._path}", "--resume", f"--commit={self._run.commit}"]
+                options += [f"--seconds={max(1, self._run.seconds_left - WINDING_UP):.0f}", *[f"--box={BOX}"] * ON_GPU]
+                status, output = self._run.fusedformer("bench", *names, *options)
                 self._keep(results := self.results())
                 self._failures = [] if results.faults() else _crash("bench", status, output)
                 if len(self._left(names, size)) < before or self._run.seconds_left <= 0:
-                    return  # Otherwise this part is stuck, as on a peer that hangs, and the next gets the time.
+                    return  # Otherwise this part is stuck, and the next gets the time.
 
     def status(self) -> Status:
         results, left = self.results(), len(self._left(self.names, ""))
@@ -143,11 +161,15 @@ class Scoreboard:
         commits = distinct(entry.get("commit", "") for entry in results.entries)
         return Status(len(self._cases(self.names, "")) - left, left, self._failures + failures, commits)
 
-    def _skips(self, names: list[str]) -> list[str]:
-        return [f"{name}/{peer}" for name, peer in self._skipped if name in names]
+    def _skips(self, names: list[str], size: str) -> list[str]:
+        pairs = ((name, peer) for name, work in selection.choose_works(names, {}, [], size) for peer in work.peers())
+        return [f"{name}/{peer}" for name, peer in dict.fromkeys(pairs) if self._is_behind(name, peer)]
 
     def _cases(self, names: list[str], size: str) -> list[Case]:
-        return selection.choose_providers(selection.choose_works(names, {}, [], size), [], self._skips(names), False)
+        if not names:
+            return []
+        works = selection.choose_works(names, {}, [], size)
+        return selection.choose_providers(works, [], self._skips(names, size), False)
 
     def _left(self, names: list[str], size: str) -> list[Case]:
         return selection.unfinished(self._cases(names, size), self.results())
@@ -161,6 +183,8 @@ class Scoreboard:
 
 class Profiles:
     """The timed workloads that miss a target, the furthest first."""
+
+    share, shortest = 0.0, 60.0
 
     def __init__(self, run: Run, scoreboard: Scoreboard) -> None:
         self._run, self._scoreboard, self._folder = run, scoreboard, run.folder / "profiles"

@@ -11,14 +11,19 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from importlib.metadata import PackageNotFoundError, version
+from importlib.util import cache_from_source
 from pathlib import Path
 from typing import IO, Any, NamedTuple
+
+import torch
 
 from fusedformer.benchmarks import files
 from fusedformer.benchmarks.harness import clock
 
 ROUND_SECONDS = 510  # No stage runs longer without a pause in which its record is complete.
-_PACKAGES = ("torch", "triton", "transformers", "torchao", "liger-kernel", "flash-attn", "flash-linear-attention")
+OPTIONAL = ("torchao", "peft", "liger-kernel", "fla-core", "flash-attn")
+_PACKAGES = ("torch", "triton", "transformers", *OPTIONAL)
+_OUTPUTS = ("tests.jsonl", "tune.jsonl", "scoreboard.json", "log.txt", "profiles")
 
 
 class Status(NamedTuple):
@@ -61,6 +66,14 @@ def machine() -> dict[str, Any]:
     return {"device": clock.device_name(), "on_gpu": clock.ON_GPU, "versions": versions}
 
 
+def _child_settings(bytecode: Path) -> dict[str, str]:
+    settings = {"PYTHONUNBUFFERED": "1", "HF_HUB_OFFLINE": "1"}  # Nothing is to wait for a network.
+    if not os.path.exists(cache_from_source(torch.__file__)):
+        # An installation without bytecode, which may be read-only. Each process would compile PyTorch's Python again.
+        settings |= {"PYTHONPYCACHEPREFIX": sys.pycache_prefix or str(bytecode), "PYTHONDONTWRITEBYTECODE": ""}
+    return settings
+
+
 @dataclass
 class Run:
     root: Path  # the checkout
@@ -84,8 +97,8 @@ class Run:
         path, now = self.folder / "check.json", machine()
         files.check_output(path, "the record of a check", lambda held: {"stages", *now} <= json.loads(held).keys())
         if not files.has_content(path):
-            if any(self.folder.iterdir()):
-                raise ValueError(f"{self.folder} holds something other than a check; choose an empty folder")
+            if taken := [name for name in _OUTPUTS if (self.folder / name).exists()]:
+                raise ValueError(f"{self.folder} has a {taken[0]} but no check.json; choose another --out")
             return now | {"stages": {}}
         held = json.loads(path.read_bytes())
 
@@ -102,10 +115,11 @@ class Run:
     def python(self, arguments: Sequence[object], output: IO[bytes], **environment: str) -> tuple[int | None, str]:
         """The exit status and what it added to `output`. The status is None if the round ended first."""
         command = [sys.executable, "-P", *map(str, arguments)]
-        environment = os.environ | {"TRITON_CACHE_DIR": str(self.kernels), "PYTHONUNBUFFERED": "1"} | environment
+        settings = _child_settings(self.root / "build" / "bytecode") | {"TRITON_CACHE_DIR": str(self.kernels)}
+        environment = os.environ | settings | environment
         streams: Any = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": subprocess.STDOUT}
         start = output.tell()
-        child = subprocess.Popen(command, cwd=self.root, env=environment, start_new_session=True, **streams)
+        child = subprocess.Popen(command, cwd=self.root, env=environment, process_group=0, **streams)
         self._children.add(child)
         try:
             status = child.wait(min(max(self.seconds_left, 0), 1e6))
@@ -121,12 +135,11 @@ class Run:
     def fusedformer(self, *arguments: object, **environment: str) -> tuple[int | None, str]:
         with open(self.log, "a+b", buffering=0) as log:
             log.write(f"\n$ fusedformer {' '.join(map(str, arguments))}\n".encode())
-            command = "from fusedformer.benchmarks.cli import app; app()"
-            return self.python(["-c", command, *arguments], log, **environment)
+            return self.python(["-m", "fusedformer.benchmarks", *arguments], log, **environment)
 
     @contextmanager
     def stopping(self) -> Iterator[None]:
-        """The children are in sessions of their own, which no signal for this process reaches. So end them with it."""
+        """End the children with this process. Its signals do not reach their process groups."""
         handlers = {
             number: signal.signal(number, signal.default_int_handler) for number in (signal.SIGTERM, signal.SIGHUP)
         }

@@ -1,26 +1,36 @@
-"""Runs the chosen stages in order, each in rounds, and keeps the record of what has passed."""
+"""Shares the time between the chosen stages, runs each in rounds, and keeps the record of what has passed."""
 
+import math
+import re
 import time
 from typing import Any, Protocol
 
 import typer
 
 from fusedformer.benchmarks import runner, tables
-from fusedformer.benchmarks.check import kernel_cache
-from fusedformer.benchmarks.check.measuring import Profiles, Scoreboard, Tune, compile_ahead
-from fusedformer.benchmarks.check.run import ROUND_SECONDS, Run, Status, distinct
+from fusedformer.benchmarks.check import kernel_cache, switches
+from fusedformer.benchmarks.check.measuring import Profiles, Scoreboard, Tune, compile_ahead, restore_winners
+from fusedformer.benchmarks.check.run import OPTIONAL, ROUND_SECONDS, Run, Status, distinct, read_lines
 from fusedformer.benchmarks.check.testing import Tests
-from fusedformer.benchmarks.harness.clock import ON_GPU
+from fusedformer.benchmarks.harness.clock import DEVICE, ON_GPU
+from fusedformer.kernels.runtime.device import target
+from fusedformer.kernels.runtime.tuned import table_path
 
 SHOWN = 20  # failures of a stage. The record has them all
-SHORTEST_ROUND = 60  # In fewer seconds, a further round would only start its processes.
 
 
 class Stage(Protocol):
+    """Each does its most telling work first."""
+
+    # Over all commands, a stage gets this many seconds before any gets more. Together they make three rounds.
+    share: float
+    shortest: float  # In fewer seconds, a round would hardly get past starting its processes.
+
     def work(self) -> None:
         """Go on from the files in the run's folder, until the round ends or nothing is left."""
 
-    def status(self) -> Status: ...
+    def status(self) -> Status | None:
+        """None if it has to work before it can tell."""
 
 
 def prepare(run: Run, names: list[str], tests: Tests, keys: list[str], workloads: list[str]) -> dict[str, Stage]:
@@ -32,20 +42,49 @@ def prepare(run: Run, names: list[str], tests: Tests, keys: list[str], workloads
     return {name: stages[name] for name in names}
 
 
-def _finish(name: str, stage: Stage, run: Run, record: dict[str, Any], end: float) -> Status:
-    """Work in rounds until nothing is left, the time is up, or a round gets no further."""
-    status, shortest = stage.status(), 0
-    commits = record["stages"].get(name, {}).get("commits", [])
-    while status.left and end - time.monotonic() > shortest:
-        run.deadline, before, shortest = min(end, time.monotonic() + ROUND_SECONDS), status, SHORTEST_ROUND
-        stage.work()
-        status, commits = stage.status(), distinct([*commits, run.commit])
-        record["stages"][name] = {"state": status.state} | status._asdict() | {"commits": status.commits or commits}
-        run.save(record)
-        runner.say(f"{name}: {status.done} done, {status.left} left, {len(status.failures)} failed")
-        if status.done <= before.done:
-            break
-    return status._replace(commits=status.commits or commits)
+class Schedule:
+    """The rounds of one command, which stops at `end`."""
+
+    def __init__(self, run: Run, record: dict[str, Any], end: float) -> None:
+        self._run, self._record, self._end = run, record, end
+        self._worked, self._stuck = False, set[str]()
+
+    def follow(self, stages: dict[str, Stage]) -> dict[str, Status]:
+        for name, stage in stages.items() if len(stages) > 1 else ():
+            if self._held(name)["left"]:  # What has only failed is not repeated ahead of what has never run.
+                self._work(name, stage, stage.share)
+        for name, stage in stages.items():
+            self._work(name, stage, math.inf)
+        return {name: self._status(name, stage) for name, stage in stages.items()}
+
+    def _held(self, name: str) -> dict[str, Any]:
+        return Status(0, 1, [], [])._asdict() | {"seconds": 0} | self._record["stages"].get(name, {})
+
+    def _status(self, name: str, stage: Stage) -> Status:
+        held = Status(*map(self._held(name).get, Status._fields))  # type: ignore[arg-type]
+        status = stage.status() or held
+        return status._replace(commits=status.commits or held.commits)
+
+    def _work(self, name: str, stage: Stage, limit: float) -> None:
+        """Until nothing is left, the command's time or the stage's `limit` is up, or a round gets no further."""
+        while name not in self._stuck and (before := stage.status() or Status(0, 1, [], [])).left:
+            began, held = time.monotonic(), self._held(name)
+            allowed, left = limit - held["seconds"], self._end - began
+            if allowed < stage.shortest or left < (stage.shortest if self._worked else 0):
+                return
+            self._run.deadline, self._worked = began + min(allowed, left, ROUND_SECONDS), True
+            try:
+                stage.work()
+            finally:  # Ctrl-C loses no results, so the record counts them too.
+                status = self._status(name, stage)
+                entry = {"state": status.state, "seconds": held["seconds"] + round(time.monotonic() - began)}
+                commits = distinct([*status.commits, self._run.commit])
+                self._record["stages"][name] = entry | status._replace(commits=commits)._asdict()
+                self._record["switches"] = switches.verdicts(read_lines(self._run.folder / "tune.jsonl"))
+                self._run.save(self._record)
+            runner.say(f"{name}: {status.done} done, {status.left} left, {len(status.failures)} failed")
+            if status.done <= before.done:
+                self._stuck.add(name)
 
 
 def _conclude(statuses: dict[str, Status], run: Run) -> None:
@@ -70,12 +109,24 @@ def check(stages: dict[str, Stage], run: Run, record: dict[str, Any], end: float
     """A failure in one stage does not stop the next."""
     if not ON_GPU:
         runner.say("No GPU: this is a rehearsal. It shows nothing about the kernels on a GPU.", "yellow")
+    scoreboard = stages.get("scoreboard")
+    if missing := [name for name in OPTIONAL if name not in record["versions"]]:
+        runner.say(f"Not installed, so their tests and peers will not run: {', '.join(missing)}.", "yellow")
+    for name, package in scoreboard.left_out.items() if isinstance(scoreboard, Scoreboard) else ():
+        runner.say(f"{name} is left out until {package} is installed.", "yellow")
     run.save(record)
     kernel_cache.relocate(run.kernels)
+    if ON_GPU and (gpu := target(DEVICE)):
+        restore_winners(run.folder / "tune.jsonl", table_path(gpu.arch))
     with run.stopping():
-        statuses = {name: _finish(name, stage, run, record, end) for name, stage in stages.items()}
-    if isinstance(scoreboard := stages.get("scoreboard"), Scoreboard) and scoreboard.results().rows:
+        statuses = Schedule(run, record, end).follow(stages)
+    if record.get("switches"):
+        runner.console.print("", switches.table(record["switches"]), sep="\n")
+    if isinstance(scoreboard, Scoreboard) and scoreboard.results().rows:
         runner.console.print("", tables.workloads_table(scoreboard.results()), sep="\n")
+    log = run.log.read_text(errors="replace") if run.log.exists() else ""
+    for warning in distinct(re.findall(r"(?m)^Warning: .*", log))[:SHOWN]:
+        runner.say(warning, "yellow")
     _conclude(statuses, run)
 
 

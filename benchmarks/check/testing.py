@@ -1,7 +1,7 @@
-"""The stage that runs the tests: one file's at a time in each process, and first those that no GPU has run."""
+"""The stage that runs the tests, in batches that each get a process, and first those that no GPU has run."""
 
-import itertools
 import json
+import math
 import re
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
@@ -15,26 +15,25 @@ from fusedformer.benchmarks.harness.clock import ON_GPU
 KNOWN = "tests/ran_on_a_gpu.txt"  # the names of test functions. A check on a GPU adds those that pass
 # These need no GPU, or do what the later stages do.
 IGNORED = ("tests/compile", "tests/driver", "tests/benchmarks", "tests/test_packaging.py")
-BATCH = 40  # A longer file is shared between processes, or it would end long after the rest.
+BATCH = 25  # A process takes some ten seconds to start, and a longer batch would end long after the rest.
 
 
 def function_of(test: str) -> str:
     return test.partition("[")[0].rpartition("::")[2]
 
 
-def batches(tests: list[str], known: set[str]) -> list[list[str]]:
-    """The new tests of every file before any old one, and the start of every file before the rest of any."""
-    ordered: list[list[str]] = []
-    for is_known in False, True:
-        chosen = (test for test in tests if (function_of(test) in known) == is_known)
-        by_file = [list(group) for _, group in itertools.groupby(chosen, lambda test: test.partition("::")[0])]
-        longest = max(map(len, by_file), default=0)
-        ordered += [group[at : at + BATCH] for at in range(0, longest, BATCH) for group in by_file if group[at:]]
-    return ordered
+def batches(tests: list[str], known: set[str], workers: int) -> list[list[str]]:
+    """New tests before old ones, and among either, one case of every function before the second of any."""
+    firsts = {*{test.partition("[")[0]: test for test in reversed(tests)}.values()}
+    ordered = sorted(tests, key=lambda test: (function_of(test) in known, test not in firsts))
+    size = min(BATCH, math.ceil(len(tests) / workers) or 1)
+    return [ordered[at : at + size] for at in range(0, len(ordered), size)]
 
 
 class Tests:
     """A test that has passed is not run again. One that has failed gets another try with each command."""
+
+    share, shortest = 360.0, 60.0
 
     def __init__(self, run: Run, paths: list[str], test_seconds: float) -> None:
         self._run, self._paths, self._test_seconds = run, paths, test_seconds
@@ -50,7 +49,7 @@ class Tests:
         known = set(path.read_text().split()) if path.exists() else set()
         with ThreadPoolExecutor(self._run.workers) as threads:
             try:
-                list(threads.map(self._run_batch, batches(self._left(), known)))
+                list(threads.map(self._run_batch, batches(self._left(), known, self._run.workers)))
             except BaseException:
                 self._run.stop()
                 raise
@@ -59,14 +58,15 @@ class Tests:
             if "out of memory" in outcomes.get(test, {}).get("message", "") and self._run.seconds_left > 0:
                 self._pytest([test], self._journal)
         if ON_GPU:
-            outcomes, left = self._outcomes(), {function_of(test) for test in self._left()}
-            known |= {function_of(test) for test, entry in outcomes.items() if entry["outcome"] == "passed"} - left
+            ended = [(function_of(test), entry["outcome"]) for test, entry in self._outcomes().items()]
+            unsettled = {*map(function_of, self._left()), *(name for name, outcome in ended if outcome == "failed")}
+            known |= {name for name, outcome in ended if outcome == "passed"} - unsettled
             for copy in path, self._run.folder / path.name:
                 files.write_text(copy, "".join(f"{name}\n" for name in sorted(known)))
 
-    def status(self) -> Status:
+    def status(self) -> Status | None:
         if self._tests is None:
-            return Status(0, 1, [], [])
+            return None
         outcomes = self._outcomes()
         ended = [outcomes[test] for test in self._tests if test in outcomes]
         failed = [entry for entry in self._uncollected + ended if entry["outcome"] == "failed"]

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from importlib.util import find_spec
 from statistics import fmean
 from typing import Any, NamedTuple
 
@@ -88,6 +89,8 @@ class CaseRunner:
         """Run the provider for the first time, which compiles it, and hold its results to the reference."""
         if name == OURS and not HAS_TRITON:
             raise Unsupported("Triton is not installed")
+        if name.startswith(OURS) and work.needs and not find_spec(work.needs):
+            raise Unsupported(f"{work.needs} is not installed")
         own, *others = self.inputs(work, work.period if work.varies else 1)
         steady = replace(work, dropout=0.0)  # Inputs are seeded, so this has the same ones.
         (inputs,) = self.inputs(steady, 1)
@@ -96,6 +99,7 @@ class CaseRunner:
             if steady not in self.references:
                 self.references[steady] = steady.reference(inputs)
             expected = provider.reference(inputs) if provider.reference else self.references[steady]
+        torch.cuda.empty_cache()  # The other workers need the reference's memory while this one compiles.
 
         def error_of(case: Work, provider: Provider, step: Step, inputs: Inputs) -> float:
             with case.running(provider):

@@ -27,10 +27,12 @@ SAMPLE_SECONDS = 0.05  # No sample is shorter.
 COMPILE_SHARE = 0.5  # No compilation starts after this share of the time budget.
 # One that has started may go on until this share. Stopping it kills its process, with all that it has compiled.
 COMPILE_LIMIT = 0.75
+LONG_COMPILE_SHARE = 0.25  # So a case that compiles for minutes has to start before this share.
 OUR_FIRST_SECONDS = 10  # for our first calls on new batches. A peer's get twice the box
 TRACE_BELOW = 0.5  # A call of more seconds has too many kernels for the profiler.
 REQUEST_SECONDS = 240  # A request that takes longer, compilation included, counts as hung.
-GRACE_SECONDS = 15  # A request may run this long past the end of its stage.
+GRACE_SECONDS = 15  # Requests may run this long past the end of their stage.
+MEMORY_TRIES = 5  # of a check that finds the GPU full while other workers are using it
 
 
 @dataclass(eq=False)
@@ -50,6 +52,10 @@ class Cell:
     @property
     def is_right(self) -> bool:
         return self.check is not None and not self.check.fault
+
+    def isolate(self) -> None:
+        """Give it another try with the GPU to itself, after it ran out of memory beside other providers."""
+        self.traits, self.failure = self.traits._replace(bulky=True), None
 
 
 @dataclass(eq=False)
@@ -72,6 +78,12 @@ class Case:
     def stride(self) -> int:
         """A sample is a multiple of this many calls, so that every provider's covers the same tokens."""
         return self.work.period if self.work.varies else 1
+
+    @property
+    def compiles_long(self) -> bool:
+        """Whether a peer searches for a backward's tiles, or compiles a whole model for generation."""
+        searches = self.work.train and any(cell.traits.searches for cell in self.cells)
+        return searches or (self.work.size_class == 2 and any(cell.traits.compiled for cell in self.cells))
 
     def units(self) -> list[list[Cell]]:
         """The groups of cells that share a process: all the eager ones, and each compiled one with its CUDA graph."""
@@ -124,8 +136,15 @@ class Session:
     def ask(self, worker: Worker | None, method: str, *args: Any) -> Any:
         """Call a method of that worker's `CaseRunner`, or raise `Failure`."""
         assert worker is not None
-        timeout = min(REQUEST_SECONDS, max(self.deadline - time.monotonic(), 0) + GRACE_SECONDS)
-        return worker.run(remote.call, method, *args, timeout=timeout)
+        left = math.inf if method in ("machine", "release") else self.deadline + GRACE_SECONDS - time.monotonic()
+        if left <= 0:
+            raise Failure("not reached within the time budget", "out of time")
+        try:
+            return worker.run(remote.call, method, *args, timeout=min(REQUEST_SECONDS, left))
+        except Failure as failure:
+            if failure.status == "out of time" and left >= REQUEST_SECONDS:  # It hung, and would again on --resume.
+                failure.status = "error"
+            raise
 
     def release(self, worker: Worker | None) -> None:
         if worker and worker.tasks_run:  # A worker that has just been replaced holds nothing.
@@ -135,17 +154,21 @@ class Session:
     def prepare(self, done: Callable[[Case, list[Cell], float], None]) -> None:
         """Stage one. Reports each finished unit, with the seconds that it took."""
 
-        def urgency(job: Job) -> int:  # Long compilations start first, so that they end with the rest.
+        def length(job: Job) -> tuple[bool, int, bool]:
             case, (first, *_) = job
-            return (0 if first.traits.compiled else 1) if case.work.size_class else (3 if first.traits.compiled else 2)
+            # If the time may run out, whole cases come first: a case that lacks one provider has to run again.
+            return case.compiles_long, case.work.size_class, first.traits.compiled and math.isinf(self.seconds)
+
+        def may_start(case: Case) -> bool:
+            is_early = time.monotonic() < self.start + LONG_COMPILE_SHARE * self.seconds
+            return is_early or not case.compiles_long or any(cell.worker for cell in case.cells)
 
         # Alternate between workloads, because neighbouring cases of one would compile the same kernels at once.
         workloads = [list(cases) for _, cases in itertools.groupby(self.cases, lambda case: case.workload)]
         mixed = filter(None, itertools.chain(*itertools.zip_longest(*workloads)))
         jobs: queue.SimpleQueue[Job] = queue.SimpleQueue()
-        units = [(case, unit) for case in mixed for unit in case.units()]
-        # If the time may run out, whole cases come first: a case that lacks one provider has to run again.
-        for job in sorted(units, key=urgency) if math.isinf(self.seconds) else units:
+        # Long compilations start first, so that they end with the rest.
+        for job in sorted(((case, unit) for case in mixed for unit in case.units()), key=length, reverse=True):
             jobs.put(job)
 
         def serve(worker: Worker) -> None:
@@ -153,6 +176,8 @@ class Session:
             with suppress(queue.Empty):
                 while time.monotonic() < min(self.deadline, self.start + COMPILE_SHARE * self.seconds):
                     case, unit = job = jobs.get_nowait()
+                    if not may_start(case):
+                        continue
                     began, process = time.monotonic(), worker.process
                     held.append(job)
                     for cell in unit:
@@ -173,15 +198,17 @@ class Session:
         self.deadline = self.start + self.seconds
 
     def _check_beside_others(self, case: Case, cell: Cell) -> None:
-        for _ in range(5):
+        for attempt in range(MEMORY_TRIES):  # After these, stage two tries again.
             try:
                 cell.check = self.ask(cell.worker, "check", case.work, cell.name)
                 return
             except Failure as failure:
-                if failure.status != "out of memory" or failure.fatal:
+                if failure.status != "out of memory":
                     cell.failure = failure
                     return
-                time.sleep(1)  # Other workers may have filled the GPU. Stage two tries once more, alone.
+                if failure.fatal:
+                    return cell.isolate()
+                time.sleep(1 + attempt)
 
     def _ready_worker(self) -> Worker:
         return max(self.pool.workers, key=lambda worker: worker.tasks_run)  # A new one is still starting.
@@ -207,14 +234,19 @@ class Session:
                     cell.failure = Failure("not compiled within the time budget", "out of time")
                 cell.worker = cell.worker or self._ready_worker()
             light = [cell for cell in case.live() if not cell.traits.bulky]
-            # A provider that may fill the GPU's memory is timed after the others, and alone.
-            for group in [light, *([cell] for cell in case.live() if cell.traits.bulky)]:
-                workers = {cell.worker for cell in group if cell.worker}
-                while not self._measure(case, [cell for cell in group if not cell.failure]):
-                    pass  # One cell killed its worker, so the group starts again without that cell.
-                with case.spending("release"):
-                    list(self.pool.threads.map(self.release, workers))
+            self._measure_together(case, light)
+            for cell in light:
+                if cell.failure and cell.failure.status == "out of memory":
+                    cell.isolate()
+            for cell in (cell for cell in case.live() if cell.traits.bulky):
+                self._measure_together(case, [cell])
             yield case
+
+    def _measure_together(self, case: Case, cells: list[Cell]) -> None:
+        while not self._measure(case, [cell for cell in cells if not cell.failure]):
+            pass  # One cell killed its worker, so the others start again.
+        with case.spending("release"):
+            list(self.pool.threads.map(self.release, {cell.worker for cell in cells}))
 
     def _measure(self, case: Case, cells: list[Cell]) -> bool:
         """Check, warm up and time the cells in turns. False means that a worker was lost."""

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from rich.console import Console
@@ -84,12 +84,14 @@ def tune(contests: list[Contest], tuner: Tuner, lab: Lab | None, table: TableFil
         for contest in track(tuner.compiled(contests), "Tuning", total=len(contests), console=console):
             winner = None if lab is None else tuner.decide(contest, lab)
             console.print(_summary(contest))
+            ending: dict[str, Any] = {"tile": None}
             if lab is not None and winner is not None:
-                table.put(contest.key, dict(winner.fields), f"{lab.name}: {_timing(winner)}")
+                comment = f"{lab.name}: {_timing(winner)}"
+                ending = {"tile": dict(winner.fields), "comment": comment, "replaced": table.get(contest.key)}
+                table.put(contest.key, ending["tile"], comment)
                 before = "" if contest.current.dropped else f" (the tile in use takes {_timing(contest.current)})"
                 console.print(f"  -> {dict(winner.fields) or 'the default'}: {_timing(winner)}{before}")
-            tile = None if winner is None else dict(winner.fields)
-            tuner.log(json.dumps({"key": contest.key, "tile": tile, "event": "finished"}))
+            tuner.log(json.dumps({"key": contest.key, "event": "finished"} | ending))
             finished += 1
     except TimeoutError:
         console.print("Out of time. Not tuned: " + " ".join(contest.key for contest in contests[finished:]))

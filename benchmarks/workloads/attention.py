@@ -121,7 +121,7 @@ class Attention(Work):
             peers[name] = Provider(sdpa, functools.partial(sdpa_kernel, backend), bulky=bulky)
         peers["flex"] = Provider(self.flex(), compiled=not self.dropout)
         if not self.dropout:
-            peers["flex-tuned"] = Provider(self.flex(tuned=True), compiled=True)
+            peers["flex-tuned"] = Provider(self.flex(tuned=True), compiled=True, searches=True)
             peers |= {f"{name}-graphs": peers[name]._replace(graphed=True) for name in ("flex", "flex-tuned")}
         if self.mask not in ("none", "causal"):
             peers["varlen"] = Provider(self.varlen())

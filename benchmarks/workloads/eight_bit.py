@@ -3,8 +3,7 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from importlib.util import find_spec
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -42,14 +41,14 @@ def by_torchao(model: Any, scheme: str) -> Any:
 
 
 def _ours(model: Any, scheme: Any, **options: Any) -> Any:
-    if not find_spec("torchao"):
-        raise Unsupported("torchao is not installed")
     return ff.quantize(twin(model), scheme, **options)
 
 
 @dataclass(frozen=True, kw_only=True)
 class _InEightBits(Work):
     """Stands before the bfloat16 work among a class's bases."""
+
+    needs: ClassVar[str] = "torchao"
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -95,7 +94,7 @@ class _EmbedderFp8(_InEightBits, Embedder):
         return self.with_bfloat16(_allowing_fp8(super().providers(on_gpu)), Embedder.fusedformer(self))
 
     def peers(self) -> dict[str, Provider]:
-        convert = functools.cache(lambda model: by_torchao(huggingface_packed.packed_twin(model, "varlen"), "fp8"))
+        convert = functools.cache(lambda model: by_torchao(huggingface_packed.compiled_twin(model, "varlen"), "fp8"))
 
         def run(x: Inputs, packings: list[Packing]) -> Tensor:
             return huggingface_packed.run_packed(convert(x.model), "inputs_embeds", x.sequences[0], packings[0])

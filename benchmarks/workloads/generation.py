@@ -1,4 +1,4 @@
-"""Greedy generation from a Llama with random weights. The defaults are the shape of Llama 3.2 1B."""
+"""Greedy generation from a Llama."""
 
 import functools
 from collections.abc import Callable
@@ -12,27 +12,22 @@ from torch import Tensor
 import fusedformer as ff
 from fusedformer.benchmarks import compat
 from fusedformer.benchmarks.workloads import masks
+from fusedformer.benchmarks.workloads.llama import Llama
 from fusedformer.benchmarks.workloads.packing import Packing, compiled_and_graphed
 from fusedformer.benchmarks.workloads.static_llama import Attend, StaticLlama, folded_step, varlen_step
-from fusedformer.benchmarks.workloads.work import Cost, Inputs, Provider, Work, twin
+from fusedformer.benchmarks.workloads.work import Cost, Inputs, Provider, twin
 from fusedformer.models import CausalLM
 
 CHECKED = slice(-2, None)  # the sequences whose tokens are judged
 
 
 @dataclass(frozen=True, kw_only=True)
-class Generate(Work):
+class Generate(Llama):
     """`ff.models.CausalLM` on prompts of one length. One new token gives the time to the first."""
 
     batch: int = 1
     length: int = 512
     new: int = 128
-    layers: int = 16
-    width: int = 2048
-    heads: int = 32
-    kv_heads: int = 8
-    hidden: int = 8192
-    vocabulary: int = 128256
 
     ragged: ClassVar[bool] = False
     sets: ClassVar[int] = 1  # The weights alone overflow the L2 cache, so inputs need not rotate.
@@ -40,48 +35,23 @@ class Generate(Work):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.train or self.dropout:
-            raise ValueError("generation neither trains nor drops out")
-        if self.width % self.heads or self.heads % self.kv_heads:
-            raise ValueError(f"heads must divide the width {self.width}, and kv_heads the heads")
+        if self.train:
+            raise ValueError("generation does not train")
+
+    @property
+    def positions(self) -> int:
+        return self.length + self.new
 
     @property
     def shape(self) -> str:
-        model = f"{self.layers}x{self.width}/{self.hidden} h{self.heads}/{self.kv_heads}"
-        return f"new{self.new} b{self.batch} L{self.length} {model}"
+        return f"new{self.new} {super().shape}"
 
     def small(self) -> Self:
-        sizes: dict[str, Any] = {"layers": 2, "width": 64, "heads": 2, "kv_heads": 1, "hidden": 128, "vocabulary": 512}
-        return replace(self, batch=min(self.batch, 2), length=24, new=min(self.new, 3), **sizes)
-
-    def weights(self, device: torch.device) -> Any:
-        from transformers import AutoModelForCausalLM, LlamaConfig
-
-        config = LlamaConfig(
-            vocab_size=self.vocabulary,
-            hidden_size=self.width,
-            intermediate_size=self.hidden,
-            num_hidden_layers=self.layers,
-            num_attention_heads=self.heads,
-            num_key_value_heads=self.kv_heads,
-            max_position_embeddings=self.length + self.new,
-            initializer_range=self.width**-0.5,
-            tie_word_embeddings=True,
-            eos_token_id=None,
-        )
-        with device:
-            return AutoModelForCausalLM.from_config(config, dtype=self.torch_dtype).eval().requires_grad_(False)
-
-    def inputs(self, device: torch.device, weights: Any) -> Inputs:
-        tokens = torch.randint(self.vocabulary, (self.batch, self.length))
-        return self.with_lengths(Inputs(model=weights, tokens=tokens.to(device)), typical=True)
+        return replace(super().small(), batch=min(self.batch, 2), length=24, new=min(self.new, 3))
 
     @property
     def varies(self) -> bool:
         return self.ragged
-
-    def redrawn(self, x: Inputs) -> Inputs:
-        return self.with_lengths(x, typical=False)
 
     def with_lengths(self, x: Inputs, typical: bool) -> Inputs:
         batch, length = x.tokens.shape
@@ -147,11 +117,11 @@ class FusedGenerate(Generate):
         def by_hand(step: Attend, x: Inputs, packings: list[Packing]) -> Tensor:
             return static(x.model).generate_packed(x.tokens, packings[0], self.new, step)
 
-        peers = {"default": super().peers()["default"], "static-compile": self.static_compile(twin)}
+        peers = {"default": super().peers()["default"]}
         for name, step in ("varlen", varlen_step), ("folded", folded_step):
             graphed = f"{name}-compile-graphs"  # Without its graph, this code only waits for the host.
             peers[graphed] = compiled_and_graphed(name, functools.partial(by_hand, step))[graphed]
-        return peers
+        return peers | {"static-compile": self.static_compile(twin)}
 
     def static_compile(self, convert: Callable[[Any], Any]) -> Provider:
         """`generate` on `convert(model)` as transformers advises: a static cache, and each step a compiled graph."""
@@ -165,7 +135,7 @@ class FusedGenerate(Generate):
             config = CompileConfig(fullgraph=True, dynamic=False, mode="reduce-overhead")
             compat.compile_on_every_device(config)
             compat.allow_recompiles()
-            cache = StaticCache(model.config, self.length + self.new)
+            cache = StaticCache(model.config, self.positions)
             return convert(model), cache, {cache_name(model): cache, "compile_config": config}
 
         def forward(x: Inputs) -> Tensor:

@@ -12,18 +12,11 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import create_block_mask
 
 import fusedformer as ff
-from fusedformer.benchmarks.workloads.huggingface_packed import LAYERS, packed_twin, run_packed, run_packed_t5
+from fusedformer.benchmarks.workloads.huggingface_packed import attending_with, compiled_twin, run_packed, run_packed_t5
 from fusedformer.benchmarks.workloads.masks import Rule
 from fusedformer.benchmarks.workloads.model import Model
 from fusedformer.benchmarks.workloads.packing import Packing, compiled_and_graphed
 from fusedformer.benchmarks.workloads.work import Cost, Inputs, Provider, Unsupported, compiled, optional, twin, varying
-
-
-def with_eager_attention(model: Any) -> Any:
-    for module in model.modules():  # T5's stacks have configurations of their own
-        if hasattr(module, "set_attn_implementation"):
-            module.set_attn_implementation("eager")
-    return model
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,13 +43,13 @@ class HuggingFace(Model):
     def peers(self) -> dict[str, Provider]:
         return {
             "default": Provider(self.on(lambda model: model)),
-            "plain": Provider(self.on(lambda model: with_eager_attention(twin(model))), bulky=True),
-            "compile": Provider(self.on(lambda model: _compile_layers(twin(model))), compiled=True),
+            "plain": Provider(self.on(functools.partial(attending_with, "eager")), bulky=True),
+            "compile": Provider(self.on(compiled_twin), compiled=True),
         } | (self.packed_peers() if self.mask == "padding" else {})
 
     def packed_peers(self) -> dict[str, Provider]:
         def peers_on(operator: str) -> dict[str, Provider]:
-            convert = functools.cache(lambda model: packed_twin(model, operator))
+            convert = functools.cache(lambda model: compiled_twin(model, operator))
 
             def run(x: Inputs, packings: list[Packing]) -> Tensor:
                 return run_packed(convert(x.model), _argument(x.sequences[0]), x.sequences[0], packings[0])
@@ -66,18 +59,11 @@ class HuggingFace(Model):
         return peers_on("varlen") | peers_on("cudnn")
 
     def exact(self, model: Any, sequences: list[Tensor], x: Inputs) -> Tensor:
-        return self.run(with_eager_attention(model), sequences, [keep[self.checked] for keep in x.keeps])
+        return self.run(attending_with("eager", model), sequences, [keep[self.checked] for keep in x.keeps])
 
 
 def _argument(sequence: Tensor) -> str:
     return "inputs_embeds" if sequence.is_floating_point() else "input_ids"
-
-
-def _compile_layers(model: Any) -> Any:
-    for module in model.modules():
-        if type(module).__name__ in LAYERS:
-            module.forward = functools.partial(compiled(type(module).forward), module)
-    return model
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -99,7 +85,7 @@ class Bert(HuggingFace):
 
     def peers(self) -> dict[str, Provider]:
         """The graph gets a mask that is ready for SDPA, since transformers would read any other on the host."""
-        convert = functools.cache(lambda model: _compile_layers(twin(model)))
+        convert = functools.cache(compiled_twin)
         forward = self.autocast(lambda x: self.run(convert(x.model), x.sequences, [~x.paddings[0][:, None, None]]))
         return super().peers() | {"compile-graphs": Provider(forward, compiled=True, graphed=True)}
 
@@ -195,9 +181,7 @@ class Embedder(HuggingFace):
                 raise Unsupported("needs half precision")
             if attention == "flex_attention" and self.train and self.dropout:
                 raise Unsupported("has no dropout")
-            model = twin(model)
-            model.set_attn_implementation(attention)
-            return model
+            return attending_with(attention, model)
 
         def forward(x: Inputs) -> Tensor:
             model, (padded,) = convert(x.model), x.sequences

@@ -1,4 +1,4 @@
-"""Stock Hugging Face models as peers on packed tokens, with compiled layers."""
+"""Stock Hugging Face models as peers: with another attention, with compiled layers, and on packed tokens."""
 
 import functools
 from typing import Any
@@ -6,13 +6,15 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from fusedformer.benchmarks.workloads.operators import cudnn_attention, varlen_attention
 from fusedformer.benchmarks.workloads.packing import Packing
 from fusedformer.benchmarks.workloads.work import compiled, twin, varying
 from fusedformer.kernels.runtime.compat import tree_map_only
 
-LAYERS = ("BertEmbeddings", "BertLayer", "T5Block", "ModernBertEncoderLayer", "Qwen3DecoderLayer")
+LAYERS = ("BertEmbeddings", "BertLayer", "T5Block", "ModernBertEncoderLayer", "Qwen3DecoderLayer", "LlamaDecoderLayer")
+PACKED_ATTENTION = {"varlen": "benchmark_packed_varlen", "cudnn": "benchmark_packed_cudnn"}
 
 
 def _attention(
@@ -26,20 +28,37 @@ def _attention(
     return attend(q, k, v, starts, starts, (longest, longest), dropout, module.is_causal, **sides)[None], None
 
 
-def packed_twin(model: Any, operator: str) -> Any:
-    """A copy for `run_packed`, whose attention is that of "varlen" or "cudnn"."""
+def attending_with(attention: str, model: Any) -> Any:
+    """A twin with one of transformers' attentions, or one of PACKED_ATTENTION."""
     from transformers import AttentionInterface
 
-    def on_any_number_of_tokens(layer: Any, *args: Any, **keywords: Any) -> Any:
-        tree_map_only(Tensor, lambda x: varying(x, 1) if x.dim() > 1 else x, (args, keywords))
-        return compiled(type(layer).forward, whole=operator != "cudnn")(layer, *args, **keywords)
+    if name := PACKED_ATTENTION.get(attention):
+        AttentionInterface.register(name, functools.partial(_attention, attention == "cudnn"))
+    model = twin(model)
+    for module in model.modules():  # T5's stacks have configurations of their own.
+        if hasattr(module, "set_attn_implementation"):
+            module.set_attn_implementation(name or attention)
+    return model
 
-    model, name = twin(model), f"benchmark_packed_{operator}"
-    AttentionInterface.register(name, functools.partial(_attention, operator == "cudnn"))
-    model.set_attn_implementation(name)
+
+def _checkpointed(layer: Any, *args: Any, **keywords: Any) -> Any:
+    return checkpoint(type(layer).forward, layer, *args, use_reentrant=False, **keywords)
+
+
+def compiled_twin(model: Any, packed: str = "") -> Any:
+    """A twin whose layers are compiled. With a key of PACKED_ATTENTION, it takes one row of any number of tokens."""
+
+    def call(forward: Any, layer: Any, *args: Any, **keywords: Any) -> Any:
+        if packed:
+            tree_map_only(Tensor, lambda x: varying(x, 1) if x.dim() > 1 else x, (args, keywords))
+        return compiled(forward, whole=packed != "cudnn")(layer, *args, **keywords)
+
+    model = attending_with(packed, model) if packed else twin(model)
     for module in model.modules():
         if type(module).__name__ in LAYERS:
-            module.forward = functools.partial(on_any_number_of_tokens, module)
+            # Inside the compiled code, a checkpoint recomputes only what the backward reads.
+            forward = _checkpointed if getattr(module, "gradient_checkpointing", False) else type(module).forward
+            module.forward, module.gradient_checkpointing = functools.partial(call, forward, module), False
     return model
 
 

@@ -82,8 +82,8 @@ class LinearAttention(Attention):
         return {
             "default": Provider(self.sdpa(self.dense()), reference=self.softmax_reference),
             "chunked": Provider(lambda x: textbook_linear_attention(x.q, x.k, x.v, x.log_decay)),
-            "fla": Provider(_fla("chunk_simple_gla")),
-            "fla-fused": Provider(_fla("fused_chunk_simple_gla")),
+            "fla": Provider(_fla("chunk_simple_gla"), compiled=True, searches=True),
+            "fla-fused": Provider(_fla("fused_chunk_simple_gla"), compiled=True),
         }
 
     def softmax_reference(self, x: Inputs) -> list[Tensor]:

@@ -8,10 +8,11 @@ from typing import Any
 from fusedformer.benchmarks.workloads.attention import Attention, Decode
 from fusedformer.benchmarks.workloads.blocks import AddNorm, Experts, FeedForward
 from fusedformer.benchmarks.workloads.eight_bit import EncoderFp8, GenerateInt8, ModernBertFp8, Qwen3Fp8
+from fusedformer.benchmarks.workloads.fine_tuning import FineTune
 from fusedformer.benchmarks.workloads.generation import FusedGenerate, Generate
 from fusedformer.benchmarks.workloads.huggingface import T5, Bert, MiniLM, ModernBert, Qwen3
 from fusedformer.benchmarks.workloads.linear_attention import LinearAttention
-from fusedformer.benchmarks.workloads.loss import FineTune, Loss
+from fusedformer.benchmarks.workloads.loss import Loss
 from fusedformer.benchmarks.workloads.mask_functions import MaskFunction
 from fusedformer.benchmarks.workloads.masks import SCOREBOARD_MASKS
 from fusedformer.benchmarks.workloads.paged import PagedDecode

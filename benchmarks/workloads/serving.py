@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from fusedformer.benchmarks.workloads.generation import FusedGenerate
+from fusedformer.benchmarks.workloads.huggingface_packed import attending_with
 from fusedformer.benchmarks.workloads.work import OURS, Inputs, Provider, Unsupported, optional, twin
 
 EAGER_BATCH_TOKENS = 256  # Eager attention stores a score for each of a batch's queries and each of its keys.
@@ -76,9 +77,9 @@ class Serve(FusedGenerate):
 
         def flash(model: Any) -> Any:
             optional("flash_attn", model.device)
-            return _attending_with("flash_attention_2", model)
+            return attending_with("flash_attention_2", model)
 
-        eager = functools.partial(_attending_with, "paged|eager")
+        eager = functools.partial(attending_with, "paged|eager")
         peers = super().peers() | {
             "default": Provider(self.serving(twin)),
             "plain": Provider(self.serving(eager, min(self.batch_tokens, EAGER_BATCH_TOKENS))),
@@ -103,9 +104,3 @@ class Serve(FusedGenerate):
         """Offline compilation cannot follow the manager into its thread, so `generate` on these sizes stands in."""
         sizes = {field.name: getattr(self, field.name) for field in dataclasses.fields(FusedGenerate)}
         return FusedGenerate(**sizes).call(device, provider)
-
-
-def _attending_with(attention: str, model: Any) -> Any:
-    model = twin(model)
-    model.set_attn_implementation(attention)
-    return model

@@ -84,7 +84,7 @@ class Encoder(Model):
     def padded(self, attend: layers.Attend, compile: bool, mask: Callable[..., Any], tuned: bool = False) -> Provider:
         unit: layers.Compile = "tuned layer" if tuned else "layer" if compile else ""
         forward = self.autocast(lambda x: layers.run_padded(x.model, attend, unit, x.sequences, mask(x)))
-        return Provider(forward, compiled=compile)
+        return Provider(forward, compiled=compile, searches=tuned)
 
     def packed(self, attend: layers.Attend, compile: bool) -> Provider:
         run = self.on_packed_tokens(attend, compile)

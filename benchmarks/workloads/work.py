@@ -54,7 +54,8 @@ class Provider(NamedTuple):
 
     forward: Callable[[Inputs], Tensor]
     context: Callable[[], AbstractContextManager[Any]] = nullcontext  # a setting, entered outside the timed region
-    compiled: bool = False  # uses torch.compile
+    compiled: bool = False  # uses torch.compile or an autotuner, so that it is slow to start
+    searches: bool = False  # compiles and times dozens of tiles, which in training takes minutes
     graphed: bool = False  # the whole call is replayed as a CUDA graph
     bulky: bool = False  # may fill the GPU's memory, so it never runs beside another case
     proof: Callable[[Callable[[], object]], None] | None = None  # raises unless the call takes the path it claims
@@ -74,6 +75,7 @@ class Work(ABC):
     sets: ClassVar[int] = 3  # Timed calls take this many sets of inputs in turn, unless the work `varies`.
     # An operator is 0, a model 1, generation 2 and serving 3. Larger work is compiled sooner and timed later.
     size_class: ClassVar[int] = 0
+    needs: ClassVar[str] = ""  # an optional package without which our own call cannot run
 
     def __post_init__(self) -> None:
         if self.dtype not in DTYPES:

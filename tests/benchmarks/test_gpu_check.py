@@ -1,20 +1,29 @@
 """`fusedformer gpu-check`, rehearsed in a checkout of a few tests."""
 
 import json
+import math
 import shutil
+import tomllib
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from typer.testing import CliRunner
 
-from fusedformer.benchmarks.check import measuring, testing
+from fusedformer.benchmarks import runner, selection
+from fusedformer.benchmarks.check import measuring, stages, switches, testing
+from fusedformer.benchmarks.check.command import STAGES
+from fusedformer.benchmarks.check.run import Run, Status
 from fusedformer.benchmarks.cli import app
-from fusedformer.benchmarks.harness.clock import ON_GPU
+from fusedformer.benchmarks.harness import clock
 from fusedformer.benchmarks.results_file import Results
+from fusedformer.benchmarks.tuning import session
+from fusedformer.benchmarks.workloads.scoreboard import WORKLOADS
 
-pytestmark = pytest.mark.skipif(ON_GPU, reason="would tune and time at full size")
+pytestmark = pytest.mark.skipif(clock.ON_GPU, reason="would tune and time at full size")
 ROOT = Path(__file__).parents[2]
 KEY = "norm.forward.w4096.b16"
+TIMES = [("a", 1), ("b", 4)]
 UNRULY = """
 import os, pathlib, time, pytest
 from fusedformer.benchmarks.check import journal
@@ -97,11 +106,83 @@ def test_kernels_that_were_compiled_ahead_serve_in_another_folder(checkout):
     assert not list(moved.glob("*/*.ptx")) and '"compiled"' in (checkout / "build/gpu-check/tune.jsonl").read_text()
 
 
-def test_tests_that_no_gpu_has_run_come_first(monkeypatch):
-    monkeypatch.setattr(testing, "BATCH", 2)
+def test_tests_that_no_gpu_has_run_come_first_and_each_function_before_more_cases_of_any():
     tests = ["a::old", "a::new[x::y]", "a::new[2]", "a::new[3]", "b::Class::newer", "b::old"]
-    batches = [["a::new[x::y]", "a::new[2]"], ["b::Class::newer"], ["a::new[3]"], ["a::old"], ["b::old"]]
-    assert testing.batches(tests, {"old"}) == batches
+    batches = [["a::new[x::y]", "b::Class::newer"], ["a::new[2]", "a::new[3]"], ["a::old", "b::old"]]
+    assert testing.batches(tests, {"old"}, workers=3) == batches
+
+
+def test_three_commands_give_each_stage_its_share_before_any_gets_more(tmp_path, monkeypatch):
+    now, rounds, record = [0.0], [], {"stages": {}}
+    monkeypatch.setattr(stages, "time", SimpleNamespace(monotonic=lambda: now[0]))
+    run = Run(tmp_path, tmp_path, tmp_path, "abc", 1)
+
+    def endless(name, kind):
+        def work():
+            rounds.append((name, run.deadline - now[0]))
+            now[0] = run.deadline
+
+        return SimpleNamespace(
+            share=kind.share, shortest=kind.shortest, work=work, status=lambda: Status(len(rounds), 1, [], [])
+        )
+
+    kinds = [testing.Tests, measuring.Tune, measuring.Scoreboard, measuring.Profiles]
+    for _ in range(4):
+        stages.Schedule(run, record, now[0] + 520).follow(dict(zip(STAGES, map(endless, STAGES, kinds), strict=True)))
+        record = json.loads((tmp_path / "check.json").read_text())
+    assert rounds == [("tests", 360), ("tune", 150), ("scoreboard", 510), ("scoreboard", 510), ("tests", 510)]
+
+
+def test_the_scoreboard_starts_with_one_case_of_every_workload(tmp_path, monkeypatch):
+    """With the sizes and the peers of a GPU. Each command is parsed, and then has every result."""
+    monkeypatch.setattr(selection, "ON_GPU", True)
+    run, chosen = Run(ROOT, tmp_path, tmp_path, "abc", 1, math.inf), []
+
+    def measure(cases, output, *args, **keywords):
+        chosen.append([case.workload for case in selection.unfinished(cases, output.measured)])
+        output.measured.device = clock.device_name()
+        for case in cases:
+            entry = {"workload": case.workload, "case": case.work.label, "status": "interpreted", "reason": ""}
+            output.measured.untimed += [entry | {"provider": cell.name} for cell in case.cells]
+        output.measured.set_entries(output.measured.entries)
+        output.save()
+
+    monkeypatch.setattr(runner, "run", measure)
+    monkeypatch.setattr(run, "fusedformer", lambda *args: (CliRunner().invoke(app, args).exit_code, ""))
+    scoreboard = measuring.Scoreboard(run, [])
+    for _ in range(4):
+        scoreboard.work()
+    assert sorted(chosen[0] + chosen[1]) == sorted(WORKLOADS) and "hf-serve" in chosen[1]
+    assert scoreboard.status()[1:3] == (0, [])
+
+
+def test_every_untimed_switch_is_tuned_first_and_gets_a_verdict(tmp_path, monkeypatch):
+    run, commands, log = Run(ROOT, tmp_path, tmp_path, "abc", 1), [], []
+    monkeypatch.setattr(run, "fusedformer", lambda *args: commands.append(args) or (0, ""))
+    measuring.Tune(run, []).work()
+    for contest in session.plan(list(commands[0][1:-2]), None, None).contests:
+        for tile in (dict(candidate.fields) for candidate in contest.candidates):
+            switched = any(tile.get(field) == value for field, (value, _) in switches.SWITCHES.items())
+            line = {"key": contest.key, "tile": tile}
+            log += [line | {"event": "timed", "job": job, "ms": ms / 2 if switched else ms} for job, ms in TIMES]
+            log += [line | {"event": "dropped", "reason": "wrong: a: differs"}] * tile.get("gather", False)
+        log.append({"key": contest.key, "tile": None, "event": "finished"})
+    lines = switches.table(switches.verdicts(log)).lines
+    assert [line[0].split()[0] for line in lines] == [
+        name for name, (_, keys) in switches.SWITCHES.items() for _ in keys
+    ]
+    assert all(line[2] == "1.00" for line in lines[:-1]) and lines[0][3:] == ["2.00", "2.00x", ""]
+    assert lines[-1][2:] == ["-", "2.00", "-", "wrong"]
+
+
+def test_a_fresh_checkout_gets_the_winners_back_unless_its_table_was_edited(tmp_path):
+    log, table = tmp_path / "tune.jsonl", tmp_path / "sm_90.toml"
+    won = {"event": "finished", "tile": {"m": 2}, "comment": "Test GPU: 1 us"}
+    lines = [won | {"key": key, "replaced": old} for key, old in [("a", {"m": 1}), ("b", {"m": 1}), ("c", {})]]
+    log.write_text("\n".join(map(json.dumps, lines)) + '\n{"key": "cut sh')
+    table.write_text('"a" = {m = 1}\n"b" = {m = 7}\n')
+    measuring.restore_winners(log, table)
+    assert tomllib.loads(table.read_text()) == {"a": {"m": 2}, "b": {"m": 7}, "c": {"m": 2}}
 
 
 @pytest.mark.parametrize(
@@ -128,12 +209,13 @@ def test_peers_that_were_far_behind_are_left_out(workload, peer, skipped):
         (["--workload", "nothing"], "unknown workload"),
         (["--key", "nothing"], "matches no family"),
         (["--tests", "nothing.py"], "nothing.py does not exist"),
-        (["tests", "--out", "tests"], "holds something other than a check"),
+        (["tests", "--out", "tests"], "has a log.txt but no check.json"),
         (["tests", "--out", "other"], "is a check on Another GPU"),
     ],
 )
 def test_bad_arguments_get_a_message(checkout, args, message):
     (checkout / "other").mkdir()
+    (checkout / "tests/log.txt").touch()
     other = {"device": "Another GPU", "on_gpu": True, "versions": {}, "stages": {}}
     (checkout / "other/check.json").write_text(json.dumps(other))
     assert message in gpu_check(*args, status=2)

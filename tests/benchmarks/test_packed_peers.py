@@ -11,6 +11,7 @@ from fusedformer.benchmarks import compat
 from fusedformer.benchmarks.harness.case_runner import TOLERANCE, CaseRunner, relative_error
 from fusedformer.benchmarks.workloads import operators
 from fusedformer.benchmarks.workloads.attention import Attention
+from fusedformer.benchmarks.workloads.model import Model
 from fusedformer.benchmarks.workloads.scoreboard import WORKLOADS
 from support.graphs import Graph
 from support.judge import DEVICE
@@ -86,7 +87,7 @@ def test_an_eager_peer_passes_the_right_boundaries(work, provider):
 
 MODELS = {name: small(name) for name in ("encoder-padded", "seq2seq-train", "hf-bert-train", "hf-t5-train")}
 MODELS |= {"modernbert": small("hf-embed"), "qwen3": small("hf-embed", 1), "minilm": small("hf-embed-latency", 1)}
-MODELS["llama"] = small("hf-llama-generate", new=6)
+MODELS |= {"llama": small("hf-llama-generate", new=6), "sft": small("hf-sft"), "lora": small("hf-sft", 1)}
 
 
 @pytest.mark.parametrize(
@@ -96,7 +97,7 @@ MODELS["llama"] = small("hf-llama-generate", new=6)
 def test_a_graphed_peer_is_right_on_another_batch_and_never_waits_for_the_gpu(model, name):
     work = replace(MODELS[model], dropout=0.0)
     provider, inputs = work.peers()[name], work.input_sets(torch.device(DEVICE))[1]
-    if work.train:
+    if work.train and isinstance(work, Model):
         inputs.upstream = inputs.upstream.masked_fill(inputs.paddings[-1][..., None], 0)
     with work.running(provider), torch.compiler.set_stance("force_eager"):
         work.step(provider, inputs)
@@ -114,6 +115,7 @@ def test_a_graphed_peer_is_right_on_another_batch_and_never_waits_for_the_gpu(mo
         ("minilm", "varlen-compile"),
         ("hf-t5-train", "packed-compile"),
         ("llama", "varlen-compile-graphs"),
+        ("sft", "packed-compile"),
     ],
 )
 def test_one_compilation_serves_every_number_of_tokens(model, name):

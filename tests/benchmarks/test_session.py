@@ -7,17 +7,18 @@ from types import SimpleNamespace
 import pytest
 
 from fusedformer.benchmarks.harness import remote
-from fusedformer.benchmarks.harness.case_runner import CaseRunner
+from fusedformer.benchmarks.harness.case_runner import CaseRunner, Check
 from fusedformer.benchmarks.harness.session import SAMPLE_SECONDS, Case, Session, records, schedule
 from fusedformer.benchmarks.workers import Failure
 from fusedformer.benchmarks.workloads.scoreboard import WORKLOADS
+from fusedformer.benchmarks.workloads.work import Cost
 from support.unruly import Unruly
 
 
 class Local:
     """A worker in this process."""
 
-    tasks_run = 1
+    tasks_run, process = 1, None
 
     def __init__(self, run):
         self.run = run
@@ -57,6 +58,55 @@ def test_failures_become_cells_and_the_others_are_still_timed():
         assert not list(session.measure())
 
 
+def local_session(monkeypatch, cases, run, seconds=600):
+    pool = SimpleNamespace(workers=[Local(run)], threads=SimpleNamespace(map=lambda *args: list(map(*args))))
+    monkeypatch.setattr(remote, "start_pool", lambda size: pool)
+    return Session(cases, workers=1, seconds=seconds, box=0.1)
+
+
+def scripted(trouble):
+    """A worker that takes no time. `trouble` gets each request and the providers that are open, and may raise."""
+    opened = set()
+
+    def run(_, method, *args, timeout):
+        trouble(method, args[1:2], opened, timeout)
+        opened.clear() if method == "release" else opened.update(args[1:2] if method == "open" else ())
+        return {"check": Check(0, ""), "load": Cost(1), "open": (1, 1.0)}.get(method)
+
+    return run
+
+
+@pytest.mark.parametrize("when", ["check", "open"])
+def test_a_peer_that_others_left_no_memory_is_timed_alone(monkeypatch, when):
+    def trouble(method, name, opened, timeout):
+        if (method, name) == (when, ("slow",)) and (opened or not is_timing):
+            raise Failure("out of memory", "out of memory", fatal=when == "check")
+
+    session, is_timing = local_session(monkeypatch, [case_with("default", "slow")], scripted(trouble)), False
+    session.prepare(lambda *_: None)
+    is_timing = True
+    assert [entry.get("median_ms") for case in session.measure() for entry in records(case, {})] == [1e3, 1e3]
+
+
+@pytest.mark.parametrize(("seconds", "status"), [(600, "error"), (100, "out of time")])
+def test_a_hang_is_final_unless_the_budget_cut_it_short(monkeypatch, seconds, status):
+    def trouble(method, name, opened, timeout):
+        if name == ("hangs",):
+            raise Failure(f"no answer in {timeout:.0f} s", "out of time", fatal=True)
+
+    session = local_session(monkeypatch, [case_with("default", "hangs")], scripted(trouble), seconds)
+    assert [entry.get("status") for case in session.measure() for entry in records(case, {})] == [None, status]
+
+
+def test_no_request_starts_once_the_time_is_up(monkeypatch):
+    def trouble(method, name, opened, timeout):
+        assert name != ("fills-memory",)
+        session.deadline -= 1000 * (method == "open")
+
+    session = local_session(monkeypatch, [case_with("default", "fills-memory")], scripted(trouble))
+    assert [entry.get("status") for case in session.measure() for entry in records(case, {})] == [None, "out of time"]
+
+
 def test_a_model_is_timed_on_whole_passes_over_batches_of_different_sizes(monkeypatch):
     work, runner, samples = WORKLOADS["encoder-padded"].cases[0].small(), CaseRunner(), []
 
@@ -67,9 +117,7 @@ def test_a_model_is_timed_on_whole_passes_over_batches_of_different_sizes(monkey
         return result
 
     case = Case.of("encoder-padded", work, lambda name, _: name in ("default", "fastpath-off"))
-    pool = SimpleNamespace(workers=[Local(run)], threads=SimpleNamespace(map=map))
-    monkeypatch.setattr(remote, "start_pool", lambda size: pool)
-    session = Session([case], workers=1, seconds=600, box=0.1)
+    session = local_session(monkeypatch, [case], run)
     (traced,) = session.trace(list(session.measure()))
     default, _ = records(traced, {})
     assert len({work.cost(inputs).tokens for inputs in runner.inputs(work, work.period)}) > 2
