@@ -52,6 +52,7 @@ def read_request(model: Any, request: Request, probe: Any) -> Prompts | str:
     cache, mask, positions, embeds = (
         given.pop(name, None) for name in (cache_name(model), "attention_mask", "position_ids", "inputs_embeds")
     )
+    given.pop("tokenizer", None)  # It is for the stop strings. `generate` hands it on, and the forward ignores it.
     uses_cache, kept = given.pop("use_cache", False), given.pop("logits_to_keep", 1)
     if not uses_cache or type(kept) is not int or kept != 1:
         return "it is to run without a cache, or to compute further logits"
@@ -130,16 +131,19 @@ class Generation(Decoding):
         runs_ahead = self.replays and self._sampler.may_run_ahead and can_pad and streamer is None and not wraps
         for state in self.states(workspace, STEPS_BETWEEN_LOOKS if runs_ahead else 1):
             (tokens, has_ended), steps = self._sampler.accept(state), steps + 1
-            if streamer is not None:
-                streamer.put(torch.tensor(tokens))
+            try:
+                if streamer is not None:
+                    streamer.put(torch.tensor(tokens))
+            except BaseException:  # That is how a stream is cancelled, and the chat may go on from here.
+                self._store(steps)
+                raise
             if has_ended:
                 break
         if not has_ended and self.count < self._wanted:
             raise ValueError(f"the cache is full: {self._positions_limit()} are used up, and a sequence has not ended")
+        self._store(steps)  # The stream's reader may use the cache as soon as the stream ends.
         if streamer is not None:
             streamer.end()
-        if self._returns_cache:
-            self._store(steps)
         result = self._sampler.finish()
         if not self._request.config.return_dict_in_generate:
             return result["sequences"]
@@ -209,6 +213,8 @@ class Generation(Decoding):
 
     def _store(self, steps: int) -> None:
         """Give the caller's cache the columns that it lacks. As in stock, the last token chosen has none."""
+        if not self._returns_cache:
+            return
         positions = self._positions(steps - 1)[:, self._cache.get_seq_length() :]
         for layer, slots in enumerate(self._slots if positions.numel() else ()):
             self._cache.update(*slots.read(positions), layer)

@@ -38,7 +38,7 @@ class Greedy:
     @staticmethod
     def serves(processors: Any, criteria: Any, config: Any) -> bool:
         is_simple = all(type(each) in (EosTokenCriteria, MaxLengthCriteria) for each in criteria)
-        return is_simple and not processors and not config.do_sample and pad_token_of(config) is not None
+        return is_simple and not processors and not config.do_sample
 
     def choose(self, results: Results) -> Tensor:
         return torch.stack([results[0].argmax(-1), *results[1:]])

@@ -1,5 +1,6 @@
 """A model's own `generate` after `fuse(cuda_graphs=True)`, against the stock loop."""
 
+import contextlib
 import copy
 import functools
 import gc
@@ -12,6 +13,9 @@ import peft
 import pytest
 import torch
 import transformers as hf
+from tokenizers import Tokenizer
+from tokenizers.decoders import Fuse
+from tokenizers.models import BPE
 
 import fusedformer as ff
 from fusedformer.graphs import capture, store
@@ -134,6 +138,26 @@ def test_a_cache_is_passed_back_for_the_next_turn(captures, family, configured):
                 seen += [tokens, layer.get_seq_length(), layer.keys * real, layer.values * real]
         results.append(seen)
     assert_same(*results)
+
+
+@pytest.mark.parametrize("last", [None, KeyboardInterrupt])
+def test_the_cache_is_filled_when_a_stream_ends_or_is_cancelled(captures, last):
+    inputs, results = prompts(6), []
+    for model in pair("qwen2"):
+        cache, streamer = hf.DynamicCache(config=model.config), mock.Mock(**{"put.side_effect": [None] * 3 + [last]})
+        streamer.end.side_effect = lambda cache=cache: results.append(cache.get_seq_length())
+        with pytest.raises(last) if last else contextlib.nullcontext():
+            run(model, inputs | {cache_name(model): cache}, max_new_tokens=3, streamer=streamer)
+        results += [[x.keys for x in cache.layers], run(model, inputs)[0]]
+    assert_same(results[len(results) // 2 :], results[: len(results) // 2])
+
+
+def test_stop_strings(captures):
+    letters = Tokenizer(BPE({chr(ord("A") + index): index for index in range(VOCABULARY)}, []))
+    letters.decoder = Fuse()
+    tokenizer, models, inputs = hf.PreTrainedTokenizerFast(tokenizer_object=letters), pair(), prompts(5, 2)
+    stops = tokenizer.batch_decode(run(models[0], inputs)[0][:, 7:9])
+    assert assert_as_stock(models, inputs, stop_strings=stops, tokenizer=tokenizer).shape[1] <= 9
 
 
 def test_a_returned_cache_continues_with_padding_between_the_turns(captures):

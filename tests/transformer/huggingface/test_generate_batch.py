@@ -1,4 +1,4 @@
-"""Continuous batching on a fused model, against the stock `generate` of each prompt."""
+"""Continuous batching on a fused model, against the stock forward of each whole text."""
 
 import dataclasses
 from unittest import mock
@@ -11,7 +11,7 @@ import fusedformer as ff
 from fusedformer.huggingface import attention, compat
 from support import families
 from support.graphs import graphs
-from support.huggingface import VOCABULARY, build, fused_copy
+from support.huggingface import VOCABULARY, assert_same, build, fused_copy
 from support.judge import DEVICE, on_kernels
 
 pytestmark = pytest.mark.filterwarnings("error:.*runs without CUDA graphs")
@@ -28,13 +28,16 @@ def prompts(*lengths):
 def assert_as_stock(stock, fused, inputs, new=6, persistent=False, **options):
     """Returns the kinds of batch whose attention was given a block table."""
     config = hf.GenerationConfig(max_new_tokens=new, do_sample=False, eos_token_id=-1, pad_token_id=0)
-    options = hf.ContinuousBatchingConfig(**{PAGE: 16, "num_blocks": 32, "max_batch_tokens": 16} | options)
+    sizes = {PAGE: 16, "num_blocks": 32, "max_batch_tokens": 16}
+    options = hf.ContinuousBatchingConfig(**sizes | options, return_logprobs=True)
     with mock.patch.object(attention, "attention", side_effect=attention.attention) as calls:
         results = fused.generate_batch(inputs, config, options, persistent_manager=persistent, progress_bar=False)
     for result, prompt in zip(results.values(), inputs, strict=True):
-        ids = torch.tensor([prompt], device=DEVICE)
-        expected = stock.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=new, eos_token_id=None)
-        assert result.error is None and result.generated_tokens == expected[0, len(prompt) :].tolist()
+        assert result.error is None and len(result.generated_tokens) == new
+        logits = stock(torch.tensor([prompt + result.generated_tokens[:-1]], device=DEVICE)).logits.detach()
+        logprobs, tokens = logits[0, -new:].log_softmax(-1).max(-1)
+        assert result.generated_tokens == tokens.tolist()
+        assert_same(torch.tensor(result.logprobs), logprobs.cpu())
     paged = [call.args[3] for call in calls.call_args_list if call.kwargs.get("block_table") is not None]
     return {"step" if mask.cu_seqlens is None else "chunks" for mask in paged}
 
@@ -69,7 +72,7 @@ def test_keys_that_a_layer_changes_are_gathered():
         assert not assert_as_stock(changing, fused_copy(changing), prompts(20, 3))
 
 
-@pytest.mark.parametrize(("family", "window"), [("llama", None), ("gemma2", 18)])
+@pytest.mark.parametrize(("family", "window"), [("llama", None), ("qwen2", 18)])
 def test_steps_are_replayed_and_a_manager_can_be_kept(family, window):
     stock = build(family, num_hidden_layers=2, sliding_window=window)
     fused = fused_copy(stock, cuda_graphs=True)
