@@ -41,7 +41,9 @@ def test_the_driver_gets_the_same_from_a_replay(case, run):
     assert replayed == direct and not_replayed < len(direct)
 
 
-@pytest.mark.parametrize("case", ["rotary from tables", "attention, decoding", "encoder layer"])
+@pytest.mark.parametrize(
+    "case", ["rotary from tables", "attention, decoding", "encoder layer", "linear attention, a step"]
+)
 def test_a_dependent_launch_waits_before_it_touches_memory(case, run, request):
     if int(request.node.callspec.params["run"]) < 90:
         pytest.skip("programmatic dependent launch needs sm_90")

@@ -100,8 +100,8 @@ class Served:
             padded = F.pad(state, (0, size - count)), F.pad(tables, (0, 0, 0, size - count), value=-1)
             memory = weakref.ref(pool), compat.pages_of(pool, 0)[0].data_ptr()  # A pool can be replaced, or moved.
             graphs.check_weights()
-            prepare = functools.partial(_unless_called, model, step)
-            if (logits := graphs.run(model, prepare, memory, *padded)) is not None:
+            logits = graphs.run(model, lambda: None if why_not_captured(model, model.config) else step, memory, *padded)
+            if logits is not None:
                 return logits[None, :count]
         return step(state, tables)[None]
 
@@ -110,7 +110,3 @@ def _step(model: Any, pool: Any, state: Tensor, tables: Tensor) -> Tensor:
     ids, positions, tokens, wanted = state.unbind()
     cache = PagedStep(pool, model.config.num_hidden_layers, positions[:, None], positions + tokens, tables)
     return run_decoder(model, cache, ids[:, None], operator.call)[:, 0].index_select(0, wanted)
-
-
-def _unless_called(model: Any, step: Any) -> Any:
-    return None if why_not_captured(model, model.config) else step

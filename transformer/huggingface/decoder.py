@@ -1,5 +1,6 @@
 """Runs a causal model's own forward on one of our caches, and finds out beforehand whether and how that works."""
 
+import copy
 import functools
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
@@ -11,7 +12,7 @@ from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingW
 from fusedformer.generation.workspace import Part
 from fusedformer.graphs.snapshot import Snapshot
 from fusedformer.huggingface.caches import CacheMask, ForwardCache, MeasuringCache
-from fusedformer.huggingface.capturable import why_masks_are_stock, why_not_captured
+from fusedformer.huggingface.capturable import changing_ropes, why_masks_are_stock, why_not_captured
 from fusedformer.huggingface.families import OWN_CODE
 from fusedformer.huggingface.packed import CACHES, StandIn, view_of
 from fusedformer.huggingface.source import parameter_names
@@ -115,7 +116,8 @@ def _measure(model: Any) -> tuple[Any, ...]:
         return ("its cache holds more than keys and values",)
 
     def rotary(module: Any, x: Tensor, positions: Tensor, *options: Any) -> Any:
-        result = module(x, positions, *options)
+        # Frequencies that follow the length are state, which this short call must not reset.
+        result = (copy.deepcopy(module) if changing_ropes(module) else module)(x, positions, *options)
         if type(result) is tuple and [part.shape[:-1] for part in result] == [positions.shape] * 2:
             tables[options] = Table(module, x.new_empty(0), result[0].shape[-1], result[0].dtype)
         return result

@@ -79,9 +79,8 @@ def read_request(model: Any, request: Request, probe: Any) -> Prompts | str:
     if not padding.any() and not _replays(model):  # Run eagerly, our loop gains only by dropping padding.
         return "no CUDA graph can run here, and there is no padding to drop"
     wanted = max(min(each.max_length for each in criteria if type(each) is MaxLengthCriteria) - input_ids.shape[1], 1)
-    prompts = Prompts(
-        tokens if embeds is None else None, padding, cached, windows, int((~padding).sum(1).max()), wanted
-    )
+    longest = int((~padding).sum(1).max())
+    prompts = Prompts(tokens if embeds is None else None, padding, cached, windows, longest, wanted)
     is_fresh = not compat.is_users_cache(cache) and not config.prefill_chunk_size
     return _why_length_matters(model, probe, prompts, is_fresh) or prompts
 
@@ -112,9 +111,8 @@ class Generation(Decoding):
         input_ids, processors, criteria, config, _, inputs = request
         self._cache = inputs[cache_name(model)]
         self._returns_cache = config.return_dict_in_generate or compat.is_users_cache(self._cache)
-        self._longest, self._wanted = prompts.longest, prompts.wanted
-        max_length = input_ids.shape[1] + self._wanted
-        self.count = min(self._wanted, self._check_prompts())
+        self._longest, max_length = prompts.longest, input_ids.shape[1] + prompts.wanted
+        self.count = min(prompts.wanted, self._check_prompts())
         # `Greedy` feeds no padding to a sequence that has ended, which would show in a returned cache. Nor does it call
         # the criterion that warns of excess length.
         is_too_long = max_length > getattr(model.config, "max_position_embeddings", max_length)
@@ -139,7 +137,7 @@ class Generation(Decoding):
                 raise
             if has_ended:
                 break
-        if not has_ended and self.count < self._wanted:
+        if not has_ended and self.count < prompts.wanted:
             raise ValueError(f"the cache is full: {self._positions_limit()} are used up, and a sequence has not ended")
         self._store(steps)  # The stream's reader may use the cache as soon as the stream ends.
         if streamer is not None:
@@ -229,7 +227,7 @@ class Generation(Decoding):
             raise ValueError(f"input_ids must be from 0 to {words - 1}, got {tokens.min()} to {tokens.max()}")
         tables = (x for x in self.model.base_model.modules() if isinstance(x, nn.Embedding))
         if self._probe.tables or all(table.weight is embedding.weight for table in tables):
-            return self._wanted
+            return self._prompts.wanted
         if (room := self.model.config.max_position_embeddings - self._longest + 1) < 1:
             raise ValueError(f"a prompt of {self._longest} tokens is longer than {self._positions_limit()}")
         return room

@@ -145,11 +145,12 @@ def test_the_cache_is_filled_when_a_stream_ends_or_is_cancelled(captures, last):
     inputs, results = prompts(6), []
     for model in pair("qwen2"):
         cache, streamer = hf.DynamicCache(config=model.config), mock.Mock(**{"put.side_effect": [None] * 3 + [last]})
-        streamer.end.side_effect = lambda cache=cache: results.append(cache.get_seq_length())
+        results.append(seen := [])
+        streamer.end.side_effect = lambda cache=cache, seen=seen: seen.append(cache.get_seq_length())
         with pytest.raises(last) if last else contextlib.nullcontext():
             run(model, inputs | {cache_name(model): cache}, max_new_tokens=3, streamer=streamer)
-        results += [[x.keys for x in cache.layers], run(model, inputs)[0]]
-    assert_same(results[len(results) // 2 :], results[: len(results) // 2])
+        seen += [[x.keys for x in cache.layers], run(model, inputs)[0]]
+    assert_same(*results)
 
 
 def test_stop_strings(captures):
@@ -232,8 +233,9 @@ def assert_same_logits(models, inputs, reason="", **options):
 def test_dynamic_frequencies_are_stock_only_in_calls_that_may_change_them(captures):
     rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
     models = pair(rope_parameters=rope, max_position_embeddings=10)
-    for new, reason in (4, ""), (12, "dynamic"), (4, ""), (5, "dynamic"):  # A long call leaves its frequencies behind.
-        assert_same_logits(models, prompts(6, 3), reason, max_new_tokens=new)
+    # A long call leaves its frequencies to the next one, unless that begins below the limit.
+    for length, new, reason in (6, 4, ""), (6, 12, "dynamic"), (11, 2, "dynamic"), (6, 4, ""), (6, 5, "dynamic"):
+        assert_same_logits(models, prompts(length, 3), reason, max_new_tokens=new)
     assert captures
 
 

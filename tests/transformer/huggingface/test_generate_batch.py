@@ -53,9 +53,9 @@ def test_chunked_prompts_and_steps_give_the_stock_tokens(family):
 def test_a_window_is_read_in_place_unless_a_chunk_would_overwrite_it(family, window):
     """With two rows in a batch, sequences that have gone round their rings take steps beside later prompts."""
     stock, inputs = build(family, sliding_window=window), prompts(19, 30, 2, 1, 18, 3, 40)
-    with mock.patch.object(compat, "write_and_gather", side_effect=compat.write_and_gather) as gathers:
-        with ff.backend("torch"):
-            assert assert_as_stock(stock, fused_copy(stock), inputs, 9, max_requests_per_batch=2) == {"step", "chunks"}
+    gathers = mock.Mock(side_effect=compat.write_and_gather)
+    with ff.backend("torch"), mock.patch.object(compat, "write_and_gather", gathers):
+        assert assert_as_stock(stock, fused_copy(stock), inputs, 9, max_requests_per_batch=2) == {"step", "chunks"}
     batches = [call.args[0] for call in gathers.call_args_list]
     assert bool(batches) == (window < 40) and all(x["input_ids"].shape[1] >= len(x["cu_seq_lens_q"]) for x in batches)
 
