@@ -21,6 +21,7 @@ from fusedformer.kernels.runtime.tracing import is_exporting, is_traced, surely
 from . import dispatch, paged_cache, pytorch
 from .mask import Mask, MaskPlan, over_scores, tiles_of, tiles_of_function, up_to_date
 from .problem import MAX_LENGTH, Problem
+from .pytorch_block import is_plain_sdpa
 
 if HAS_TRITON:
     from . import ops
@@ -64,7 +65,7 @@ def attention(
 ) -> Any:
     """dropout(softmax(cap(q @ k.T * scale) + alibi + biases, over the keys that `mask` shows)) @ v.
 
-    q is [batch, heads, L, dim]; k and v are [batch, kv heads, S, dim], with any strides. `bias` broadcasts to
+    q is [batch, heads, L, dim]; k and v are [batch or 1, kv heads, S, dim], with any strides. `bias` broadcasts to
     [batch, heads, L, S]. `sinks` [heads] are logits that only join the softmax's denominator. `alibi_slopes` is
     [heads], [batch, heads] or [documents, heads]. `relative_bias` [heads, 2R + 1] adds its element R + clamp(key
     position - query position, -R, R). A query that sees no key gives zeros.
@@ -134,7 +135,7 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, qkv: Tensor | None, mask: Any, opti
                 survivors = _on_kernels(_seeded(problem), None, False, True)[1] != 0
     else:
         is_bound = options.deterministic and needs_grad(q, k, v)  # PyTorch's fused backward adds in any order.
-        dense = not (reason or dropout_p or lse or weights or is_bound) and pytorch.is_plain_sdpa(problem)
+        dense = not (reason or dropout_p or lse or weights or is_bound) and is_plain_sdpa(problem)
         causal, packed = problem.intervals.right is not None, qkv is not None
         faster = dispatch.why_pytorch_is_faster(q, k, v, dense=True, causal=causal, packed=packed) if dense else ""
         if use_kernels("attention", reason, faster):
@@ -217,7 +218,10 @@ def checked_inputs(q: Tensor, k: Tensor, v: Tensor, is_paged: bool = False) -> t
         arguments.check_device(name, x, device)
         arguments.check_dtype(name, x, dtype)
     (batch, heads, _, dim), (_, kv_heads, keys, _) = q.shape, k.shape
-    batch = k.shape[0] if is_paged else batch
+    if is_paged:
+        batch = k.shape[0]
+    elif k.shape[0] == 1 and v.shape[0] == 1 and batch != 1:  # All sequences share them, as SDPA and Flex allow.
+        k, v = k.expand(batch, -1, -1, -1), v.expand(batch, -1, -1, -1)
     arguments.check_shape("k", k, (batch, kv_heads, keys, dim))
     arguments.check_shape("v", v, (batch, kv_heads, keys, v.shape[3]))
     if heads != kv_heads and (kv_heads == 0 or heads % kv_heads):

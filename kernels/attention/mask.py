@@ -1,6 +1,7 @@
 """Describes which keys each query sees."""
 
 import functools
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, is_dataclass, replace
 from typing import Any, NamedTuple, cast
@@ -13,9 +14,9 @@ from torch.nn.attention.flex_attention import BlockMask
 from fusedformer.kernels.runtime.arguments import check_device, check_floating, check_integers, needs_grad
 from fusedformer.kernels.runtime.backend import can_sync, device_obstacle, is_capturing, is_strided, obstacle
 from fusedformer.kernels.runtime.compat import HAS_TRITON, has_storage, version_of
-from fusedformer.kernels.runtime.tracing import is_exporting, surely
+from fusedformer.kernels.runtime.tracing import is_exporting, is_selective, surely
 
-from .mask_function import LazyKeep, MaskFunction, function_of, read
+from .mask_function import LazyKeep, MaskFunction, block_kinds, function_of, read
 from .problem import MAX_LENGTH, NO_TILES, Intervals, Problem, Program, Tiles
 
 if HAS_TRITON:
@@ -174,6 +175,10 @@ def tiles_of_function(program: Program, sizes: Sequence[int], intervals: Interva
     return NO_TILES if intervals.cu_queries is not None else plan_program(program, sizes, device)
 
 
+# A BlockMask is FlexAttention's plan, which its users hand to every layer. So all calls with one share their tiles.
+_NEWEST_BY_BLOCK_MASK: "weakref.WeakKeyDictionary[BlockMask, dict[str, Any]]" = weakref.WeakKeyDictionary()
+
+
 class FunctionPlan:
     """A mask function, and the tiles that it had on the newest call.
 
@@ -182,32 +187,38 @@ class FunctionPlan:
 
     def __init__(self, function: MaskFunction | BlockMask) -> None:
         self.function = function
-        self._newest: dict[str, tuple[Any, Any, Any]] = {}
+        self._newest: dict[str, Any] = {}
+        if isinstance(function, BlockMask) and not torch.compiler.is_compiling():
+            self._newest = _NEWEST_BY_BLOCK_MASK.setdefault(function, {})
 
     def applied_to(self, problem: Problem, sizes: tuple[int, int, int, int]) -> Problem:
-        """`problem` with the function, which takes in its `keep`. The scores' shape is `sizes`."""
+        """`problem` with this function and its own `keep` joined into one. The scores' shape is `sizes`."""
         if any(surely(size == 0) for size in sizes):
             return problem
         q, function = problem.q, self.function
         if isinstance(blocks := function, BlockMask):
             lists = blocks.kv_num_blocks, blocks.kv_indices, blocks.full_kv_num_blocks, blocks.full_kv_indices
-            function = self._reused("blocks", q, [*sizes, *lists], lambda: function_of(blocks, sizes, q.device))
+            layout = [*sizes, *blocks.shape, *blocks.BLOCK_SIZE, *lists]
+            kinds = self._reused("blocks", q, layout, lambda: block_kinds(blocks, sizes, q.device))
+            function = function_of(blocks, kinds)
         source, inputs = read(cast(MaskFunction, function), problem.keep, sizes, q.device)
         if not isinstance(source, Program):
             return problem._replace(keep=cast(Tensor, LazyKeep.of(source, sizes, q.device)))
         problem = problem._replace(keep=None, function=source)
         if is_exporting() or obstacle(q):
             return problem
-        inputs = [source.text, *sizes, *inputs]
+        inputs = [source.text, problem.intervals.cu_queries is None, *sizes, *inputs]
         tiles = self._reused("tiles", q, inputs, lambda: tiles_of_function(source, sizes, problem.intervals, q.device))
         return problem._replace(tiles=tiles)
 
     def _reused(self, name: str, q: Tensor, inputs: list[Any], make: Callable[[], Any]) -> Any:
         """What `make` gave on the newest call, unless its `inputs` may have changed."""
-        # A graph plans for itself. Its replays may find other values, and before the first it has computed nothing.
-        if not can_sync(q) or not all(map(_is_comparable, inputs)):
+        # A graph plans for itself: its replays may find other values, and before the first it has computed nothing.
+        # Selective checkpointing needs the same operators in both of its passes.
+        if not can_sync(q) or is_selective() or not all(map(_is_comparable, inputs)):
             return make()
-        state = q.device, torch.is_inference_mode_enabled(), [_state(x) if isinstance(x, Tensor) else x for x in inputs]
+        place = q.device, q.is_cuda and torch.cuda.current_stream(q.device)  # Another stream would not wait for them.
+        state = place, torch.is_inference_mode_enabled(), [_state(x) if isinstance(x, Tensor) else x for x in inputs]
         newest = self._newest.get(name)
         if newest is None or newest[0] != state:  # The tensors are kept, so that no others can take their addresses.
             newest = self._newest[name] = state, inputs, make()

@@ -18,8 +18,8 @@ from .mask_writer import Untranslatable
 from .problem import NO_PROGRAM, PLAN_TILE, Problem, Program
 
 MaskFunction = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
-_AT_ONCE = 2**22  # values of a function that PyTorch holds at a time
-BOUNDS_AT_ONCE = 2**18  # tiles, each of which takes two float64 for each step
+_AT_ONCE = 2**22  # PyTorch's path evaluates a function on this many pairs at a time.
+BOUNDS_AT_ONCE = 2**18  # This many tiles are bounded at a time. Each takes two float64 for each step of the program.
 # After a graph break, torch.compile would compile the function in pieces, and hide what passes between them.
 _trace_uncompiled = torch.compiler.disable(trace)
 
@@ -48,6 +48,7 @@ def read(
         opaque = Opaque(function, f"the mask function runs on PyTorch alone: {error.args[0]}")
     except Exception as error:  # It is the user's code, which may raise anything.
         raise _refusal(error) from error
+    # One pair is evaluated now, so that a function which PyTorch cannot run either fails here.
     _on_every_index(function, [torch.zeros(1, dtype=torch.int32, device=device)] * 4)
     return opaque, []
 
@@ -63,13 +64,12 @@ def _broadcast_element(tensor: Any, indices: Sequence[Tensor]) -> Tensor:
     return tensor[tuple([0 if size == 1 else index for size, index in zip(tensor.shape, indices, strict=True)])]
 
 
-def function_of(blocks: BlockMask, sizes: Sequence[int], device: torch.device) -> MaskFunction:
-    """As in FlexAttention, a full block shows every pair, a partial one asks `mask_mod`, and the others show none."""
-    shape, (rows, columns) = tuple(blocks.shape), blocks.BLOCK_SIZE
-    leading = (1,) * (4 - len(shape)) + shape[:-2]
-    if shape[-2:] != tuple(sizes[2:]) or any(
-        own not in (1, size) for own, size in zip(leading, sizes[:2], strict=True)
-    ):
+def block_kinds(blocks: BlockMask, sizes: Sequence[int], device: torch.device) -> Tensor:
+    """Whether each block is HIDDEN, FULL or PARTIAL, as int8 [batch, heads, rows of blocks, columns of blocks + 1]."""
+    shape, columns = tuple(blocks.shape), blocks.BLOCK_SIZE[1]
+    batch, heads = (1,) * (4 - len(shape)) + shape[:-2]
+    # FlexAttention lets a short last batch use the first entries of a mask that was made for a full one.
+    if shape[-2:] != tuple(sizes[2:]) or heads not in (1, sizes[1]) or (batch != 1 and batch < sizes[0]):
         raise ValueError(f"the BlockMask must broadcast to {list(sizes)}, got {list(shape)}")
     if blocks.kv_indices.device != device:
         raise ValueError(f"the BlockMask must be on {device} like the other inputs, got {blocks.kv_indices.device}")
@@ -83,7 +83,12 @@ def function_of(blocks: BlockMask, sizes: Sequence[int], device: torch.device) -
         if lengths is not None and indices is not None:  # The unused entries of a list go to a spare column.
             is_listed = torch.arange(indices.shape[-1], device=device) < lengths[..., None]
             kinds = kinds.scatter(-1, indices.clamp(0, count).where(is_listed, count).long(), kind)
-    kinds = kinds.view(*leading, -1, count + 1)
+    return kinds.view(batch, heads, -1, count + 1)
+
+
+def function_of(blocks: BlockMask, kinds: Tensor) -> MaskFunction:
+    """As in FlexAttention, a full block shows every pair, a partial one asks `mask_mod`, and the others show none."""
+    rows, columns = blocks.BLOCK_SIZE
 
     def function(b: Tensor, h: Tensor, q: Tensor, kv: Tensor) -> Tensor:
         kind = _broadcast_element(kinds, (b, h, q // rows, kv // columns))

@@ -22,7 +22,8 @@ from .mask_program import steps_of
 from .memory import load_in_place
 from .problem import PLAN_TILE, Program, Tiles
 
-# With fewer tiles, one launch that looks at every pair should beat the dozens that bound them first. It is an estimate.
+# From this many tiles on, interval arithmetic settles most of them first. It takes dozens of launches, so below that
+# one launch that looks at every pair should be faster. The number is an estimate.
 BOUND_FROM = 2**16
 
 
@@ -79,7 +80,8 @@ def _binary(a: tl.tensor, b: tl.tensor, OP: tl.constexpr) -> tl.tensor:
     elif OP == "sub":
         result = a - b
     elif OP == "mul":
-        # Kernels would differ in which products they fuse into a sum, unrounded, and so in the pairs on a mask's edge.
+        # This rounds the product. Otherwise one kernel may fuse it into a later sum and another not, and the forward
+        # and the backward would disagree about the pairs on a mask's edge.
         result = tl.fma(a, b, tl.zeros_like(a)) if a.dtype.is_floating() else a * b
     elif OP == "div":
         result = tl.div_rn(a, b) if a.dtype == tl.float32 else a / b
@@ -127,6 +129,12 @@ def _step(operands: tl.tuple, values: tl.tuple, cfg: tl.constexpr, STEP: tl.cons
             result = a == 0
         elif OP == "sqrt":
             result = tl.sqrt_rn(a) if a.dtype == tl.float32 else tl.sqrt(a)
+        elif OP == "exp":
+            result = tl.exp(a)
+        elif OP == "log":
+            result = tl.log(a)
+        elif OP == "log2":
+            result = tl.log2(a)
         elif OP == "floor":
             result = tl.floor(a)
         elif OP == "where":

@@ -39,6 +39,9 @@ OPERATORS: dict[str, Callable[..., Tensor]] = {
     "floordiv": operator.floordiv,
     "mod": operator.mod,
     "sqrt": torch.sqrt,
+    "exp": torch.exp,
+    "log": torch.log,
+    "log2": torch.log2,
     "floor": torch.floor,
     "min": torch.minimum,
     "max": torch.maximum,
@@ -102,7 +105,7 @@ def look_up(table: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
 def bound_tiles(program: Program, indices: Sequence[Tensor]) -> Tensor:
     """The kinds of all tiles, int8 [batch, heads, query tiles, key tiles], without a look at each pair in them.
 
-    This is interval arithmetic. It never errs, and says PARTIAL wherever it cannot tell. `indices` are four vectors.
+    This is interval arithmetic. HIDDEN and FULL are certain, and all else is PARTIAL. `indices` are four vectors.
     """
     batch, heads, queries, keys = indices
     grid = batch.view(-1, 1, 1, 1, 1), heads.view(-1, 1, 1, 1), _tiled(queries)[:, None], _tiled(keys)

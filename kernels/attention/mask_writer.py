@@ -26,6 +26,7 @@ BINARY = {
 _SWAPPED = {"gt": "lt", "greater": "lt", "ge": "le", "greater_equal": "le"}
 _SWAPPED |= {f"r{name}": op for name, op in BINARY.items()}
 _ON_INTEGERS = ("floordiv", "mod", "and", "or", "xor", "shl", "shr")
+_ROUNDINGS = ("floor", "ceil", "trunc", "round")
 _CASTS = {"bool": torch.bool, "int": torch.int32, "long": torch.int64, "float": torch.float32, "double": torch.float64}
 _FILLS = {"new_ones": 1, "ones_like": 1, "new_zeros": 0, "zeros_like": 0}
 
@@ -160,15 +161,40 @@ class Writer:
             return self.binary("xor", x, -1)
         if name in ("invert", "bitwise_not", "logical_not"):
             return Symbol(self.emit("not", torch.bool, [self.cast(x, torch.bool).step]), torch.bool, 1)
-        if name == "sqrt" or (name == "floor" and is_float):
+        if name in ("sqrt", "exp", "log", "log2") or (name == "floor" and is_float):
             dtype = x.dtype if is_float else torch.get_default_dtype()
             exact = torch.promote_types(dtype, torch.float32)
             return self.cast(Symbol(self.emit(name, exact, [self.step_as(x, exact)]), exact, 0), dtype)
+        if name in _ROUNDINGS:
+            return self.rounded(name, x) if is_float else x
         if name == "square":
             return self.binary("mul", x, x)
-        if name in ("pos", "positive", "clone", "detach", "contiguous", "floor"):
+        if name == "relu":
+            return self.binary("max", x, self.cast(self.literal(0), x.dtype))
+        if name == "sign":
+            zero = self.cast(self.literal(0), x.dtype)
+            above, below = (self.cast(self.binary("lt", a, b), torch.int32) for a, b in ((zero, x), (x, zero)))
+            return self.cast(self.binary("sub", above, below), x.dtype)
+        if name == "isnan":
+            return self.unary("logical_not", self.binary("eq", x, x))
+        if name in ("pos", "positive", "clone", "detach", "contiguous", "squeeze"):
             return x
         return self.cast(x, _CASTS[name]) if name in _CASTS else None
+
+    def rounded(self, name: str, x: Symbol) -> Symbol:
+        """`ceil`, `trunc` or `round` of a float, as a choice between the two whole numbers beside it."""
+        zero, one, two = (self.cast(self.literal(n), x.dtype) for n in range(3))
+        below: Any = self.unary("floor", x)
+        goes_up = self.binary("lt", below, x)
+        if name == "trunc":
+            goes_up = self.binary("and", goes_up, self.binary("lt", x, zero))
+        elif name == "round":  # A tie goes to the even one.
+            half: Any = self.binary("div", below, two)
+            is_odd = self.binary("lt", self.unary("floor", half), half)
+            middle = self.binary("add", below, self.binary("div", one, two))
+            is_past = self.where(is_odd, self.binary("le", middle, x), self.binary("lt", middle, x))
+            goes_up = self.binary("and", goes_up, is_past)
+        return self.where(goes_up, self.binary("add", below, one), below)
 
     def apply(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Symbol | None:
         """PyTorch's operator `name` on symbols and numbers, or None if there are no steps for it."""
@@ -201,7 +227,7 @@ class Writer:
             op, (a, b) = (_SWAPPED[name], args[::-1]) if name in _SWAPPED else (BINARY[name], args)
             return None if op in _ON_INTEGERS and _common_dtype(a, b).is_floating_point else self.binary(op, a, b)
         if name in ("truncdiv", "fmod") and not _common_dtype(*args).is_floating_point:
-            # The quotient is rounded towards zero, so one below zero that is inexact rises.
+            # Rounding towards zero is rounding down, plus 1 if the quotient is negative and has a remainder.
             down, zero = self.binary("floordiv", *args), self.literal(0)
             is_inexact = self.cast(self.binary("mod", *args), torch.bool)
             quotient = self.binary("add", down, self.binary("and", self.binary("lt", down, zero), is_inexact))

@@ -58,7 +58,7 @@ Numbers = NamedTuple("Numbers", [(f"number{n}", int) for n in range(12)])  # typ
 
 
 class Program(NamedTuple):
-    """A mask function, as `mask_program.py` describes."""
+    """A mask function as a list of scalar steps and their inputs; see `mask_program.py`."""
 
     text: str  # its steps; empty for no function
     tables: Tables

@@ -1,34 +1,27 @@
-"""Attention on PyTorch's operators, with the kernels' meaning."""
+"""Attention on PyTorch's operators, with the kernels' meaning. This file cuts it into blocks for `pytorch_block.py`."""
 
+import collections
 import itertools
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from fusedformer.kernels.runtime import compat
 from fusedformer.kernels.runtime.arguments import ceil_div, needs_grad
 from fusedformer.kernels.runtime.backend import can_sync
-from fusedformer.kernels.runtime.tracing import is_exporting_to_onnx
 
 from .mask_function import LazyKeep, with_lazy_keep
 from .problem import PLAN_TILE, Intervals, Problem
-from .torch_sdpa import call_sdpa
+from .pytorch_block import Result, attend_block, fits_sdpa, is_plain_sdpa
 
 _BLOCK_ROWS = (32, 512)  # the fewest and the most queries that are handled at once, to keep memory linear in length
 _BLOCK_SCORES = 2**22  # about as many scores as a block holds, and as one head may have before it is cut into blocks
-_FEW_PARTS = 4
-_NARROW = 4096  # keys: what blocks of no more than this save for the backward is linear in length
-_WORTH_A_CALL = 2**14  # elements of K: masking this many takes as long as one more call
-
-
-class Result(NamedTuple):
-    out: Tensor
-    lse: Tensor | None
-    weights: Tensor | None
+_FEW_PARTS = 4  # Up to this many overlapping parts of the keys are left to autograd's own slicing.
+_NARROW = 4096  # Blocks with up to this many keys may save their scores for the backward: that is linear in length.
+_WORTH_A_CALL = 2**14  # Masking or gathering this many elements takes as long as one more call.
 
 
 class _Block(NamedTuple):
@@ -55,13 +48,18 @@ def attend(
         return _attend_runs(problem, runs, lse)
     blocks: list[_Block] = []
     if not (weights or q.is_meta or torch.compiler.is_compiling() or torch.jit.is_tracing()):
-        blocks = _documents(problem) if intervals.cu_queries is not None else _row_blocks(problem, lse)
+        if intervals.cu_queries is None:
+            blocks = _row_blocks(problem, lse)
+        elif bounds := _document_bounds(problem):
+            if (result := _attend_by_length(problem, *bounds, lse)) is not None:
+                return result
+            blocks = _documents(intervals, *bounds)
     for lengths in intervals.key_lengths, None if blocks or intervals.cu_keys is None else intervals.cu_keys[-1:]:
         if lengths is not None and not is_clean:  # later keys may hold NaN
             unused = (torch.arange(keys, device=k.device) >= lengths[:, None])[:, None, :, None]
             problem = problem._replace(k=problem.k.masked_fill(unused, 0), v=problem.v.masked_fill(unused, 0))
     if not blocks:
-        return _attend_block(problem, lse, weights, survivors)
+        return attend_block(problem, lse, weights, survivors)
     # One split each, not a slice a block: a slice's gradient is as large as the whole tensor.
     q_parts = q.split_with_sizes([block.rows.stop - block.rows.start for block in blocks], 2)
     k_parts, v_parts = (_key_parts(x, [block.columns for block in blocks]) for x in (problem.k, problem.v))
@@ -75,11 +73,11 @@ def attend(
                 part = part._replace(slopes=slopes[None, min(document, slopes.shape[0] - 1)])
             parts.append(attend(part, lse))
         elif is_narrow or not (torch.is_grad_enabled() and compat.may_hook_saved_tensors() and can_sync(q)):
-            parts.append(_attend_block(part, lse))
+            parts.append(attend_block(part, lse))
         else:  # What the blocks save for the backward would add up to all the scores.
             if isinstance(keep, LazyKeep) and keep.why_it_has_no_program():  # It may answer otherwise by then.
                 part = part._replace(keep=keep.compute())
-            parts.append(checkpoint(_attend_block, part, lse, use_reentrant=False))
+            parts.append(checkpoint(attend_block, part, lse, use_reentrant=False))
     out = torch.cat([part.out.transpose(1, 2) for part in parts], dim=1).transpose(1, 2)
     return Result(out, torch.cat([part.lse for part in parts if part.lse is not None], dim=2) if lse else None, None)
 
@@ -122,15 +120,55 @@ def _block(intervals: Intervals, rows: slice, columns: slice, offset: int | None
     return _Block(rows, columns, Intervals(intervals.left, intervals.right, offset, offsets, lengths, None, None))
 
 
-def _documents(problem: Problem) -> list[_Block]:
-    """A block for each document. Empty where the host may not read their boundaries."""
+def _document_bounds(problem: Problem) -> tuple[list[int], list[int]] | None:
+    """Those of the queries and of the keys, if the host may read them."""
     intervals = problem.intervals
     assert intervals.cu_queries is not None and intervals.cu_keys is not None
     if not (can_sync(intervals.cu_queries) or compat.in_func_transform()):
-        return []
+        return None
     q_bounds, k_bounds = intervals.cu_queries.tolist(), intervals.cu_keys.tolist()
     # The tokens past the last document are one more, with no keys.
-    q_bounds, k_bounds = [*q_bounds, problem.q.shape[2]], [*k_bounds, k_bounds[-1]]
+    return [*q_bounds, problem.q.shape[2]], [*k_bounds, k_bounds[-1]]
+
+
+def _attend_by_length(problem: Problem, q_bounds: list[int], k_bounds: list[int], lse: bool) -> Result | None:
+    """One batch for all the documents of each length, if that beats a call for each document, as for short ones."""
+    intervals, documents = problem.intervals, len(q_bounds) - 1
+    by_position = problem.bias, problem.keep, intervals.key_lengths, intervals.offsets
+    if any(x is not None for x in by_position) or (problem.slopes is not None and problem.slopes.shape[0] > 1):
+        return None
+    lengths = [(q_bounds[n + 1] - q_bounds[n], k_bounds[n + 1] - k_bounds[n]) for n in range(documents)]
+    counts = collections.Counter(pair for pair in lengths if any(pair))
+    if (counts.total() - len(counts)) * _WORTH_A_CALL <= 2 * (problem.q.numel() + problem.k.numel()):
+        return None
+    order, groups = sorted(range(documents), key=lengths.__getitem__), sorted(counts.items())
+    q_rows, k_rows = (_tokens_in_order(bounds, order, problem.q.device) for bounds in (q_bounds, k_bounds))
+
+    def batches(x: Tensor, rows: Tensor | None, side: int) -> list[Tensor]:
+        shapes = [(count, pair[side]) for pair, count in groups]
+        sizes, tokens = [count * n for count, n in shapes], x.squeeze(0).transpose(0, 1)
+        parts = (tokens[: sum(sizes)] if rows is None else tokens.index_select(0, rows)).split_with_sizes(sizes)
+        return [part.unflatten(0, shape).transpose(1, 2) for part, shape in zip(parts, shapes, strict=True)]
+
+    def packed(parts: list[Any]) -> Tensor:
+        tokens = torch.cat([part.transpose(1, 2).flatten(0, 1) for part in parts])
+        return (tokens if q_rows is None else tokens.index_select(0, q_rows.argsort())).transpose(0, 1)[None]
+
+    local = problem._replace(intervals=intervals._replace(cu_queries=None, cu_keys=None))
+    inputs = batches(problem.q, q_rows, 0), batches(problem.k, k_rows, 1), batches(problem.v, k_rows, 1)
+    parts = [attend(local._replace(q=q, k=k, v=v), lse) for q, k, v in zip(*inputs, strict=True)]
+    return Result(packed([x.out for x in parts]), packed([x.lse for x in parts]).contiguous() if lse else None, None)
+
+
+def _tokens_in_order(bounds: list[int], order: list[int], device: torch.device) -> Tensor | None:
+    """The indices of the documents' tokens, with the documents in this order. None if that moves no token."""
+    starts, lengths = np.array(bounds)[order], np.diff(bounds)[order]
+    shifts = np.repeat(starts - (lengths.cumsum() - lengths), lengths)
+    return torch.from_numpy(shifts + np.arange(len(shifts))).to(device) if shifts.any() else None
+
+
+def _documents(intervals: Intervals, q_bounds: list[int], k_bounds: list[int]) -> list[_Block]:
+    """A block for each document."""
     return [
         _block(intervals, slice(*rows), slice(*columns), intervals.offset, intervals.offsets)._replace(document=number)
         for number, (rows, columns) in enumerate(zip(*map(itertools.pairwise, (q_bounds, k_bounds)), strict=True))
@@ -184,7 +222,7 @@ def _live_blocks(problem: Problem, keep: LazyKeep) -> list[_Block]:
         not problem.intervals.is_everything() or problem.slopes is not None or problem.relative_bias is not None
     )
     while start < len(live):
-        for count in 4, 2, 1:
+        for count in 4, 2, 1:  # The most tiles of queries whose scores are not too many.
             tiles = np.flatnonzero(live[start : start + count].any(0)).tolist() or [0]
             span = tiles[-1] + 1 - tiles[0]
             if batch * heads * count * (span if has_positions else len(tiles)) * PLAN_TILE**2 <= 4 * _BLOCK_SCORES:
@@ -201,9 +239,9 @@ def _live_blocks(problem: Problem, keep: LazyKeep) -> list[_Block]:
 
 
 def _holds_every_pair(problem: Problem, lse: bool) -> bool:
-    """Whether `_attend_block` would make scores or a mask with an element for each query and key."""
+    """Whether `attend_block` would make scores or a mask with an element for each query and key."""
     is_biased = problem.relative_bias is not None or (problem.dropout.p > 0 and problem.bias is not None)
-    if lse or is_biased or isinstance(problem.keep, LazyKeep) or not _fits_sdpa(problem):
+    if lse or is_biased or isinstance(problem.keep, LazyKeep) or not fits_sdpa(problem):
         return True
     return (problem.intervals.left is not None or problem.intervals.right is not None) and not is_plain_sdpa(problem)
 
@@ -238,146 +276,3 @@ def _cut(tensor: Tensor | None, rows: slice, columns: Any) -> Tensor | None:
     if tensor is None:
         return None
     return tensor[:, :, rows if tensor.shape[2] > 1 else slice(None), columns if tensor.shape[3] > 1 else slice(None)]
-
-
-def _geometry(problem: Problem) -> tuple[Tensor, list[Tensor]]:
-    """Each query's own position among the keys, [batch or 1, 1, L, 1], and the conditions for seeing a key."""
-    intervals, device = problem.intervals, problem.q.device
-    queries, keys = problem.q.shape[2], problem.k.shape[2]
-    rows, columns = torch.arange(queries, device=device)[:, None], torch.arange(keys, device=device)
-    q_start: Tensor | int = 0
-    k_start: Tensor | int = 0
-    offset: Tensor | int = keys - queries
-    conditions = []
-    if intervals.cu_queries is not None and intervals.cu_keys is not None:
-        cu_q, cu_k = intervals.cu_queries.contiguous(), intervals.cu_keys
-        following = torch.searchsorted(cu_q, rows, right=True)
-        document, following = following - 1, following.clamp(max=cu_q.shape[0] - 1)
-        q_start, k_start = cu_q[document], cu_k[document]
-        offset = cu_k[following] - k_start - (cu_q[following] - q_start)
-        conditions.append((columns >= k_start) & (columns < cu_k[following]))
-    if intervals.offsets is not None:
-        offset = intervals.offsets[:, None, None, None]
-    elif intervals.offset is not None:
-        offset = intervals.offset
-    position = rows - q_start + offset + k_start
-    if intervals.left is not None:
-        conditions.append(columns >= position - intervals.left)
-    if intervals.right is not None:
-        conditions.append(columns <= position + intervals.right)
-    if intervals.key_lengths is not None:
-        conditions.append(columns < intervals.key_lengths[:, None, None, None])
-    return position, conditions
-
-
-def is_plain_sdpa(problem: Problem) -> bool:
-    """Whether SDPA needs no mask tensor for this, only perhaps `is_causal`."""
-    intervals = problem.intervals
-    if problem.bias is not None or problem.relative_bias is not None or problem.keep is not None:
-        return False
-    if problem.function.text or not _fits_sdpa(problem):
-        return False
-    offset = problem.k.shape[2] - problem.q.shape[2] if intervals.offset is None else intervals.offset
-    others = (intervals.left, intervals.offsets, intervals.key_lengths, intervals.cu_queries)
-    return intervals.is_everything() or (intervals.right == 0 and offset == 0 and all(x is None for x in others))
-
-
-def _fits_sdpa(problem: Problem) -> bool:
-    q, k, v, bias = problem.q, problem.k, problem.v, problem.bias
-    if problem.sinks is not None or problem.slopes is not None or problem.softcap is not None:
-        return False
-    if not torch.compiler.is_compiling() and compat.in_forward_mode():
-        return False  # its fused kernels have no forward-mode derivative
-    # Its fused kernels give NaN for a scale from 0 down, and wrong gradients for rows of huge negative bias.
-    return problem.scale > 0 and k.numel() > 0 and (bias is None or not needs_grad(q, k, v, bias))
-
-
-def _stored_bias(problem: Problem, table: Tensor) -> Tensor:
-    """The relative bias of every pair, [batch or 1, heads, L, S]."""
-    reach, columns = table.shape[1] // 2, torch.arange(problem.k.shape[2], device=table.device)
-    index = (columns - _geometry(problem)[0]).clamp(-reach, reach) + reach
-    stored = table.index_select(1, index.flatten()).unflatten(1, index.shape)
-    return stored[None] if index.dim() == 2 else stored[:, :, 0].transpose(0, 1)
-
-
-def _attend_block(problem: Problem, lse: bool, weights: bool = False, survivors: Tensor | None = None) -> Result:
-    if isinstance(problem.keep, LazyKeep):
-        problem = problem._replace(keep=problem.keep.compute())
-    if problem.relative_bias is not None:
-        stored = _stored_bias(problem, problem.relative_bias)
-        problem = problem._replace(bias=stored if problem.bias is None else problem.bias + stored, relative_bias=None)
-    q, k, v, bias, keep, dropout_p = problem.q, problem.k, problem.v, problem.bias, problem.keep, problem.dropout.p
-    # On a GPU, SDPA gives NaN when it drops everything. And with a bias, needing gradients must not change the draws.
-    own_dropout = dropout_p == 1 or (dropout_p > 0 and bias is not None)
-    fused = not (own_dropout or lse or weights) and _fits_sdpa(problem)
-
-    def sdpa(mask: Tensor | None, causal: bool) -> Tensor:
-        return call_sdpa(q, k, v, mask, dropout_p, causal, problem.scale)
-
-    if fused and is_plain_sdpa(problem):
-        return Result(sdpa(None, problem.intervals.right is not None), None, None)
-    position = None
-    if problem.slopes is not None or not problem.intervals.is_everything():
-        position, conditions = _geometry(problem)
-        for condition in conditions:
-            keep = condition if keep is None else keep & condition
-    if fused and (bias is None or bias.dtype == q.dtype):
-        mask = keep if bias is None else bias if keep is None else torch.where(keep, bias, -torch.inf)
-        assert mask is not None
-        if q.is_cpu and not is_exporting_to_onnx():
-            return Result(sdpa(mask, False), None, None)
-        # Not every GPU backend or ONNX runtime takes a broadcast key axis, or gives zeros for a row that sees nothing.
-        empty = ~(mask if bias is None else mask > -torch.inf).any(-1, keepdim=True)
-        mask = mask.expand(*mask.shape[:-1], k.shape[2])
-        mask = mask | empty if bias is None else mask.masked_fill(empty, 0)
-        return Result(sdpa(mask, False).masked_fill(empty, 0), None, None)
-    with torch.autocast("cpu" if q.is_meta else q.device.type, enabled=False):
-        return _attend_explicitly(problem._replace(keep=keep), position, lse, weights, survivors)
-
-
-def _attend_explicitly(problem: Problem, position: Any, lse: bool, weights: bool, survivors: Tensor | None) -> Result:
-    dtype = torch.promote_types(problem.q.dtype, torch.float32)
-    q, k, v = problem.q.to(dtype), problem.k.to(dtype), problem.v.to(dtype)
-    (batch, heads, queries, dim), (_, kv_heads, keys, v_dim) = q.shape, v.shape
-    rows = heads // max(kv_heads, 1) * queries  # a KV head's query heads, folded into rows
-    products = q.reshape(batch, kv_heads, rows, dim) @ k.transpose(2, 3)
-    scores = products.view(batch, heads, queries, keys) * problem.scale
-    if problem.softcap is not None:
-        scores = torch.tanh(scores / problem.softcap) * problem.softcap
-    if problem.slopes is not None:
-        distance = (position - torch.arange(keys, device=q.device)).abs()
-        scores = scores - _slopes_by_query(problem, problem.slopes.to(dtype)) * distance
-    if problem.bias is not None:
-        scores = scores + problem.bias.to(dtype)
-    if problem.keep is not None:
-        scores = torch.where(problem.keep, scores, -torch.inf)
-    if problem.sinks is not None:
-        scores = torch.cat([scores, problem.sinks.to(dtype)[:, None, None].expand(batch, heads, queries, 1)], dim=-1)
-    p = _softmax(scores)
-    if problem.sinks is not None:
-        p = p[..., :keys]
-    p = F.dropout(p, problem.dropout.p) if survivors is None else p * survivors * problem.dropout.gain
-    out = (p.reshape(batch, kv_heads, rows, keys) @ v).view(batch, heads, queries, v_dim).to(problem.q.dtype)
-    return Result(out, _log_sum_exp(scores) if lse else None, p.to(out.dtype) if weights else None)
-
-
-def _slopes_by_query(problem: Problem, slopes: Tensor) -> Tensor:
-    """[batch or 1, heads, L or 1, 1]."""
-    if (boundaries := problem.intervals.cu_queries) is None or slopes.shape[0] == 1:
-        return slopes[:, :, None, None]
-    rows = torch.arange(problem.q.shape[2], device=slopes.device)
-    documents = torch.searchsorted(boundaries.contiguous(), rows, right=True) - 1
-    return slopes[documents.clamp(0, slopes.shape[0] - 1)].T[None, :, :, None]
-
-
-def _softmax(scores: Tensor) -> Tensor:
-    """With zeros for a row that sees nothing."""
-    if not is_exporting_to_onnx():
-        return compat.safe_softmax(scores, -1)
-    return scores.softmax(-1).masked_fill(scores.amax(-1, keepdim=True) == -torch.inf, 0)
-
-
-def _log_sum_exp(scores: Tensor) -> Tensor:
-    """With a finite gradient for a row that sees nothing."""
-    empty = (scores == -torch.inf).all(-1)
-    return scores.masked_fill(empty[..., None], 0).logsumexp(-1).masked_fill(empty, -torch.inf)

@@ -19,6 +19,7 @@ def documents(b, h, q, kv):
 def every_step(b, h, q, kv):
     times = meta(2001, dtype=torch.float16)
     near = ((times[q] * 0.5 - times[kv]).abs().sqrt() / 3).floor().clamp(max=9) < times[0].double() * times[kv]
+    near |= (q - kv).log2().exp() < (q + kv).double().log()
     return (
         torch.where(near, (q - kv) % 5 == (kv >> 1) * h, ~BLOCKS[h, q // 128, kv // 128]) ^ (q << 1 <= kv).int().bool()
     )

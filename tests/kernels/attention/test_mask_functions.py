@@ -99,6 +99,15 @@ FUNCTIONS = {
     "long shifts": lambda b, h, q, kv: (0b1011 >> q - kv & 1 == 1) | (1 << kv - q & 0b1100 > 0),
     "rounded floats": lambda b, h, q, kv: TIMES[q] // 7 == (TIMES[kv] - TIMES[kv].fmod(7)) / 7,
     "neighbourhood": neighbourhood,
+    "roundings": lambda b, h, q, kv: (
+        (((q - kv) / 2).round() + ((kv - q) / 3).ceil() - ((q - kv) / 5).trunc()).long() % 2 == 0
+    ),
+    "signs": lambda b, h, q, kv: (
+        (torch.sign(q - kv) + (kv - q - 9).relu() < 1) & ~(TIMES[q] - TIMES[kv] + 9).sqrt().isnan()
+    ),
+    "logarithms": lambda b, h, q, kv: (
+        (kv % 4 < (q - kv).abs().add(1).log2().floor() - 3) | (((q - kv) / 9).exp() + (q + kv + 1).log() < 4.321)
+    ),
 }
 
 
@@ -231,12 +240,39 @@ def test_block_masks():
     keep[:64, :64], keep[64:, 128:] = dense(causal, 1, 1, 64, 64), True
     check_function(blocks, keep=keep, **x)
     assert torch.equal(ff.attention(**x, mask=blocks), ff.attention(**x, mask=ff.Mask(function=blocks)))
-    plan = ff.Mask(function=blocks).plan(100, 140)
-    with on_kernels() as launches:
-        assert torch.equal(ff.attention(**x, mask=plan), ff.attention(**x, mask=plan))
-    assert [launch.name for launch in launches].count("list_tiles") == 1
     with pytest.raises(ValueError, match=r"BlockMask must broadcast to \[1, 2, 70, 70\]"):
         ff.attention(**qkv(), mask=blocks)
+
+
+@pytest.mark.counts_calls
+def test_calls_share_the_tiles_of_a_block_mask_until_its_tensors_change_and_no_longer_than_it_lives():
+    x, reach = qkv(1, 1, 70, grad=False), ints(5)[0]
+    blocks = flex.create_block_mask(lambda b, h, q, kv: abs(q - kv) < reach, None, None, 70, 70, DEVICE)
+
+    def plans(**fields):
+        with on_kernels() as launches:
+            out = ff.attention(**x, mask=ff.Mask(function=blocks, **fields))
+        expected = textbook(**x, mask=ff.Mask(keep=dense(blocks.mask_mod, 1, 1, 70, 70), **fields))
+        torch.testing.assert_close(out, expected, atol=4e-3, rtol=0)
+        return len(launches) > 1
+
+    assert plans() and not plans() and not plans(causal=True)
+    reach += 70
+    assert plans()
+    assert not plans(cu_seqlens=ints(0, 9, 70)) and plans()
+    alive, blocks = weakref.ref(blocks), None
+    assert alive() is None
+
+
+def test_a_batch_shares_one_pool_of_keys_and_may_be_shorter_than_its_block_mask():
+    x = qkv(2, 1, 20, 70) | {name: randn(1, 1, 70, 32, dtype=torch.float16, grad=True) for name in "kv"}
+    blocks = flex.create_block_mask(lambda b, h, q, kv: kv // 16 % 3 == b, 3, None, 20, 70, DEVICE, 16)
+    spelled = ff.Mask(keep=dense(blocks.mask_mod, 2, 1, 20, 70))
+
+    def repeated(q, k, v):
+        return textbook(q, k.repeat(2, 1, 1, 1), v.repeat(2, 1, 1, 1), spelled)
+
+    check(functools.partial(ff.attention, mask=blocks), repeated, **x)
 
 
 def test_a_sliced_block_mask_decodes_and_one_without_a_function_shows_whole_blocks():

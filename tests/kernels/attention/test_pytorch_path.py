@@ -54,6 +54,27 @@ def test_ragged_caches(queries, shape, offset, extras):
 
 
 @pytest.mark.filterwarnings("ignore:attention runs on PyTorch")
+@pytest.mark.parametrize("extras", [False, True])
+@pytest.mark.parametrize(
+    ("q_bounds", "k_bounds"),
+    [((0, 3, 6, 9, 12), (0, 3, 6, 9, 12)), ((0, 2, 3, 3, 5, 6, 6, 8, 10), (0, 3, 3, 4, 7, 7, 7, 10, 11))],
+)
+def test_short_documents_of_one_length_share_a_call(q_bounds, k_bounds, extras, monkeypatch):
+    monkeypatch.setattr(pytorch, "_WORTH_A_CALL", 2**14)
+    monkeypatch.setattr(pytorch, "_documents", None)
+    inputs = qkv(1, 4, 12, 13, 8, kv_heads=2, v_dim=4, dtype=torch.float64)
+    with_nan = inputs | {name: inputs[name].index_fill(2, ints(12).long(), torch.nan) for name in "kv"}
+    mask = ff.Mask(causal=True, cu_seqlens=ints(*q_bounds), cu_seqlens_k=ints(*k_bounds))
+    options = {"alibi_slopes": randn(4).double(), "sinks": randn(4).double(), "return_lse": True} if extras else {}
+    results = []
+    for attend, given in (ff.attention, with_nan), (textbook, inputs):
+        out = attend(**given, mask=mask, **options)
+        outputs = out if extras else (out,)
+        results.append([*outputs, *torch.autograd.grad(sum(x.sin().sum() for x in outputs), list(inputs.values()))])
+    torch.testing.assert_close(*results)
+
+
+@pytest.mark.filterwarnings("ignore:attention runs on PyTorch")
 def test_a_trace_does_not_keep_the_lengths():
     def attend(x, lengths):
         return ff.attention(x, x, x, ff.Mask(key_lengths=lengths))
