@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fusedformer.kernels.common.dropout import Dropout
 from fusedformer.kernels.runtime.arguments import contiguous, distinct, needs_grad
-from fusedformer.kernels.runtime.double_backward import differentiate
+from fusedformer.kernels.runtime.double_backward import differentiate, takes_batched_gradients
 from fusedformer.kernels.runtime.replay.api import backward_nests_too
 
 from . import pytorch
@@ -82,6 +82,7 @@ class _Attention(torch.autograd.Function):
         return out if lse is None else (out, lse)
 
     @staticmethod
+    @takes_batched_gradients
     def backward(ctx: Any, d_out: Tensor, d_lse: Tensor | None = None) -> Any:
         q, k, v, bias, sinks, table, slopes, seed, out, lse, row_max, log_sum, *mask = ctx.saved_tensors
         (by_query, by_key, hidden_bits, *vectors), (*needed, _, _) = mask, ctx.needs_input_grad

@@ -58,7 +58,7 @@ def sweep_tile(problem: Problem, transposed: bool) -> Tile:
 
 
 def count_segments(problem: Problem) -> int:
-    """As many as fill the GPU once. Sizes may be symbolic."""
+    """How many segments to cut a sequence into, so that one wave of programs fills the GPU. Sizes may be symbolic."""
     batch, heads, length, v_dim = *problem.q.shape[:3], problem.v.shape[3]
     programs = batch * heads * ceil_div(v_dim, sweep_tile(problem, False).v_block)
     room = _PROGRAMS_PER_SM * kernel_target(problem.q).sm_count // programs

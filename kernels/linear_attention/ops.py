@@ -9,7 +9,7 @@ from torch import Tensor
 from fusedformer.kernels.attention.params import empty_rows
 from fusedformer.kernels.runtime.arguments import distinct, needs_grad
 from fusedformer.kernels.runtime.custom_op import exported_as
-from fusedformer.kernels.runtime.double_backward import differentiate
+from fusedformer.kernels.runtime.double_backward import differentiate, takes_batched_gradients
 from fusedformer.kernels.runtime.replay.api import backward_nests_too
 from fusedformer.kernels.runtime.tracing import is_exporting
 
@@ -71,6 +71,7 @@ class _LinearAttention(torch.autograd.Function):
         return (out, final) if return_state else out
 
     @staticmethod
+    @takes_batched_gradients
     def backward(ctx: Any, d_out: Tensor | None, d_final: Tensor | None = None) -> Any:
         q, k, v, decay, state, cu, *saved = ctx.saved_tensors
         problem, needed = Problem(q, k, v, decay, state, cu, *ctx.options), ctx.needs_input_grad[:5]

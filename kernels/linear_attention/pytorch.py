@@ -13,7 +13,7 @@ from torch.fx.experimental.symbolic_shapes import has_static_value
 
 from fusedformer.kernels.runtime.arguments import autocast_dtype, ceil_div
 from fusedformer.kernels.runtime.custom_op import exported_as
-from fusedformer.kernels.runtime.tracing import is_exporting, is_exporting_to_onnx, is_traced
+from fusedformer.kernels.runtime.tracing import is_exporting, is_exporting_to_onnx, is_traced, surely
 
 from .problem import Problem, divisors
 
@@ -32,19 +32,35 @@ def attend(problem: Problem, return_state: bool) -> tuple[Tensor, Tensor | None]
     if autocast_dtype(problem.q) is not None:
         with torch.autocast(problem.q.device.type, enabled=False):
             return attend(problem, return_state)
-    if not (problem.q.is_cpu and problem.causal and problem.cu_seqlens is None) or is_traced():
-        return _attend(problem, return_state)
-    # A CPU is bound by its memory, unless it takes the sequence in pieces whose intermediates stay in its caches.
-    batch, heads, length, dim = problem.q.shape
-    chunks = _CACHED_ELEMENTS * torch.get_num_threads() // max(batch * heads * _CHUNK * max(dim, _CHUNK), 1)
-    if length <= (piece := max(chunks, 1) * _CHUNK):
-        return _attend(problem, return_state)
-    tensors = [*problem[:3]] if problem.log_decay is None else [*problem[:3], problem.log_decay.expand(-1, -1, length)]
     outs, state = [], problem.state
-    for parts in zip(*(x.split(piece, 2) for x in tensors), strict=True):
-        out, state = _attend(problem._replace(**dict(zip(problem._fields, parts, strict=False)), state=state), True)
+    pieces = _pieces(problem)
+    for piece in pieces:
+        out, state = _attend(piece._replace(state=state), return_state or piece is not pieces[-1])
         outs.append(out)
-    return torch.cat(outs, 2), state if return_state else None
+    # As on the kernels, the output of a projection's heads is stored so that merging them needs no copy.
+    if surely(problem.q.stride(1) < problem.q.stride(2)):
+        rows = [out.transpose(1, 2) for out in outs]
+        return (torch.cat(rows, 1) if len(rows) > 1 else rows[0]).contiguous().transpose(1, 2), state
+    return torch.cat(outs, 2) if len(outs) > 1 else outs[0], state
+
+
+def _pieces(problem: Problem) -> list[Problem]:
+    """A CPU is bound by its memory, unless it takes the sequence in pieces whose intermediates stay in its caches."""
+    if not (problem.q.is_cpu and problem.causal and problem.cu_seqlens is None) or is_traced():
+        return [problem]
+    batch, heads, length, dim = problem.q.shape
+    chunk = _chunk_size(dim)
+    chunks = _CACHED_ELEMENTS * torch.get_num_threads() // max(batch * heads * chunk * max(dim, chunk), 1)
+    if length <= (size := max(chunks, 1) * chunk):
+        return [problem]
+    tensors = [*problem[:3]] if problem.log_decay is None else [*problem[:3], problem.log_decay.expand(-1, -1, length)]
+    pieces = zip(*(x.split(size, 2) for x in tensors), strict=True)
+    return [problem._replace(**dict(zip(problem._fields, parts, strict=False))) for parts in pieces]
+
+
+def _chunk_size(dim: int) -> int:
+    """Each chunk has a state of dim x dim, so wide heads gain from fewer chunks."""
+    return 2 * _CHUNK if dim > 128 else _CHUNK
 
 
 def _allocate(problem: Problem, return_state: bool) -> list[Tensor]:
@@ -117,9 +133,9 @@ def _rows(x: Tensor, index: Tensor) -> Tensor:
 
 def _chunked(problem: Problem, return_state: bool) -> tuple[Tensor, Tensor | None]:
     q, k, v, log_decay, state, cu_seqlens = problem[:6]
-    length, chunk, documents = q.shape[2], _CHUNK, None
+    length, chunk, documents = q.shape[2], _chunk_size(q.shape[3]), None
     if cu_seqlens is not None:
-        chunk = _CHUNK if length >= 4 * _CHUNK * problem.state_shape[0] else _SHORT_CHUNK
+        chunk = chunk if length >= 4 * chunk * problem.state_shape[0] else _SHORT_CHUNK
         documents = _Documents.of(cu_seqlens, length, chunk)
 
     def in_chunks(x: Tensor) -> Tensor:

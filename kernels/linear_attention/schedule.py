@@ -20,8 +20,8 @@ class Sizes(NamedTuple):
     length: int
     documents: int
     segment: int  # tokens, in whole chunks
-    boundaries: int  # room for the states between segments, in each (batch, head)
-    chunk_slots: int  # in each (batch, head)
+    boundaries: int  # how many states between segments each (batch, head) has room for
+    chunk_slots: int  # how many chunks each (batch, head) has room for
 
 
 class Sequence(NamedTuple):

@@ -47,15 +47,15 @@ class SweepConfig(NamedTuple):
 
     k_dim: int
     v_dim: int
-    blocks: int  # of columns
+    blocks: int  # The state's columns are divided among this many programs.
     group: int  # query heads for each KV head
     reverse: bool  # runs to the start
     strict: bool  # A token does not see itself, because the pass in the other direction has counted that.
     by_key: bool  # The rows of `out` are the true keys, and the state sums over the true queries.
     transposed: bool  # The state's columns run along the true keys' dim.
     normalize: int  # 1 or 0
-    divide: bool  # `out` by its own weights' sum
-    history_has_initial: bool
+    divide: bool  # The sweep itself divides `out` by the sum of its weights.
+    history_has_initial: bool  # The decay's gradient needs the state before each first chunk too, as it is not zeros.
     bfloat16: bool
     split: bool  # The inputs are hi/lo splits of float32.
     k_part: int  # the width of each part of a split q or k
@@ -88,6 +88,7 @@ def _chunk_step(arguments: tl.tuple, carried: tl.tuple, at: tl.tuple, block: tl.
     live, slot = inside & sequence.is_real, chunk_slot(sequence, sizes, chunk, cfg.chunk)
     row_head = sequence.head // cfg.group if cfg.by_key else sequence.head
     column_head = sequence.head if cfg.by_key else sequence.head // cfg.group
+    # `reads` weigh each token's read of the state, and `writes` what it adds. `kept` is the whole chunk's decay.
     gains, deltas = query_weights(normalizer.table, slot, scale, cfg)
     reads, writes, kept = chunk_decays(table, slot, cfg)
     reads, writes = (reads, writes * gains) if cfg.by_key else (reads * gains, writes)

@@ -15,8 +15,8 @@ from .pytorch import textbook
 
 REDUCTIONS = ("mean", "sum", "none")
 _LABEL_DTYPES = (torch.int64, torch.int32, torch.uint8)
-_FEW_LOGITS = 2**20  # Chunks would cost more time than so few logits cost memory.
-_GPU_FACTOR = 16  # On a GPU, this many times as many are done before a chunk's launches are. It is an estimate.
+_FEW_LOGITS = 2**22  # Chunks would cost more time than so few logits cost memory.
+_FEW_GPU_LOGITS = 2**24  # A GPU computes this many sooner than the host can launch a chunk. It is an estimate.
 
 
 def linear_cross_entropy(
@@ -88,20 +88,21 @@ def head_loss(x: Tensor, head: Head, target: Tensor, options: Options, reduction
 
 
 def _has_few_logits(head: Head, labels: Tensor) -> bool:
-    most = _FEW_LOGITS * (_GPU_FACTOR if labels.is_cuda else 1)
-    return can_sync(labels) and len(labels) * len(head.weight) <= most
+    """With no more classes than the width, the logits are no larger than the input, so chunks would save nothing."""
+    (classes, width), most = head.weight.shape, _FEW_GPU_LOGITS if labels.is_cuda else _FEW_LOGITS
+    return can_sync(labels) and (classes <= width or len(labels) * classes <= most)
 
 
 def _why_torch_is_faster(x: Tensor, head: Head, labels: Tensor, options: Options) -> str:
     if x.is_cuda and _has_few_logits(head, labels):
-        return "so few logits would wait for the kernels' launches"
+        return "there are too few logits to gain from chunks"
     if options.dtype == torch.float32:
         return "the kernels do not use TF32" if arguments.tf32_allowed() else ""
     return "the width is not a multiple of 16" if x.shape[1] % 16 else ""
 
 
 def _needs_plain_operators(*tensors: Tensor | None) -> bool:
-    """Whether something follows or reinterprets each operator, and could not do that through the loop over chunks."""
+    """Whether a tensor subclass, a tracer or a transform has to see each operator, which the chunks would hide."""
     if not all(tensor is None or is_strided(tensor) for tensor in tensors):
         return True
     if torch.compiler.is_compiling():
@@ -110,12 +111,11 @@ def _needs_plain_operators(*tensors: Tensor | None) -> bool:
 
 
 def _at_once(x: Tensor, head: Head, labels: Tensor, options: Options, reduction: str) -> Tensor:
-    """The textbook form, on the labelled rows."""
-    if not labels.is_cpu:  # A GPU's own check of the labels would end the process.
-        ops.count_labelled(labels, len(head.weight), options.ignore_index)
-    (rows,) = (labels != options.ignore_index).nonzero(as_tuple=True)
-    if len(rows) == len(labels):
+    """`F.linear` and `F.cross_entropy`, on the labelled rows."""
+    count = ops.count_labelled(labels, len(head.weight), options.ignore_index)
+    if count == len(labels):
         return textbook(x, head, labels, options, reduction)
+    rows = torch.nonzero_static(labels != options.ignore_index, size=count)[:, 0]  # `nonzero` would sync again.
     result = textbook(x.index_select(0, rows), head, labels[rows], options, reduction)
     return result.new_zeros(len(labels)).index_copy(0, rows, result) if reduction == "none" else result
 

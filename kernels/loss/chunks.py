@@ -23,7 +23,7 @@ if HAS_TRITON:
 _CHUNKS = 12  # As a rule a chunk has this share of the tokens.
 _MOST_ROWS = 4096  # Beyond this, reading the weight and its gradient again costs little beside a chunk's products.
 _LEAST_GPU_LOGITS = 2**25  # With fewer in a chunk, a GPU would wait for its launches. This is an estimate.
-_MOST_HALF_SUMS = 16  # This many roundings to float16 stay below one to bfloat16.
+_MOST_HALF_SUMS = 16  # Rounding to float16 after each of this many chunks errs less than once to bfloat16.
 _HALF_TOP = 2.0**15  # half of float16's largest number, which leaves room for roundings
 
 
@@ -44,7 +44,7 @@ class Sums(NamedTuple):
 
 
 def _chunk_rows(x: Tensor, vocabulary: int) -> int:
-    """Each chunk reads the whole weight, so its logits may always be half as large as that."""
+    """Each chunk reads the whole weight, so it pays to let its logits be at least half the weight's size."""
     tokens, width = x.shape
     rows = min(max(ceil_div(tokens, _CHUNKS), width // 2), _MOST_ROWS)
     if x.is_cuda:
@@ -53,10 +53,10 @@ def _chunk_rows(x: Tensor, vocabulary: int) -> int:
 
 
 def _allocate(x: Tensor, head: Head, labels: Any, upstream: Any, options: Options, wanted: Wanted, *_: Any) -> Any:
-    """Gradients are kept in float32, unless they end as bfloat16, which float32 would hold in twice the memory.
+    """The fields of `Sums`. The losses and `d_x` have a spare row, which takes the results of a chunk's padding.
 
-    The weight's is then summed in float16, whose three more bits cover the roundings. `_column_scales` keeps it in
-    range. A spare row of the losses and of `d_x` takes what is computed for rows with no token.
+    Gradients are kept in float32, except for bfloat16 inputs, where that would double their memory. There the weight's
+    is summed over the chunks in float16, which has three more bits than bfloat16. `_column_scales` keeps it in range.
     """
     (tokens, width), wide = x.shape, sum_dtype(options.dtype)
     in_half = head.weight.dtype == options.dtype == torch.bfloat16 and tokens <= _MOST_HALF_SUMS * _MOST_ROWS
@@ -160,9 +160,9 @@ def _gradient_bounds(factors: Tensor, labels: Tensor, class_weight: Tensor | Non
 
 
 def _unit(bounds: Tensor, dtype: torch.dtype) -> Tensor:
-    """The unit of the logits' gradient. It puts the largest at 1, or in float16 near the top of the range.
+    """What the logits' gradient is divided by, to put its largest element at 1, or in float16 at `_HALF_TOP`.
 
-    Most probabilities would vanish in float16, and a `GradScaler`'s factor is not known until the backward.
+    Most probabilities would underflow in float16 otherwise, as a `GradScaler`'s factor comes only with the backward.
     """
     largest = bounds.max()
     return largest.masked_fill(largest == 0, 1) / (_HALF_TOP if dtype == torch.float16 else 1)

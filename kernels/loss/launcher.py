@@ -50,8 +50,14 @@ class KernelSteps:
         arguments = logits, partials, *tokens, *weights, self._transform, losses, coefficients, rows, subtiles, *sizes
         launch(loss_statistics, rows // STATISTICS_ROWS.value, device, *arguments)
         if differentiate:
-            given = logits, chunk.labels, live, smoothed, self._transform, coefficients, d_bias, *sizes
-            launch(loss_gradient, logits.shape[1] // COLUMNS.value, device, *given, warps=8)
+            # A small vocabulary has too few bands of columns to fill the SMs, so several programs share each.
+            bands = logits.shape[1] // COLUMNS.value
+            turns = min(max(2 * kernel_target(weight).sm_count // bands, 1), rows // ROW_TILE)
+            sums = d_bias if d_bias is None or turns == 1 else d_bias.new_zeros((turns, len(weight)))
+            given = logits, chunk.labels, live, smoothed, self._transform, coefficients, sums, *sizes
+            launch(loss_gradient, bands * turns, device, *given, warps=8)
+            if d_bias is not None and sums is not None and turns > 1:
+                d_bias += sums.sum(0)
         return losses
 
     def input_gradient(self) -> Tensor:
@@ -74,9 +80,10 @@ class KernelSteps:
         return total
 
     def add_weight_gradient(self, chunk: Chunk, total: Tensor) -> None:
-        """The first chunk overwrites `total`. A later one with no token has no rows of `total` in use."""
+        """The first chunk overwrites `total`, and later ones add to it."""
         weight, live = self._head.weight, self._live
         work, tile = choose("d_weight", weight)
+        # The rows of `total` that the product visits: none for a later chunk that has no token, and otherwise all.
         in_use = live.clamp(int(chunk.is_first), 1) * (ceil_div(len(weight), tile.m) * tile.m)
         # With some padding, pointers load the logits as whole vectors. The float32 split is given only real values.
         padded = len(weight) if work.operands == "split" else ceil_div(len(weight), 16) * 16
@@ -87,5 +94,5 @@ class KernelSteps:
 
 @functools.cache
 def _splits(tiles: int, steps: int, sm_count: int) -> int:
-    """The fewest waves times steps. A tile's start and end cost about as much as 16 steps."""
+    """The split-K that should end soonest. Starting and storing a tile costs about as much as 16 steps of its loop."""
     return min(range(1, 9), key=lambda splits: ceil_div(tiles * splits, sm_count) * (ceil_div(steps, splits) + 16))

@@ -9,7 +9,7 @@ from fusedformer.kernels.runtime import compat
 from fusedformer.kernels.runtime.arguments import ceil_div, distinct, needs_grad
 from fusedformer.kernels.runtime.backend import can_sync
 from fusedformer.kernels.runtime.custom_op import exported_as
-from fusedformer.kernels.runtime.double_backward import Gradients, differentiate
+from fusedformer.kernels.runtime.double_backward import Gradients, differentiate, takes_batched_gradients
 
 from .chunks import Path, Sums, sum_over_chunks
 from .problem import ROW_TILE, Head, Options, Wanted, sum_dtype
@@ -24,7 +24,7 @@ def _allocate(x: Tensor, head: Head, labels: Tensor, options: Options, per_token
 def loss(x: Tensor, head: Head, labels: Tensor, options: Options, per_token: bool, on_kernels: bool) -> Tensor:
     """Each token's loss or their sum, in float32 at least."""
     count = count_labelled(labels, len(head.weight), options.ignore_index) if can_sync(labels) else None
-    if count and on_kernels:  # The kernels run whole tiles anyway, and a count that comes back can be replayed.
+    if count and on_kernels:  # The kernels run whole tiles anyway, and a rounded count recurs, so it is replayed.
         count = min(ceil_div(count, ROW_TILE) * ROW_TILE, len(labels))
     path = Path(on_kernels, count)
     if needs_grad(x, head.weight, head.bias):
@@ -35,7 +35,7 @@ def loss(x: Tensor, head: Head, labels: Tensor, options: Options, per_token: boo
 
 
 def count_labelled(labels: Tensor, vocabulary: int, ignore_index: int) -> int:
-    """Checks the labels too, in the same sync."""
+    """It checks the labels in the same sync. On a GPU, the check in `F.cross_entropy` would end the process."""
     labelled = labels != ignore_index
     lowest, highest = torch.aminmax(labels * labelled)
     count, *extremes = torch.stack([labelled.sum(), lowest, highest]).tolist()
@@ -51,10 +51,10 @@ def _may_keep_gradients() -> bool:
 
 
 class _Loss(torch.autograd.Function):
-    """The forward computes the gradients early, wherever the backward would only have to scale them.
+    """As a rule the forward computes the gradients, and the backward only scales them.
 
-    Otherwise the backward makes the logits again. It has to if each token has its own upstream gradient, which cannot
-    be applied to a sum over tokens, and in a second backward, because the first scales in place.
+    The backward computes the logits again in three cases: each token has its own upstream gradient, which cannot be
+    applied to a sum over tokens; the forward was checkpointed; or an earlier backward has scaled the sums in place.
     """
 
     @staticmethod
@@ -82,6 +82,7 @@ class _Loss(torch.autograd.Function):
         return sums.losses.clone() if per_token else sums.losses.sum()
 
     @staticmethod
+    @takes_batched_gradients
     def backward(ctx: Any, upstream: Tensor) -> Gradients:
         x, weight, bias, class_weight, labels, *saved = ctx.saved_tensors
         options, wanted, per_token, path = ctx.call
@@ -106,7 +107,7 @@ class _Loss(torch.autograd.Function):
 
 
 def _scaled(total: Tensor, factors: Tensor, dtype: torch.dtype) -> Tensor:
-    """`total * factors`, rounded once. It takes the memory of `total` if that fits, as a second gradient would not."""
+    """`total * factors`, rounded once. It overwrites `total` where it can, to spare a second weight-sized tensor."""
     if torch.compiler.is_compiling():
         return (total * factors).to(dtype)
     if total.dtype == factors.dtype == dtype:

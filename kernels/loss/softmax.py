@@ -160,15 +160,17 @@ def loss_gradient(
 ) -> None:
     """Overwrites `logits` [live, vocabulary] with their gradient, and adds its columns' sums to `d_bias`.
 
-    A program takes a band of columns through all the rows, so the sums need no atomics.
+    A program takes one band of columns. The programs of a band take turns with its rows, and each has its own row of
+    `d_bias` [programs of a band, vocabulary], so the sums need no atomics.
     """
-    first = tl.program_id(0) * COLUMNS
+    bands = row_stride // COLUMNS
+    turn, turns, first = tl.program_id(0) // bands, tl.num_programs(0) // bands, tl.program_id(0) % bands * COLUMNS
     columns = first + tl.arange(0, COLUMNS)
     class_weight = load_vector(smoothed, first, vocabulary, COLUMNS)[None, :]
     sums = tl.zeros((_GRADIENT_ROWS, COLUMNS), tl.float32)
-    for start in tl.range(0, tl.load(live), _GRADIENT_ROWS, num_stages=3):
+    for start in tl.range(turn * _GRADIENT_ROWS, tl.load(live), turns * _GRADIENT_ROWS, num_stages=3):
         rows = start + tl.arange(0, _GRADIENT_ROWS)[:, None]
-        tile = logits + rows.to(tl.int64) * row_stride + columns[None, :]  # Nothing comes of the padding's columns.
+        tile = logits + rows.to(tl.int64) * row_stride + columns[None, :]  # Nothing reads the padding's columns later.
         values, slope = _transformed(tl.load(tile), transform)
         row_max, mass = tl.load(coefficients.row_max + rows), tl.load(coefficients.mass + rows)
         gradient = tl.exp2((values - row_max) * LOG2_E) * mass
@@ -182,5 +184,6 @@ def loss_gradient(
         if d_bias is not None:
             sums += gradient
     if d_bias is not None:
+        d_bias += turn * vocabulary
         total = load_vector(d_bias, first, vocabulary, COLUMNS) + tl.sum(sums, 0)
         tl.store(d_bias + columns, total, columns < vocabulary)

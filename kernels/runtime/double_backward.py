@@ -4,15 +4,37 @@ Autograd cannot see into a kernel. It runs a backward with gradients enabled exa
 `create_graph`, and each operator then computes its gradients again from PyTorch's operators, with this file's help.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .compat import without_autocast
+from .compat import has_storage, without_autocast
 
 Gradients = tuple[Tensor | None, ...]
+
+
+def takes_batched_gradients(backward: Callable[..., Gradients]) -> Callable[..., Gradients]:
+    """Under `is_grads_batched=True` or `vmap`, an upstream gradient has no memory that a kernel could read.
+
+    The decorated backward then runs as for `create_graph`, on PyTorch's operators, and its graph is dropped.
+    """
+
+    @functools.wraps(backward)
+    def run(ctx: Any, *upstream: Tensor | None) -> Gradients:
+        if (
+            torch.compiler.is_compiling()
+            or torch.is_grad_enabled()
+            or all(x is None or has_storage(x) for x in upstream)
+        ):
+            return backward(ctx, *upstream)
+        with torch.enable_grad():
+            gradients = backward(ctx, *upstream)
+        return tuple(None if x is None else x.clone() for x in gradients)  # Batched tensors cannot be detached.
+
+    return run
 
 
 def differentiate(

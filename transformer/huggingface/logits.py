@@ -52,7 +52,7 @@ class Logits:
         self._real: Tensor | None = None
 
     @staticmethod
-    def of(head: Any, x: Tensor, uses: Uses) -> "Logits":
+    def of(head: Any, x: Tensor, uses: Uses) -> Any:
         """The result of a plain Linear."""
         cast = autocast_dtype(x)
 
@@ -61,6 +61,8 @@ class Logits:
                 return head(x)
 
         dtype = operand_dtype(x, cast)
+        if operand_dtype(head.weight, cast) != dtype:  # The head raises, as it does in the stock model.
+            return head(x)
         return Logits(Form(x, head.weight, head.bias, dtype, dtype), uses, compute)
 
     def real(self) -> Tensor:

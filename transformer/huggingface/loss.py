@@ -28,7 +28,7 @@ class FusedLoss(Fused):
 
     SETTINGS: ClassVar[tuple[str, ...]] = ("loss_head", "why_logits")
     loss_head: tuple[str, ...] = ()  # The path to the Linear that gives the logits. It is empty without `fuse_loss`.
-    why_logits = ""  # Why the last training call had to compute them, which only running the forward shows.
+    why_logits = ""  # Why the last training call had to compute the logits. Only running the forward shows that.
 
     @classmethod
     def layout_of(cls, module: Any) -> Any:

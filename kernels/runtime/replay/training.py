@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..compat import TorchDispatchMode, base_of, is_lazy, schema_of, tree_map_only
-from ..double_backward import Gradients, WithValue, add_gradients, gradients_of, placeholder
+from ..double_backward import Gradients, WithValue, add_gradients, gradients_of, placeholder, takes_batched_gradients
 from ..launch import listener
 from .codegen import tensors_in
 
@@ -69,6 +69,7 @@ class _Replayed(torch.autograd.Function):
         return *[output if base_of(output) is None else output.detach() for output in outputs], joined
 
     @staticmethod
+    @takes_batched_gradients
     def backward(ctx: Any, *received: Tensor | None) -> Gradients:
         traces, (joined, *kept), (*upstream, d_joined) = ctx.traces, ctx.saved_tensors, received
         if all(x is None for x in upstream):

@@ -192,10 +192,10 @@ def test_pytorch_path_over_many_chunks(cu):
         torch.testing.assert_close(ff.linear_attention(**arguments), exact, rtol=1e-4, atol=5e-4, check_dtype=False)
 
 
-@pytest.mark.parametrize("decay", [None, -0.1])
-def test_pytorch_path_in_pieces(decay, monkeypatch):
+@pytest.mark.parametrize(("decay", "dim"), [(None, 4), (-0.1, 4), (-0.1, 130)])
+def test_pytorch_path_in_pieces(decay, dim, monkeypatch):
     monkeypatch.setattr(pytorch, "_CACHED_ELEMENTS", 4096)
-    arguments = inputs(heads=(2, 1), dims=(4, 3), decay=0, state=True, normalize=True)
+    arguments = inputs(heads=(2, 1), dims=(dim, 3), decay=0, state=True, normalize=True)
     arguments["log_decay"] = decay and torch.full((1, 2, 1), decay, device=DEVICE, requires_grad=True)
     results = [with_gradients(function, arguments, torch.float64) for function in (ff.linear_attention, recurrence)]
     torch.testing.assert_close(*results)

@@ -36,8 +36,9 @@ def test_offsets_beyond_int32(length):
         assert_same(ff.linear_attention(k, k, k), ff.linear_attention(*[k.contiguous()] * 3))
 
 
-def test_merging_heads_needs_no_copy():
-    with on_kernels():
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_merging_heads_needs_no_copy(backend):
+    with ff.backend(backend):
         assert ff.linear_attention(**inputs(9)).transpose(1, 2).is_contiguous()
 
 

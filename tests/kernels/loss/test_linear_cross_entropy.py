@@ -17,19 +17,16 @@ from fusedformer.kernels.loss.problem import Head, Options, Wanted
 from fusedformer.kernels.runtime.device import Target, pretend
 from fusedformer.kernels.runtime.schema import flatten
 from support import judge
+from support.graphs import count_syncs
 from support.judge import DEVICE, DTYPES, on_kernels, randn
+from support.loss import use_small_chunks
 from support.memory import PeakMemory
 from support.replays import replaying
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 KERNELS = "loss_logits", "loss_statistics", "loss_gradient", "loss_product"
 replays = pytest.fixture(replaying)
-
-
-@pytest.fixture(autouse=True)
-def always_in_chunks(monkeypatch):
-    monkeypatch.setattr(api, "_FEW_LOGITS", 0)
-    monkeypatch.setattr(chunks, "_LEAST_GPU_LOGITS", 0)
+always_in_chunks = pytest.fixture(use_small_chunks, autouse=True)
 
 
 @pytest.fixture(params=["triton", "torch"])
@@ -98,6 +95,31 @@ def test_an_odd_vocabulary_and_an_empty_chunk_with_nan_in_all_new_memory(arch, d
             check("triton", inputs, label_smoothing=0.1)
     finally:
         torch.use_deterministic_algorithms(False)
+
+
+def test_the_rows_of_a_small_vocabulary_are_divided_among_programs(monkeypatch):
+    monkeypatch.setattr(chunks, "_CHUNKS", 1)
+    inputs = make(tokens=300, vocabulary=131, dtype=BF16, ignored=0.1, bias=True)
+    check("triton", inputs)
+    launches = launches_of(lambda: ff.linear_cross_entropy(**inputs), 90)
+    assert [launch.programs for launch in launches if launch.name == "loss_gradient"] == [2 * 3]
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_a_head_with_few_classes_runs_at_once_and_syncs_once(reduction, monkeypatch):
+    monkeypatch.undo()
+    monkeypatch.setattr(api, "_FEW_LOGITS", 0)
+    monkeypatch.setattr(api, "_FEW_GPU_LOGITS", 0)
+    monkeypatch.setattr(ops, "loss", None)
+    inputs = make(tokens=20, width=32, vocabulary=32)
+    with ff.backend("torch"):
+        check("torch", inputs, reduction=reduction)
+        with count_syncs() as syncs:
+            ff.linear_cross_entropy(**inputs, reduction=reduction)
+        assert syncs.total() == 1
+        inputs["target"][3] = 32
+        with pytest.raises(IndexError, match="target 32 is neither"):
+            ff.linear_cross_entropy(**inputs)
 
 
 def test_smoothing_with_no_class_weights(backend):
@@ -265,9 +287,9 @@ def test_bad_arguments(change, error, message):
 
 
 @pytest.mark.skipif(not hasattr(F, "linear_cross_entropy"), reason="PyTorch has it from 2.13")
-@pytest.mark.parametrize("few", [0, 2**20])
+@pytest.mark.parametrize("few", [False, True])
 def test_every_form_that_pytorch_takes(few, monkeypatch):
-    monkeypatch.setattr(api, "_FEW_LOGITS", few)
+    monkeypatch.setattr(api, "_has_few_logits", lambda head, labels: few)
     x, weight, labels = randn(6, 8).double(), randn(5, 8).double(), torch.tensor([0, 4, -100, 2, 2, 1], device=DEVICE)
     forms = [(x, weight, labels), (x[0], weight, labels[0]), (x, weight, randn(6, 5).double().softmax(1))]
     forms += [(x, randn(5, 3, 8).double(), labels[:, None].repeat(1, 3)), (x[0], weight, forms[2][2][0])]

@@ -5,8 +5,8 @@ import torch
 import torch.nn.functional as F
 
 import fusedformer as ff
-from fusedformer.kernels.loss import api, chunks
 from support.judge import DEVICE, randn
+from support.loss import use_small_chunks
 
 BF16, FP16 = torch.bfloat16, torch.float16
 TOKENS, WIDTH, COMMON, RARE = 256, 16, 32, 32
@@ -14,8 +14,7 @@ TOKENS, WIDTH, COMMON, RARE = 256, 16, 32, 32
 
 @pytest.fixture(autouse=True, params=["triton", "torch"])
 def in_two_chunks(request, monkeypatch):
-    monkeypatch.setattr(api, "_FEW_LOGITS", 0)
-    monkeypatch.setattr(chunks, "_LEAST_GPU_LOGITS", 0)
+    use_small_chunks(monkeypatch)
     with ff.backend(request.param):
         yield
 

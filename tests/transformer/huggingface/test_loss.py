@@ -16,11 +16,11 @@ from fusedformer.huggingface.families import FAMILIES, PACKABLE
 from fusedformer.huggingface.logits import Logits, Uses
 from fusedformer.huggingface.loss import COMPILES_VIEWS, FusedLoss
 from fusedformer.huggingface.source import parameter_names
-from fusedformer.kernels.loss import api
 from support import families
 from support.graphs import graphs
 from support.huggingface import VOCABULARY, Shapes, assert_same, build, fused_copy, inputs_for
 from support.judge import DEVICE, on_kernels, randn
+from support.loss import chunks_on_pytorch
 
 SAMPLE = "gemma2 cohere granite qwen3_moe bert roberta distilbert esmc bart marian t5 lfm2 llava whisper"
 CHOSEN = sorted(
@@ -29,13 +29,7 @@ CHOSEN = sorted(
 ENDINGS = ("ForCausalLM", "LMHeadModel", "ForMaskedLM", "ForConditionalGeneration", "MTModel")
 
 pytestmark = pytest.mark.filterwarnings("ignore")
-
-
-@pytest.fixture(autouse=True)
-def in_chunks_on_pytorch(monkeypatch):
-    monkeypatch.setattr(api, "_FEW_LOGITS", 0)
-    with ff.backend("torch"):
-        yield
+in_chunks_on_pytorch = pytest.fixture(chunks_on_pytorch, autouse=True)
 
 
 def labelled(inputs):
@@ -250,6 +244,13 @@ def test_a_subclass_that_reads_the_logits_keeps_them():
     model = fused_copy(stock, fuse_loss=True)
     assert_same(model(tokens, tokens), stock(tokens, tokens))
     assert "it has a forward of its own" in str(ff.explain(model))
+
+
+def test_a_head_of_another_dtype_is_not_cast_silently():
+    model = ff.fuse(build("llama").bfloat16(), fuse_loss=True)
+    model.lm_head.weight = nn.Parameter(model.lm_head.weight.float())
+    with pytest.raises(RuntimeError, match="dtype"):
+        train(model, labelled(inputs_for("llama")))
 
 
 def test_a_model_with_no_vocabulary_is_told():

@@ -14,18 +14,12 @@ from torch.nn.parallel import DistributedDataParallel
 
 import fusedformer as ff
 from fusedformer.huggingface.loss import FusedLoss
-from fusedformer.kernels.loss import api
 from support.huggingface import assert_same, build, fused_copy, text
 from support.judge import DEVICE
+from support.loss import chunks_on_pytorch
 
 pytestmark = pytest.mark.filterwarnings("ignore")
-
-
-@pytest.fixture(autouse=True)
-def in_chunks_on_pytorch(monkeypatch):
-    monkeypatch.setattr(api, "_FEW_LOGITS", 0)
-    with ff.backend("torch"):
-        yield
+in_chunks_on_pytorch = pytest.fixture(chunks_on_pytorch, autouse=True)
 
 
 def batch(lengths):
