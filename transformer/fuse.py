@@ -4,13 +4,14 @@ import re
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator
+from importlib import import_module
 from typing import Any, NamedTuple, TypeVar
 
 from torch import nn
 
 from fusedformer import huggingface
 from fusedformer.graphs import Graphs
-from fusedformer.layer.quantized import adopt_quantized, explain_quantized, release_quantized
+from fusedformer.layer.quantized import adopt_quantized, explain_quantized, holds_quantized, release_quantized
 from fusedformer.nn.dropin import become, why_stock_runs
 from fusedformer.nn.layers import TransformerDecoderLayer, TransformerEncoderLayer
 from fusedformer.nn.readers import find_reads
@@ -55,6 +56,8 @@ def fuse(model: Model, *, drop_padding: bool = False, cuda_graphs: bool = False,
     if fusing := huggingface.fusing_in_use():
         fusing.fuse(model, drop_padding, cuda_graphs, fuse_loss)
     adopt_quantized(model)
+    if fusing and holds_quantized(model):
+        import_module("fusedformer.huggingface.quantized").make_savable(model)
     notes = explain(model)
     if not any(note.fused for note in notes):
         warnings.warn(f"fuse left this {type(model).__name__} as it was: {notes}", stacklevel=2)

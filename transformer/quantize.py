@@ -15,11 +15,12 @@ from torch import Tensor, nn
 from fusedformer import huggingface
 from fusedformer.fuse import Model, explain, fuse
 from fusedformer.kernels.common.quantized import LEAST_AMAX
-from fusedformer.kernels.gemm.formats import scheme_of
-from fusedformer.kernels.runtime.compat import children_of, has_one_input_weight, parameters_of
-from fusedformer.layer.plain import is_quantized, why_not_plain
-from fusedformer.layer.quantized import QuantizedLinear, adopt_quantized
-from fusedformer.layer.weights import LINEARS, is_conv1d
+from fusedformer.kernels.gemm.formats import rebuilt, scheme_of, transposed
+from fusedformer.kernels.runtime.compat import children_of, has_one_input_weight, is_wrapper, parameters_of
+from fusedformer.layer.adapters import base_of, is_lora
+from fusedformer.layer.plain import is_conv1d, is_quantized, why_not_plain
+from fusedformer.layer.quantized import ROUNDED, adopt_quantized
+from fusedformer.layer.weights import LINEARS
 from fusedformer.models.blocks import Experts
 from fusedformer.nn.attention import MultiheadAttention
 from fusedformer.nn.dropin import DropIn
@@ -94,35 +95,32 @@ def _replace_weights(model: nn.Module, scheme: Scheme) -> None:
         raise ValueError(f"{message}: {advice}" if advice else message)
     if advice:
         warnings.warn(advice, stacklevel=3)
-    turned = False
     for places in shared:
-        if scheme_of(weight := places[0].weight):
+        if scheme_of(weight := places[0].weight) or nn.parameter.is_lazy(weight):
             continue
-        if nn.parameter.is_lazy(weight) or weight.element_size() == 1 or not weight.is_floating_point():
-            continue
-        if not weight.numel():  # All of its heads were pruned.
+        # It is left alone if it is quantised in another way, or if all of its heads were pruned.
+        if is_wrapper(weight) or weight.element_size() == 1 or not weight.is_floating_point() or not weight.numel():
             continue
         is_turned = is_conv1d(places[0].module)
-        stored = nn.Parameter(_in_eight_bits(weight.T if is_turned else weight, scheme), requires_grad=False)
+        rounded = transposed(_in_eight_bits(weight.T, scheme)) if is_turned else _in_eight_bits(weight, scheme)
+        stored = nn.Parameter(rounded, requires_grad=False)
         for module, name in places:
-            parameters_of(module)[name] = stored
-            if is_turned:  # Tensor cores need FP8 weights as [out, in].
-                vars(module).update(out_features=stored.shape[0], in_features=stored.shape[1])
-                module.__class__, turned = QuantizedLinear, True
+            parameters_of(module)[name], vars(module)[ROUNDED] = stored, True
     adopt_quantized(model)
     if fusing:
-        import_module("fusedformer.huggingface.quantized").make_savable(model, scheme, turned)
+        import_module("fusedformer.huggingface.quantized").make_savable(model, scheme)
 
 
-def _has_adapter(module: nn.Module) -> bool:
-    """Whether this is one of PEFT's layers. Its weights stay exact, so that it remains fused and can be merged."""
-    return "base_layer" in children_of(module)
+def _reads_its_base(module: nn.Module) -> bool:
+    """Whether this is one of PEFT's layers that may need its base layer's weight. Plain LoRA only calls that layer."""
+    return "base_layer" in children_of(module) and not (is_lora(module) and not module.lora_variant)
 
 
 def _advice_on_adapters(model: nn.Module) -> str:
-    bases = [children_of(module)["base_layer"] for module in model.modules() if _has_adapter(module)]
-    count = sum(_is_linear(base) and not is_quantized(base) for base in bases)
-    return f"{count} Linears have an adapter, and are not quantised. Call merge_and_unload() first" if count else ""
+    bases = [base_of(module) for module in model.modules() if _reads_its_base(module)]
+    count = sum(not is_quantized(base) for base in bases if _is_linear(base) or isinstance(base, nn.MultiheadAttention))
+    advice = "have an adapter that may read their weights, and are not quantised. Call merge_and_unload() first"
+    return f"{count} modules {advice}" if count else ""
 
 
 @torch.no_grad()
@@ -131,14 +129,13 @@ def _in_eight_bits(weight: Tensor, scheme: Scheme) -> Tensor:
     ao: Any = import_module("torchao.quantization")
     exact, rows = weight.float().contiguous(), ao.PerRow()
     if scheme == "int8-weights":
-        found = ao.Int8Tensor.from_hp(exact, rows, scale=_int8_scales(exact))
-        return ao.Int8Tensor(found.qdata, found.scale, found.block_size, weight.dtype, zero_point=found.zero_point)
+        return rebuilt(ao.Int8Tensor.from_hp(exact, rows, scale=_int8_scales(exact)), dtype=weight.dtype)
     found = ao.Float8Tensor.from_hp(exact, granularity=rows, hp_value_lb=LEAST_AMAX)
     # These two say how torchao itself multiplies the weight, should the model be unfused.
     product = import_module("torchao.float8.inference").Float8MMConfig(use_fast_accum=True)
     workflows = import_module("torchao.quantization.quantize_.workflows")
     inputs = workflows.QuantizeTensorToFloat8Kwargs(granularity=rows, hp_value_lb=LEAST_AMAX)
-    return ao.Float8Tensor(found.qdata, found.scale, found.block_size, product, inputs, dtype=weight.dtype)
+    return rebuilt(found, mm_config=product, act_quant_kwargs=inputs, dtype=weight.dtype)
 
 
 def _int8_scales(weight: Tensor) -> Tensor:
@@ -173,12 +170,18 @@ def _in_layers(module: Any, fused: set[nn.Module], is_layer: bool = False) -> It
     if type(module) is Experts or (module in fused and _are_our_experts(module)):
         yield from (_Place(module, name) for name, x in module.named_parameters(recurse=False) if x.dim() == 3)
     for name, child in children.items():
-        if child is None or _has_adapter(child):
+        if child is None or _reads_its_base(child):
             continue
-        if not _is_linear(child):
+        if not (is_lora(child) or _is_linear(child)):
             yield from _in_layers(child, fused, is_layer)
         elif is_layer and not _stays_exact(module, name):
-            yield _Place(child, "weight")
+            yield from _weight_of(child)
+
+
+def _weight_of(module: nn.Module) -> Iterator[_Place]:
+    """That of a Linear, or of the one below a LoRA layer. The adapter's own Linears stay exact."""
+    if _is_linear(linear := base_of(module) if is_lora(module) else module):
+        yield _Place(linear, "weight")
 
 
 def _is_linear(module: nn.Module) -> bool:
@@ -222,5 +225,5 @@ def _heads(model: Any) -> Iterator[_Place]:
             head = module.get_output_embeddings() if module.can_generate() else None
         else:
             head = children_of(module).get("head") if _is_ours(module) else None
-        if head is not None and type(head) in LINEARS and _is_linear(head):
-            yield _Place(head, "weight")
+        if head is not None and not _reads_its_base(head):
+            yield from _weight_of(head)

@@ -25,9 +25,9 @@ from fusedformer.kernels.common.quantized import FP8_BLOCK
 from fusedformer.kernels.gemm.eight_bit import as_input
 from fusedformer.kernels.gemm.grouped import UNGROUPED, Groups, away_from_zero, sorted_rows
 from fusedformer.kernels.gemm.launcher import Activation, classify, is_aligned, launch_gemm
-from fusedformer.kernels.gemm.low_rank import accumulate
+from fusedformer.kernels.gemm.low_rank import accumulate, term_of
 from fusedformer.kernels.gemm.mainloop import for_each_tile, load_vector, mainloop, part_of, store
-from fusedformer.kernels.gemm.operands import NO_TERM, LowRank
+from fusedformer.kernels.gemm.operands import NO_TERM, LowRank, unadapted
 from fusedformer.kernels.gemm.product import empty_like_if
 from fusedformer.kernels.gemm.tiles import Tile, choose, narrowed
 from fusedformer.kernels.runtime.arguments import ceil_div
@@ -49,6 +49,14 @@ class Terms(NamedTuple):
 
     main: LowRank = NO_TERM
     gate: LowRank = NO_TERM
+
+    @staticmethod
+    def of(x: Any, main: Any, gate: Any) -> "Terms":
+        through_gate = term_of(x, gate)  # A model's own code draws the gate's dropout first.
+        return Terms(term_of(x, main), through_gate)
+
+    def are_present(self) -> bool:
+        return self.main.left is not None or self.gate.left is not None
 
 
 NO_TERMS = Terms()
@@ -90,7 +98,7 @@ def feed_forward_hidden(
     step, gated = "forward" if saved.main is None and saved.gate is None else "saving", weights.gate is not None
     like_x = x if groups.tokens is None else x.new_empty((0, x.shape[1]))  # a sorted copy is contiguous
     work = classify(step, len(x), (like_x, *weights, hidden), groups, gated, dropout.seed is not None)
-    work = work._replace(adapted=terms.main.left is not None or terms.gate.left is not None)
+    work = work._replace(adapted=terms.are_present())
     tile = choose(kernel_target(x), work)
     x, tokens = _rows_to_read(x, tile, groups)
     if activation.keeps_hidden and saved.main is not None and tile.parts > 1:
@@ -118,17 +126,26 @@ def _rows_to_read(x: Tensor, tile: Tile, groups: Groups) -> tuple[Tensor, Tensor
 
 
 def scaled_hidden_layer(
-    x: Any, weights: Any, biases: Pair, activation: str, dropout: Dropout, groups: Groups = UNGROUPED
+    x: Any,
+    weights: Any,
+    biases: Pair,
+    activation: str,
+    dropout: Dropout,
+    groups: Groups = UNGROUPED,
+    is_exact: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
-    """The hidden layer from (main, gate) weights in eight bits. From FP8 it is in FP8, with scales [blocks, rows]."""
-    main, gate = weights
+    """The hidden layer from (main, gate) weights in eight bits.
+
+    From FP8 it is in FP8, with scales [blocks, rows], unless it `is_exact` and keeps the dtype of `x`.
+    """
+    terms, dtype, (main, gate) = Terms.of(x, *weights), x.dtype, [unadapted(weight) for weight in weights]
     x, x_scale = as_input(x, main, groups)
     rows, width = (x if groups.tokens is None else groups.tokens).shape[0], main.shape[-2]
-    hidden = x.new_empty((rows, width))
-    scale = None if x_scale is None else x_scale.new_empty((ceil_div(width, FP8_BLOCK), rows))
+    hidden = x.new_empty((rows, width), dtype=dtype if is_exact else x.dtype)
+    scale = None if x_scale is None or is_exact else x_scale.new_empty((ceil_div(width, FP8_BLOCK), rows))
     data = Pair(main.data, None if gate is None else gate.data)
     scales = Pair(main.scale, None if gate is None else gate.scale)
-    feed_forward_hidden_scaled(x, x_scale, data, scales, biases, activation, dropout, groups, hidden, scale)
+    feed_forward_hidden_scaled(x, x_scale, data, scales, biases, terms, activation, dropout, groups, hidden, scale)
     return hidden, scale
 
 
@@ -139,6 +156,7 @@ def feed_forward_hidden_scaled(
     weights: Pair,
     scales: Pair,
     biases: Pair,
+    terms: Terms,
     activation: str,
     dropout: Dropout,
     groups: Groups,
@@ -149,13 +167,15 @@ def feed_forward_hidden_scaled(
     like_x = x if groups.tokens is None else x.new_empty((0, x.shape[1]))
     gated, drops = weights.gate is not None, dropout.seed is not None
     work = classify("forward", len(x), (like_x, *weights, hidden), groups, gated, drops)
+    is_exact = hidden.dtype != x.dtype  # The adapter is then on the next product, but the same tiles suit.
+    work = work._replace(adapted=terms.are_present() or is_exact)
     tile, tokens = choose(gpu := kernel_target(x), work), None
     if x_scale is None:
         tile = narrowed(tile, gpu, work, hidden.shape[1])
         x, tokens = _rows_to_read(x, tile, groups)
     assert scale is None or tile.n == FP8_BLOCK * tile.parts, "a subtile has to be one block of scales wide"
     arguments = (x, *weights), (hidden, None, None), (scale, biases, dropout_params(dropout)), Activation(activation)
-    launch_gemm(hidden_forward, work, tile, *arguments, groups, None, tokens, (x_scale, *scales))
+    launch_gemm(hidden_forward, work, tile, *arguments, groups, None, tokens, (x_scale, *scales), terms)
 
 
 @triton.jit(do_not_specialize=["m"])

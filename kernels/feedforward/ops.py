@@ -13,7 +13,7 @@ from fusedformer.kernels.gemm.grouped import UNGROUPED
 from fusedformer.kernels.gemm.launcher import Activation
 from fusedformer.kernels.gemm.low_rank import Pass, accumulate, adapted_matmul, taken_apart
 from fusedformer.kernels.gemm.operands import Adapted
-from fusedformer.kernels.gemm.ops import linear
+from fusedformer.kernels.gemm.ops import linear, linear_each
 from fusedformer.kernels.gemm.product import empty_like_if, weight_gradient
 from fusedformer.kernels.gemm.tiles import keeps_hidden
 from fusedformer.kernels.runtime.arguments import contiguous, distinct, needs_grad
@@ -42,8 +42,7 @@ def with_adapters(x: Tensor, weights: Weights, activation: str, dropout: Dropout
         parameters = [distinct(tensor) for tensor in (w_in, w_out, w_gate, b_in, b_gate, b_out)]
         rates = in_rates, out_rates, gate_rates
         return _FeedForward.apply(activation, *dropout, rates, x, *parameters, *of_in, *of_out, *of_gate)[0]
-    through_gate = Pass.of(x, of_gate, gate_rates).term()
-    terms = Terms(Pass.of(x, of_in, in_rates).term(), through_gate)
+    terms = Terms.of(x, weights.w_in, weights.w_gate)
     hidden, _ = hidden_layer(x, Pair(w_in, w_gate), Pair(b_in, b_gate), Activation(activation), dropout, False, terms)
     last: Any = low_rank.linear if type(weights.w_out) is Adapted else linear
     return last(hidden, weights.w_out, b_out)
@@ -56,8 +55,9 @@ def in_eight_bits(x: Any, weights: Any, activation: str, dropout: Dropout) -> Te
         cast = [None if bias is None else bias.to(x.dtype) for bias in biases]
         return with_adapters(x, Weights._make([*matrices, *cast]), activation, dropout)
     b_in, b_gate, b_out = (contiguous(bias) for bias in biases)
-    hidden = scaled_hidden_layer(x, (w_in, w_gate), Pair(b_in, b_gate), activation, dropout)
-    return scaled_matmul(hidden, w_out, b_out, x.dtype)
+    is_exact = type(w_out) is Adapted  # An adapter reads the hidden layer before it is rounded to FP8.
+    hidden = scaled_hidden_layer(x, (w_in, w_gate), Pair(b_in, b_gate), activation, dropout, is_exact=is_exact)
+    return linear_each(hidden[0], [w_out], [b_out])[0] if is_exact else scaled_matmul(hidden, w_out, b_out, x.dtype)
 
 
 @backward_nests_too

@@ -47,12 +47,11 @@ def check_activation(activation: str) -> None:
 
 
 def feed_forward(x: Any, weights: Weights, activation: str, dropout_p: float) -> Tensor:
-    x = as_input(x, weights.w_in)
-    gate = None if weights.w_gate is None else linear(x, weights.w_gate, weights.b_gate)
-    hidden = linear(x, weights.w_in, weights.b_in)
+    gate = None if weights.w_gate is None else linear(as_input(x, weights.w_gate), weights.w_gate, weights.b_gate)
+    hidden = linear(as_input(x, weights.w_in), weights.w_in, weights.b_in)
     # On a CPU, the fresh pages of a second hidden-sized tensor cost more than the activation does.
     # A dispatch mode may have kept the first, as selective checkpointing does.
-    in_place = x.is_cpu and can_sync(hidden) and not (torch.is_grad_enabled() or compat.count_dispatch_modes())
+    in_place = hidden.is_cpu and can_sync(hidden) and not (torch.is_grad_enabled() or compat.count_dispatch_modes())
     activate = (_IN_PLACE if in_place else ACTIVATIONS)[activation]
     hidden = activate(hidden) if gate is None else activate(gate) * hidden
     hidden = F.dropout(hidden, dropout_p) if dropout_p else hidden

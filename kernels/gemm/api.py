@@ -17,7 +17,7 @@ from fusedformer.kernels.runtime.tracing import is_exporting, surely
 
 from . import pytorch
 from .formats import NOT_TRAINABLE, read_weight
-from .operands import Adapted, Adapter
+from .operands import Adapted, Adapter, unadapted
 from .tiles import FEW_ROWS
 
 if HAS_TRITON:
@@ -34,7 +34,7 @@ def linear(x: Any, weight: Any, bias: Tensor | None = None) -> Tensor:
     A weight that `quantize` has stored in eight bits is multiplied as it is.
     """
     if type(weight) is not torch.nn.Parameter:
-        if type(weight := read_weight(weight)) is Quantized:
+        if type(unadapted(weight := read_weight(weight))) is Quantized:
             return _linear_each(x, (weight,), (bias,))[0]
         if type(weight) is Adapted:
             return _adapted_linear(x, weight, bias)
@@ -82,8 +82,8 @@ def share_a_launch(x: Any, weights: Sequence[Any], biases: Sequence[Tensor | Non
     """Whether these products are one launch: always in eight bits, and otherwise for few rows at inference."""
     if not 2 <= len(weights) <= 3:
         return False
-    if type(weights[0]) is Quantized:
-        return all(format_of(weight) == format_of(weights[0]) for weight in weights)
+    if (kind := format_of(unadapted(weights[0]))) is not None:
+        return all(format_of(unadapted(weight)) == kind for weight in weights)
     if device_obstacle(x.device) or not has_few_rows(x):
         return False
     for weight in weights:  # cuBLAS has kernels for weights that are transposed, or whose rows are not aligned.
@@ -98,17 +98,16 @@ def share_a_launch(x: Any, weights: Sequence[Any], biases: Sequence[Tensor | Non
 @replayable
 def _linear_each(x: Any, weights: tuple[Any, ...], biases: tuple[Tensor | None, ...]) -> tuple[Tensor, ...]:
     x, cast = checked_input(x)
-    for weight in weights:
-        checked_weight("weight", weight, (shape_of("weight", weight, 2)[0], x.shape[-1]), x, cast)
+    weights = tuple(checked_weight("weight", w, (shape_of("weight", w, 2)[0], x.shape[-1]), x, cast) for w in weights)
     biases = tuple(checked_bias("bias", bias, weight, x, cast) for weight, bias in zip(weights, biases, strict=True))
 
     def multiply() -> tuple[Tensor, ...]:
         if runs_on_kernels("linear", x, (*weights, *biases), ""):
             return ops.linear_each(as_rows(x), weights, biases)
-        rows = pytorch.as_input(as_rows(x), weights[0])
-        return tuple(pytorch.linear(rows, weight, bias) for weight, bias in zip(weights, biases, strict=True))
+        pairs = zip(weights, biases, strict=True)
+        return tuple(pytorch.linear(pytorch.as_input(as_rows(x), weight), weight, bias) for weight, bias in pairs)
 
-    return tuple(like_rows_of(x, out) for out in inference_only(multiply, x, *biases))
+    return tuple(like_rows_of(x, out) for out in inference_only(multiply, x, *weights, *biases))
 
 
 class _InferenceOnly(torch.autograd.Function):
@@ -123,14 +122,16 @@ class _InferenceOnly(torch.autograd.Function):
 
 def inference_only(function: Callable[[], Any], *inputs: Any) -> Any:
     """`function()`. It may be called with gradients enabled, but a backward through it raises."""
-    tensors = [x for x in inputs if isinstance(x, Tensor)]
+    tensors = [tensor for operand in inputs for tensor in _tensors_of(operand) if tensor is not None]
     return _InferenceOnly.apply(function, *tensors) if arguments.needs_grad(*tensors) else function()
 
 
 def _tensors_of(operand: Any) -> tuple[Tensor | None, ...]:
     if type(operand) is Quantized:
         return operand.data, operand.scale
-    return (operand.base, operand.adapter.down, operand.adapter.up) if type(operand) is Adapted else (operand,)
+    if type(operand) is Adapted:
+        return *_tensors_of(operand.base), operand.adapter.down, operand.adapter.up
+    return (operand,)
 
 
 def runs_on_kernels(op: str, x: Any, others: tuple[Any, ...], pytorch_is_faster: str) -> bool:
@@ -138,7 +139,7 @@ def runs_on_kernels(op: str, x: Any, others: tuple[Any, ...], pytorch_is_faster:
     if any(tensor is not None and tensor.numel() == 0 for tensor in tensors):
         return False  # Neither path has anything to launch.
     reason = obstacle(x.scale if type(x) is Quantized else x, *tensors[1:])
-    if not reason and any(map(is_fp8, others)):
+    if not reason and any(is_fp8(unadapted(operand)) for operand in others):
         reason = why_no_fp8(x.device)
     if is_exporting() and any(type(operand) is Adapted for operand in others):
         reason = "an exported program has no operator for a product with an adapter"
@@ -207,7 +208,7 @@ def checked_weight(name: str, tensor: Any, shape: tuple[int, ...], x: Any, cast:
 
 def checked_bias(name: str, bias: Tensor | None, weight: Any, x: Any, cast: Any) -> Any:
     """That of a weight in eight bits may have any dtype too."""
-    if type(weight) is not Quantized or bias is None:
+    if type(unadapted(weight)) is not Quantized or bias is None:
         return bias if bias is None else checked_weight(name, bias, weight.shape[:1], x, cast)
     arguments.check_operand(name, bias, weight.shape[:1], x.device)
     return bias
@@ -215,7 +216,7 @@ def checked_bias(name: str, bias: Tensor | None, weight: Any, x: Any, cast: Any)
 
 def are_quantized(**weights: Any) -> bool:
     """Whether the weights of one block are in eight bits. All that are given must be, in one format, or none."""
-    formats = {name: format_of(weight) for name, weight in weights.items() if weight is not None}
+    formats = {name: format_of(unadapted(weight)) for name, weight in weights.items() if weight is not None}
     if len(set(formats.values())) > 1:
         raise ValueError(f"the weights must be quantised alike, got {formats}")
     return None not in formats.values()

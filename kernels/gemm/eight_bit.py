@@ -17,6 +17,7 @@ from fusedformer.kernels.runtime.tracing import surely
 
 from .grouped import UNGROUPED, Groups
 from .launcher import classify, launch_gemm
+from .operands import Adapted, unadapted
 from .product import product
 from .tiles import choose, narrowed
 
@@ -29,7 +30,7 @@ def as_input(x: Tensor | Quantized, weight: Any, groups: Groups = UNGROUPED) -> 
     """`x` [tokens, width] as this weight's product takes it, and its scales. In FP8, its rows are sorted by group."""
     if isinstance(x, Quantized):
         return x.data, x.scale
-    if not is_fp8(weight):
+    if not is_fp8(unadapted(weight)):
         return x, None
     rows = (x if groups.tokens is None else groups.tokens).shape[0]
     data, scale = x.new_empty((rows, x.shape[1]), dtype=FP8), x.new_empty((rows, 1), dtype=torch.float32)
@@ -83,7 +84,7 @@ def is_widened(weight: Any, x: Any) -> bool:
 
     In half precision Hopper needs none: its tensor cores work on while the loop converts the next tile.
     """
-    if format_of(weight) != torch.int8 or not surely(x.shape[0] >= WIDEN_FROM):
+    if format_of(unadapted(weight)) != torch.int8 or not surely(x.shape[0] >= WIDEN_FROM):
         return False
     return x.dtype == torch.float32 or not _is_hopper(x.device) or any(side % 16 for side in weight.shape)
 
@@ -93,7 +94,9 @@ def _is_hopper(device: torch.device) -> bool:
     return (gpu := target(device)) is not None and gpu.arch == 90
 
 
-def widened(weight: Quantized, dtype: torch.dtype) -> Tensor:
+def widened(weight: Any, dtype: torch.dtype) -> Any:
+    if type(weight) is Adapted:
+        return Adapted(widened(weight.base, dtype), weight.adapter)
     out = weight.data.new_empty(weight.shape, dtype=dtype)
     int8_widen(weight.data, weight.scale, out)
     return out

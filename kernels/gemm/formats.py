@@ -1,5 +1,6 @@
 """Reads torchao's quantised tensors. Their classes are known by name, so that the library need not be imported."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,17 +14,21 @@ NOT_TRAINABLE = (
 )
 
 
+def _is_eight_bit(weight: Any) -> bool:
+    kind = type(weight)
+    return kind.__name__ in ("Float8Tensor", "Int8Tensor") and kind.__module__.startswith("torchao.")
+
+
 def scheme_of(weight: Any) -> str:
     """For a torchao tensor that the kernels can read, "fp8" or "int8-weights". For anything else, ""."""
-    kind = type(weight)
-    if kind.__name__ not in ("Float8Tensor", "Int8Tensor") or not kind.__module__.startswith("torchao."):
+    if not _is_eight_bit(weight):
         return ""
     inputs = weight.act_quant_kwargs
     if weight.qdata.dim() < 2 or any(size != 1 for size in weight.scale.shape[-1:]):
         return ""  # It has several scales along the sum.
     if weight.scale.numel() != 1 and weight.scale.shape[:-1] != weight.qdata.shape[:-1]:
         return ""
-    if kind.__name__ == "Int8Tensor":
+    if weight.qdata.dtype == torch.int8:
         return "int8-weights" if inputs is None and weight.act_pre_scale is None else ""
     if inputs is None or inputs.hp_value_ub is not None:  # Its inputs are not rounded, or are clipped.
         return ""
@@ -39,3 +44,17 @@ def read_weight(weight: Any) -> Any:
     data: Tensor = weight.qdata
     scale: Tensor = weight.scale.float()
     return Quantized(data, scale.expand(*data.shape[:-1], 1) if scale.numel() == 1 else scale, weight.dtype)
+
+
+def rebuilt(weight: Any, change: Callable[[Tensor], Tensor] = lambda part: part, **attributes: Any) -> Any:
+    """One of torchao's tensors, with `change` applied to each tensor inside it, and with these attributes."""
+    names, known = weight.__tensor_flatten__()
+    parts = {name: change(getattr(weight, name)) for name in names}
+    return weight.__tensor_unflatten__(parts, known | attributes, None, None)
+
+
+def transposed(weight: Any) -> Any:
+    """A contiguous transpose of a matrix in eight bits, which torchao lacks for int8. Anything else stays as it is."""
+    if not _is_eight_bit(weight):
+        return weight
+    return rebuilt(weight, lambda part: part.t().contiguous(), block_size=list(weight.block_size)[::-1])

@@ -144,12 +144,12 @@ def launch_gemm(
     bounds: Tensor | None = None,
     tokens: Tensor | None = None,
     scales: tuple[Tensor | None, ...] = (None, None, None),
-    low_rank: tuple[LowRank, LowRank] = (NO_TERM, NO_TERM),
+    low_rank: tuple[LowRank, ...] = (NO_TERM, NO_TERM),
     swapped: bool = False,
 ) -> None:
     """Launch `kernel` over the tiles of `a [m, k] @ b [n, k].T`, and of `a @ gate.T` if there is a gate.
 
-    `operands` is (a, b, gate), and `scales` has those of eight-bit ones. `low_rank` is added to the two products.
+    `operands` is (a, b, gate), and `scales` has those of eight-bit ones. `low_rank` is added to the products.
     With `groups`, `b` and `gate` are stacks of matrices; with `bounds`, the outputs are. With `tokens`, those rows of
     `a` stand in its place. If the tile is not fused, `a` and `gate` are the finished products and `b` is None.
 
@@ -209,7 +209,10 @@ def launch_gemm(
     if work.step == "projections":
         n = tuple(0 if weight is None else len(weight) for weight in operands[1:])
         columns = sum(ceil_div(width, tile.n) for width in n)
-        loop = tuple(loop._replace(b_scale=strided(scale), gate_scale=None) for scale in scales[1:])
+        loop = loop._replace(gate_scale=None, gate_low_rank=None)
+        loop = tuple(
+            loop._replace(b_scale=strided(x), low_rank=term) for x, term in zip(scales[1:], terms, strict=True)
+        )
     tiles = ceil_div(m, tile.m) * columns * matrices
     launch(
         kernel,

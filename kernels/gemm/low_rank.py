@@ -124,11 +124,17 @@ def taken_apart(weight: Any) -> tuple[Any, tuple[Tensor | None, Tensor | None], 
     return weight.base, (distinct(down), distinct(up)), (scaling, dropout_p)
 
 
+def term_of(x: Any, weight: Any) -> LowRank:
+    """What the weight's adapter, if it has one, adds to its product with `x`. There is no autograd."""
+    _, factors, rates = taken_apart(weight)
+    return Pass.of(x, factors, rates).term()
+
+
 def linear(x: Tensor, weight: Adapted, bias: Tensor | None) -> Tensor:
     base, factors, rates = taken_apart(weight)
     if needs_grad(x, base, bias, *factors):
         return _AdaptedLinear.apply(rates, x, distinct(base), contiguous(bias), *factors)
-    return adapted_matmul(x, base, contiguous(bias), Pass.of(x, factors, rates).term())
+    return adapted_matmul(x, base, contiguous(bias), term_of(x, weight))
 
 
 @backward_nests_too

@@ -156,12 +156,13 @@ def mainloop(operands: tl.tuple, loop: tl.tuple, coord: tl.tuple, sizes: tl.tupl
             steps = tl.minimum(tl.load(loop.bounds + matrix + 1) // cfg.k, steps) - first
         else:
             tl.assume(steps > 0)  # Without this, a flattened loop gets a second copy of the epilogue.
-        if loop.low_rank is not None:
-            main = _low_rank_term(loop.low_rank, coord, sizes, cfg)
+        # A sum of eight-bit operands is in units of their scales, so it gets an adapter's term only at the end.
+        if loop.low_rank is not None and loop.b_scale is None:
+            main = _add_low_rank(main, loop.low_rank, coord, sizes, cfg)
         if loop.low_rank_keep is not None:
             main = tl.where(load_strided(loop.low_rank_keep, (0, row, column), sizes, cfg.m, cfg.n, 0) != 0, main, 0.0)
-        if loop.gate_low_rank is not None:
-            gated = _low_rank_term(loop.gate_low_rank, coord, sizes, cfg)
+        if loop.gate_low_rank is not None and loop.b_scale is None:
+            gated = _add_low_rank(gated, loop.gate_low_rank, coord, sizes, cfg)
         if cfg.scale_block:
             unit = _block_scales(loop, row, 0, m, cfg)
         # Triton loads ahead only what feeds a dot, unless the loop names its stages.
@@ -195,20 +196,27 @@ def mainloop(operands: tl.tuple, loop: tl.tuple, coord: tl.tuple, sizes: tl.tupl
             if not cfg.scale_block:
                 unit = _block_scales(loop, row, 0, m, cfg)
             main, gated = main * unit[:, None], gated * unit[:, None]
+        if loop.low_rank is not None and loop.b_scale is not None:
+            main = _add_low_rank(main, loop.low_rank, coord, sizes, cfg)
+        if loop.gate_low_rank is not None and loop.b_scale is not None:
+            gated = _add_low_rank(gated, loop.gate_low_rank, coord, sizes, cfg)
     return main, gated
 
 
 @triton.jit
-def _low_rank_term(term: tl.tuple, coord: tl.tuple, sizes: tl.tuple, cfg: tl.constexpr) -> tl.tensor:
-    """A tile of an adapter's `left @ right.T`. The accumulator starts from it, so it takes no registers of its own."""
+def _add_low_rank(total: tl.tensor, term: tl.tuple, coord: tl.tuple, sizes: tl.tuple, cfg: tl.constexpr) -> tl.tensor:
+    """`total` [m, n] plus a tile of an adapter's `left @ right.T`, which takes no accumulator of its own."""
     _, row, column = coord
     lefts, rights = (term.left, 0, term.rank, 1), (term.right, 0, term.rank_stride, term.row_stride)
-    total = tl.zeros((cfg.m, cfg.n), tl.float32)
+    summed = total.T if cfg.swapped else total
     for depth in tl.range(0, term.rank, cfg.rank_step, num_stages=1):
         left = load_strided(lefts, (0, row, depth), (sizes[0], term.rank), cfg.m, cfg.rank_step)
         right = load_strided(rights, (0, depth, column), (term.rank, sizes[1]), cfg.rank_step, cfg.n)
-        total = tl.dot(left, right, total)
-    return total
+        if cfg.swapped:
+            summed = tl.dot(right.T, left.T, summed, input_precision=cfg.precision)
+        else:
+            summed = tl.dot(left, right, summed, input_precision=cfg.precision)
+    return summed.T if cfg.swapped else summed
 
 
 @triton.jit

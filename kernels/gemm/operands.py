@@ -1,4 +1,4 @@
-"""What may stand in a weight's place: one that is `Quantized`, or one that is `Adapted` by a low-rank term.
+"""What may stand in a weight's place: one that is `Quantized`, `Adapted` by a low-rank term, or both.
 
 Both have a tensor's `shape`, `dtype` and `device`. Neither is a tensor, so code that does not know them fails, and
 cannot lose a scale or an adapter.
@@ -22,7 +22,7 @@ class Adapter(NamedTuple):
 
 
 class Adapted(NamedTuple):
-    base: Tensor
+    base: Any  # a tensor, or a `Quantized`
     adapter: Adapter
 
     @property
@@ -47,6 +47,10 @@ class LowRank(NamedTuple):
 
 
 NO_TERM = LowRank()
+
+
+def unadapted(weight: Any) -> Any:
+    return weight.base if type(weight) is Adapted else weight
 
 
 def split_rows(weight: Any, sizes: list[int]) -> tuple[Any, ...]:

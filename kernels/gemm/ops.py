@@ -13,8 +13,10 @@ from fusedformer.kernels.runtime.double_backward import Gradients
 from fusedformer.kernels.runtime.replay.api import backward_nests_too
 
 from .eight_bit import as_input, is_widened, widened
+from .low_rank import adapted_matmul, term_of
+from .operands import unadapted
 from .product import matmul, weight_gradient
-from .projections import Three, gemm_each
+from .projections import Three, ThreeTerms, gemm_each
 
 
 @exported_as("linear")
@@ -25,19 +27,24 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def linear_each(x: Any, weights: Sequence[Any], biases: Sequence[Tensor | None]) -> tuple[Tensor, ...]:
-    """Up to three products in one launch, with no autograd. The weights are of one kind."""
+    """Up to three products in one launch, with no autograd. The weights are of one kind, adapters aside."""
     biases = [contiguous(bias) for bias in biases]
     if is_widened(weights[0], x):
-        pairs = zip(weights, biases, strict=True)
-        return tuple(matmul(x, widened(w, x.dtype), None if b is None else b.to(x.dtype)) for w, b in pairs)
+        return tuple(_widened_linear(x, weight, bias) for weight, bias in zip(weights, biases, strict=True))
     data, scale = as_input(x, weights[0])
     outs = [data.new_empty((x.shape[0], weight.shape[0]), dtype=x.dtype) for weight in weights]
-    if type(weights[0]) is Quantized:
-        matrices, scales = Three(*[w.data for w in weights]), Three(*[w.scale for w in weights])
+    bases, terms = [unadapted(weight) for weight in weights], ThreeTerms(*[term_of(x, weight) for weight in weights])
+    if type(bases[0]) is Quantized:
+        matrices, scales = Three(*[w.data for w in bases]), Three(*[w.scale for w in bases])
     else:
-        matrices, scales = Three(*weights), Three()
-    gemm_each(data, scale, matrices, scales, Three(*biases), Three(*outs))
+        matrices, scales = Three(*bases), Three()
+    gemm_each(data, scale, matrices, scales, Three(*biases), terms, Three(*outs))
     return tuple(outs)
+
+
+def _widened_linear(x: Tensor, weight: Any, bias: Tensor | None) -> Tensor:
+    matrix = widened(unadapted(weight), x.dtype)
+    return adapted_matmul(x, matrix, None if bias is None else bias.to(x.dtype), term_of(x, weight))
 
 
 @backward_nests_too

@@ -12,6 +12,7 @@ from fusedformer.kernels.runtime.device import kernel_target
 from .grouped import UNGROUPED
 from .launcher import classify, launch_gemm
 from .mainloop import for_each_tile
+from .operands import NO_TERM, LowRank
 from .product import product_tile
 from .tiles import choose, narrowed
 
@@ -24,12 +25,23 @@ class Three(NamedTuple):
     third: Tensor | None = None
 
 
+class ThreeTerms(NamedTuple):
+    """The low-rank term of each product whose weight is in eight bits."""
+
+    first: LowRank = NO_TERM
+    second: LowRank = NO_TERM
+    third: LowRank = NO_TERM
+
+
 @custom_op("outs")
-def gemm_each(x: Tensor, x_scale: Tensor | None, weights: Three, scales: Three, biases: Three, outs: Three) -> None:
+def gemm_each(
+    x: Tensor, x_scale: Tensor | None, weights: Three, scales: Three, biases: Three, terms: ThreeTerms, outs: Three
+) -> None:
     """Set each of `outs` to `x @ weight.T + bias`. The weights are laid out alike. Eight-bit operands have scales."""
     gpu, work = kernel_target(x), classify("projections", len(x), (x, *weights), UNGROUPED)
+    work = work._replace(adapted=any(term.left is not None for term in terms))
     tile = narrowed(choose(gpu, work), gpu, work, sum(len(weight) for weight in weights if weight is not None))
-    launch_gemm(projections, work, tile, (x, *weights), outs, (biases,), scales=(x_scale, *scales))
+    launch_gemm(projections, work, tile, (x, *weights), outs, (biases,), scales=(x_scale, *scales), low_rank=terms)
 
 
 @triton.jit(do_not_specialize=["m"])

@@ -15,7 +15,7 @@ _CACHED_VALUES = 2**18
 
 
 def as_input(x: Tensor | Quantized, weight: Any, block: int = 0) -> Tensor:
-    """`x` as this weight's product sees it."""
+    """`x` as this weight's product sees it. An adapter sees it unrounded, so `linear` rounds for the base below one."""
     if isinstance(x, Quantized):
         return x.widen(x.dtype)
     return rounded(x, block) if is_fp8(weight) else x
@@ -24,8 +24,8 @@ def as_input(x: Tensor | Quantized, weight: Any, block: int = 0) -> Tensor:
 def linear(x: Tensor, weight: Any, bias: Tensor | None) -> Tensor:
     """`F.linear` for any kind of weight. `x` has been through `as_input`."""
     if type(weight) is Adapted:
-        rate = weight.adapter.dropout_p
-        return add_adapter(F.linear(x, weight.base, bias), F.dropout(x, rate) if rate else x, weight.adapter)
+        rate, out = weight.adapter.dropout_p, linear(as_input(x, weight.base), weight.base, bias)
+        return add_adapter(out, F.dropout(x, rate) if rate else x, weight.adapter)
     if type(weight) is Quantized:
         return _widening_linear(x, weight, None if bias is None else bias.to(x.dtype))
     return F.linear(x, weight, bias)

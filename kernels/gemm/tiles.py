@@ -161,6 +161,8 @@ def _eight_bit(gpu: Target, work: Work) -> Tile:
     tma = Tile(128, 128, 128, warps=8, tma_load=True, tma_store=True)
     if work.gated:
         return tma._replace(stages=4)
+    if work.adapted:  # The term's own loop cannot be flattened, and needs more registers than two programs leave.
+        return tma._replace(stages=4)
     if is_hidden or work.operands == "fp8-blocks" or work.size == "medium":
         # With two programs on an SM, one's product overlaps the other's epilogue or change of scale.
         return tma._replace(registers=128, parts=1 if is_hidden else 2)
@@ -178,4 +180,8 @@ def _int8(gpu: Target, work: Work, stages: int) -> Tile:
     tma = Tile(128, 128, 64, warps=8, stages=4, tma_load=True, tma_store=True)
     if work.gated:  # Two accumulators leave no registers for more tokens. A longer step halves the barriers instead.
         return tma._replace(k=128, stages=3)
-    return tma if work.size == "medium" or work.experts else tma._replace(m=256, persistent=1, flatten=True)
+    return (
+        tma
+        if work.size == "medium" or work.experts or work.adapted
+        else tma._replace(m=256, persistent=1, flatten=True)
+    )

@@ -5,6 +5,7 @@ import torch
 import fusedformer as ff
 from fusedformer.kernels.common.quantized import FP8, Quantized
 from fusedformer.kernels.gemm.api import linear_each
+from fusedformer.kernels.gemm.operands import Adapted, Adapter
 
 BF16, FP16, FP32, INT8 = torch.bfloat16, torch.float16, torch.float32, torch.int8
 
@@ -33,6 +34,14 @@ def odd_widths(kind, tokens, width=1000):
     ff.feed_forward(empty(tokens, width), *weights[:2], w_gate=weights[2], activation="silu")
 
 
+def adapters(kind, tokens, gated=False):
+    def adapted(rows, columns):
+        return Adapted(weight(rows, columns, kind=kind), Adapter(empty(16, columns), empty(rows, 16), 2.0))
+
+    options = {"w_gate": adapted(8192, 2048), "activation": "silu"} if gated else {}
+    ff.feed_forward(empty(tokens, 2048), adapted(8192, 2048), adapted(2048, 8192), **options)
+
+
 def experts(kind, tokens):
     routing = empty(tokens, 8, dtype=torch.int64), empty(tokens, 8)
     weights = weight(64, 1536, 2048, kind=kind), weight(64, 2048, 768, kind=kind)
@@ -48,6 +57,7 @@ CASES = {
     "fp8 in a float32 model": lambda: layer(FP8, 11611, dtype=FP32),
     "fp8, odd widths": lambda: odd_widths(FP8, 5000),
     "fp8, an odd hidden width, one token": lambda: odd_widths(FP8, 1, width=1024),
+    "fp8 with adapters": lambda: adapters(FP8, 5000),
     "fp8 experts": lambda: experts(FP8, 8192),
     "fp8 experts, one token": lambda: experts(FP8, 1),
     "int8, one token": lambda: layer(INT8, 1, gated=True),
@@ -56,6 +66,8 @@ CASES = {
     "int8, a large batch": lambda: layer(INT8, 11611),
     "int8, widened": lambda: ff.linear(empty(11611, 1000), weight(768, 1000, kind=INT8)),
     "int8 in a float32 model": lambda: layer(INT8, 100, dtype=FP32),
+    "int8 with adapters": lambda: adapters(INT8, 5000, gated=True),
+    "int8 with adapters, one token": lambda: adapters(INT8, 1, gated=True),
     "int8 experts": lambda: experts(INT8, 8192),
     "int8 experts, one token": lambda: experts(INT8, 1),
 }

@@ -29,6 +29,8 @@ def adapters():
 def eight_bits(kind):
     x, square = zeros(300, 64), quantized(64, 64, kind)
     w_in, w_out = quantized(256, 64, kind), quantized(64, 256, kind)
+    if kind != FP8:
+        square = Adapted(square, Adapter(zeros(8, 64), zeros(64, 8), 2.0))
 
     def layer():
         normed = ff.add_norm(x, for_fp8=kind == FP8)

@@ -1,5 +1,6 @@
 """`ff.quantize` on whole models."""
 
+import contextlib
 import copy
 import io
 import sys
@@ -101,14 +102,37 @@ def test_hugging_face_models(family, scheme):
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_a_norm_hands_its_fp8_copy_to_the_models_own_code(mode):
-    model, inputs = ff.quantize(build("llama", num_hidden_layers=2), "fp8"), inputs_for("llama")
-    norm, mlp, x = model.model.layers[0].post_attention_layernorm, model.model.layers[0].mlp, randn(1, 3, 32)
+    model, inputs = ff.quantize(build("llama", num_hidden_layers=2), "fp8"), inputs_for("llama", length=5)
     with mode():
         with on_kernels() as launches:
-            model(**inputs)
+            result = model(**inputs).logits
         assert [launch.name for launch in launches].count("quantize_rows") == 2  # each layer's attention result
-        assert torch.equal(mlp(norm(x)), mlp(norm(x).clone()))
-        assert torch.equal(mlp(norm(x).mul_(3)), mlp(norm(x) * 3))  # The copy is out of date.
+        model.model.norm.register_forward_hook(lambda *_: None)  # No copy is made now.
+        assert torch.equal(model(**inputs).logits, result)
+
+
+@pytest.mark.parametrize("writer", ["norm's hook", "pre-hook", "global hook", "patch", "subclass"])
+def test_a_write_that_pytorch_does_not_count_reaches_the_linear(writer):
+    def logits(double):
+        model = copy.deepcopy(quantized)
+        layer, cleanup = model.model.layers[0], contextlib.nullcontext()
+        norm, mlp, forward = layer.post_attention_layernorm, layer.mlp, layer.mlp.forward
+        if writer == "norm's hook":
+            norm.register_forward_hook(lambda module, args, out: double(out))
+        elif writer == "pre-hook":
+            mlp.register_forward_pre_hook(lambda module, args: double(args[0]))
+        elif writer == "global hook":
+            hook = nn.modules.module.register_module_forward_hook
+            cleanup = hook(lambda module, args, out: double(out) if module is norm else None)
+        elif writer == "patch":
+            mlp.forward = lambda x: forward(double(x))
+        else:
+            layer.mlp = nn.Sequential(type("Double", (nn.Module,), {"forward": lambda self, x: double(x)})(), mlp)
+        with cleanup, on_kernels("norm_forward"):
+            return model(**inputs).logits
+
+    quantized, inputs = ff.quantize(build("llama"), "fp8"), {"input_ids": torch.tensor([[3, 4, 5]], device=DEVICE)}
+    assert torch.equal(logits(lambda x: (x.data.mul_(2), x)[1]), logits(lambda x: 2 * x))
 
 
 def test_generation_reads_int8_weights_alone():
@@ -165,24 +189,67 @@ def test_saving_and_loading(scheme):
     other.load_state_dict(torch.load(state, weights_only=True))
     for again in other, torch.load(whole, weights_only=False), copy.deepcopy(model):
         assert torch.equal(again(x), model(x))
+    with pytest.raises(ValueError, match="in_proj_weight is not quantised as"):
+        other.load_state_dict(encoder(1).state_dict())
+    other.share_memory().bfloat16().load_state_dict(model.state_dict())
+    with torch.inference_mode():
+        assert torch.equal(other(x.bfloat16()), model.bfloat16()(x.bfloat16()))
 
 
 @pytest.mark.parametrize(
-    ("family", "scheme"), [("llama", "int8-weights"), ("mixtral", "fp8"), ("bert", "fp8"), ("t5", "int8-weights")]
+    ("family", "scheme"),
+    [("llama", "int8-weights"), ("mixtral", "fp8"), ("bert", "fp8"), ("t5", "int8-weights"), ("bart", "fp8")],
 )
 def test_save_pretrained(family, scheme, tmp_path):
     model, inputs = ff.quantize(build(family, tie_word_embeddings=True), scheme), inputs_for(family)
-    model.save_pretrained(tmp_path)
-    loaded = ff.fuse(type(model).from_pretrained(tmp_path).to(DEVICE))
+    loaded = model
+    for folder in "first", "again":
+        loaded.save_pretrained(tmp_path / folder)
+        loaded = ff.fuse(type(model).from_pretrained(tmp_path / folder).to(DEVICE)).float()
     assert quantized_names(loaded) == quantized_names(model)
     with ff.backend("torch"):
         torch.testing.assert_close(real_logits(loaded, inputs), real_logits(model, inputs))
 
 
-def test_files_that_could_not_be_opened_are_not_written(tmp_path):
-    with pytest.raises(NotImplementedError, match=r"Use torch\.save"):
-        ff.quantize(build("gpt2"), "fp8").save_pretrained(tmp_path)
-    assert not list(tmp_path.glob("*.safetensors"))
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_gpt2_keeps_the_layout_of_its_files(scheme, tmp_path):
+    model, inputs = build("gpt2"), inputs_for("gpt2")
+    shapes = {name: x.shape for name, x in model.state_dict().items()}
+    loaded = ff.quantize(model, scheme)
+    assert {name: x.shape for name, x in model.state_dict().items()} == shapes
+    for folder in "first", "again":
+        loaded.save_pretrained(tmp_path / folder)
+        loaded = ff.fuse(type(model).from_pretrained(tmp_path / folder).to(DEVICE))
+    other = ff.quantize(build("gpt2"), scheme)
+    other.load_state_dict(model.state_dict())
+    for again in loaded, other, copy.deepcopy(model):
+        assert quantized_names(again) == quantized_names(model)
+        with ff.backend("torch"):
+            assert torch.equal(real_logits(again, inputs), real_logits(model, inputs))
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+@pytest.mark.parametrize("family", ["nn", "ours", "mixtral", "t5"])
+def test_a_cast_reaches_the_quantised_weights(family, scheme):
+    """The result is that of a model which was cast before, to a dtype that holds its weights exactly."""
+    tokens = torch.randint(40, (2, 5), device=DEVICE)
+    if family == "nn":
+        model, x = encoder(1), randn(2, 5, 32)
+        call = lambda m: m(x.to(m.layers[0].norm1.weight.dtype))  # noqa: E731
+    elif family == "ours":
+        model = CausalLM(Config(vocab_size=40, d_model=32, num_heads=2, d_ff=48, num_layers=1, num_experts=3))
+        model, call = model.to(DEVICE).eval(), lambda m: m(tokens)
+    else:
+        model, call = build(family), lambda m: m(tokens, labels=tokens).logits
+    model.bfloat16().half().float()
+    late = ff.quantize(copy.deepcopy(model), scheme)
+    for cast in lambda m: m.half(), lambda m: m.to(DEVICE, torch.bfloat16), lambda m: m.float():
+        early, late = ff.quantize(cast(copy.deepcopy(model)), scheme), copy.deepcopy(cast(late))
+        assert [x.dtype for x in late.parameters()] == [x.dtype for x in early.parameters()]
+        with ff.backend("torch"):
+            assert torch.equal(call(late), call(early))
+    with on_kernels("hidden_forward"):
+        assert call(late.bfloat16()).dtype == torch.bfloat16
 
 
 def test_a_model_that_torchao_quantised_stays_fused():
@@ -209,11 +276,13 @@ def test_other_schemes_of_torchao_are_called():
 def test_torchao_multiplies_the_weights_of_an_unfused_model(scheme):
     if scheme == "fp8" and DEVICE == "cpu" and torch.__version__ < "2.13":
         pytest.skip("this PyTorch takes no row scales on a CPU")
-    model, inputs = build("llama"), inputs_for("llama")
-    expected = real_logits(model, inputs)
-    ff.unfuse(ff.quantize(model, scheme))
-    assert QuantizedLinear not in map(type, model.modules())
-    assert error(real_logits(model, inputs), expected) < LOSS[scheme]
+    mixtral = build("mixtral", num_experts_per_tok=3, experts_implementation="grouped_mm")
+    inputs, x = inputs_for("mixtral"), randn(2, 5, 32)
+    for model, call in (mixtral, lambda m: real_logits(m, inputs)), (encoder(1), lambda m: m(x)):
+        expected = call(model)
+        ff.unfuse(ff.quantize(model, scheme))
+        assert QuantizedLinear not in map(type, model.modules()) and quantized_names(model)
+        assert error(call(model), expected) < LOSS[scheme]
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)
@@ -328,42 +397,55 @@ def test_compare_takes_a_scheme(monkeypatch):
         ff.compare(model, kwargs=inputs, scheme="fp8", train=True)
 
 
-def test_a_result_that_had_an_fp8_copy_is_an_ordinary_tensor():
-    model, inputs = ff.quantize(build("llama"), "fp8"), inputs_for("llama")
-    layer, file = model.model.layers[0], io.BytesIO()
-    layer.post_attention_layernorm.register_forward_hook(lambda module, args, out: torch.save(out, file))
-    with on_kernels("norm_forward"):
-        model(**inputs)
-    file.seek(0)
-    assert not vars(torch.load(file, weights_only=True))
-
-
-def test_an_fp8_copy_follows_its_tensor_and_autocast():
-    layer, x = ff.quantize(build("llama"), "fp8").model.layers[0], randn(1, 3, 32)
-    norm, linear = layer.input_layernorm, layer.self_attn.q_proj
-    with on_kernels("norm_forward"):
-        replaced = norm(x)
-        with torch.autocast(DEVICE, torch.bfloat16):
-            left_autocast = norm(x)
-        replaced.data = 3 * replaced
-        for normed in replaced, left_autocast:
-            torch.testing.assert_close(linear(normed), linear(normed.clone()), rtol=0, atol=0)
-
-
-@pytest.mark.parametrize("scheme", SCHEMES)
-def test_linears_with_an_adapter_stay_until_it_is_merged(scheme):
+def with_lora(model, targets="all-linear", **options):
     peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(r=3, lora_alpha=2, target_modules=targets, init_lora_weights=False, **options)
+    return peft.get_peft_model(model, config).eval()
 
-    def adapted(targets):
-        config = peft.LoraConfig(r=3, lora_alpha=1, target_modules=targets, init_lora_weights=False)
-        return peft.get_peft_model(build("llama", tie_word_embeddings=True), config).eval()
 
-    model, inputs = adapted(["q_proj", "v_proj", "up_proj"]), inputs_for("llama")
+@pytest.mark.filterwarnings("ignore:fan_in_fan_out", "ignore:TorchaoLoraLinear")
+@pytest.mark.parametrize(
+    ("family", "scheme", "adapter_first"),
+    [("llama", "fp8", False), ("llama", "int8-weights", True), ("bert", "fp8", True), ("gpt2", "int8-weights", False)],
+)
+def test_an_adapter_on_a_quantised_weight(family, scheme, adapter_first):
+    base, inputs = build(family, tie_word_embeddings=True), inputs_for(family, length=5)
+    without = ff.quantize(copy.deepcopy(base), scheme)
+    model = with_lora(base if adapter_first else copy.deepcopy(without))
+    model = ff.quantize(model, scheme) if adapter_first else model
+    assert len(quantized_names(model)) == len(quantized_names(without))
+    assert not [note for note in ff.explain(model) if note.reason]
+    with on_kernels("hidden_forward"):
+        result = real_logits(model, inputs)
+    with ff.backend("torch"):
+        with nn.modules.module.register_module_forward_hook(lambda *_: None):  # PEFT's own code runs.
+            assert error(result, real_logits(model, inputs)) < (0.02 if scheme == "fp8" else 1e-4)
+        before, plain = real_logits(model, inputs), real_logits(without, inputs)
+        assert error(result, plain) > 0.2
+        with model.disable_adapter():
+            assert torch.equal(real_logits(model, inputs), plain)
+        for merge in model.merge_adapter, model.merge_and_unload:
+            with pytest.raises(NotImplementedError, match=r"merge_and_unload\(\) before ff.quantize"):
+                merge()
+        assert torch.equal(real_logits(model, inputs), before)
+        with torch.enable_grad(), pytest.raises(NotImplementedError, match="cannot be trained"):
+            real_logits(model, inputs).sum().backward()
+        assert torch.equal(real_logits(model.unload(), inputs), plain)
+
+
+def test_an_adapter_that_was_merged_before_stays_merged():
+    model, inputs = with_lora(build("llama")), inputs_for("llama")
     expected = real_logits(model, inputs)
-    with pytest.warns(match="3 Linears have an adapter.*merge_and_unload"):
-        ff.quantize(model, scheme)
-    assert len(quantized_names(model)) == 4 and error(real_logits(model, inputs), expected) < LOSS[scheme]
-    model = ff.quantize(model.merge_and_unload(), scheme)
-    assert len(quantized_names(model)) == 7 and error(real_logits(model, inputs), expected) < LOSS[scheme]
+    model.merge_adapter()
+    with pytest.raises(NotImplementedError, match="or taken out of one"):
+        ff.quantize(model, "int8-weights").unmerge_adapter()
+    with ff.backend("torch"):
+        assert error(real_logits(model, inputs), expected) < LOSS["int8-weights"]
+
+
+def test_a_weight_that_its_adapter_reads_stays_exact():
+    with pytest.warns(match="2 modules have an adapter.*merge_and_unload"):
+        model = ff.quantize(with_lora(build("llama"), ["q_proj", "up_proj"], use_dora=True), "fp8")
+    assert len(quantized_names(model)) == 5
     with pytest.raises(ValueError, match=r"no layer with weights.*merge_and_unload"):
-        ff.quantize(adapted("all-linear"), scheme)
+        ff.quantize(with_lora(build("llama"), use_dora=True), "fp8")

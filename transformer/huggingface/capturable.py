@@ -16,7 +16,7 @@ from fusedformer.traced.classes import stock_class
 _KNOWN_CODE = (
     *("transformers.models.", "transformers.activations", "transformers.pytorch_utils", "transformers.modeling_layers"),
     *("torch.nn.modules.", "peft.tuners.lora.layer", "peft.tuners._buffer_dict", "peft.utils."),
-    "fusedformer.layer.quantized",
+    *("peft.tuners.lora.torchao", "fusedformer.layer.quantized"),
 )
 # Other kinds of rotary positions change their frequencies with the longest position of the call.
 _FIXED_ROPE = {"default", "linear", "yarn", "llama3", "proportional"}

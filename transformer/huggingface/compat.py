@@ -34,6 +34,15 @@ def clear_attention(config: Any) -> None:
     config._attn_implementation = None
 
 
+def forget_deserialization(model: Any) -> None:
+    """`save_pretrained` reverses each step that loaded the weights, but cannot reverse torchao's."""
+    if conversions := vars(model).get("_weight_conversions"):
+        steps = [[type(step).__name__ for step in getattr(each, "operations", ())] for each in conversions]
+        model._weight_conversions = [
+            x for x, kinds in zip(conversions, steps, strict=True) if kinds != ["TorchAoDeserialize"]
+        ]
+
+
 def recorded_outputs() -> dict[str, Any]:
     """What the running model's hooks collect. Some models tell their layers in no other way."""
     return (_active_collector.global_var if torch.compiler.is_compiling() else _active_collector.get()) or {}

@@ -21,6 +21,7 @@ from fusedformer.huggingface.names import EAGER_NAME, NAME, NAMES
 from fusedformer.huggingface.registry import why_left_alone
 from fusedformer.huggingface.rewritten import FusedCode
 from fusedformer.huggingface.stock import BEFORE, MAKE_MASKS, why_attention_is_stock, why_mask_is_stock
+from fusedformer.layer.quantized import ROUNDED
 from fusedformer.traced.blocks import FusedMlp, FusedNorm
 from fusedformer.traced.classes import Fused, adopt, stock_class
 
@@ -157,6 +158,9 @@ def unfuse(root: nn.Module) -> None:
             setattr(module.config, ATTENTION, before)
         if _is_experts(module) and getattr(module.config, EXPERTS) == NAME:
             setattr(module.config, EXPERTS, model.get_correct_experts_implementation(None))
+    for module in root.modules():
+        if _is_experts(module) and ROUNDED in vars(module):  # torchao can multiply them only one at a time.
+            setattr(module.config, EXPERTS, "eager")
 
 
 def _attention_state(model: Any) -> tuple[bool, str]:

@@ -37,7 +37,7 @@ from fusedformer.packing import is_on_the_host, upload
 from fusedformer.traced.blocks import FusedNorm
 from fusedformer.traced.children import is_recorder
 from fusedformer.traced.classes import stock_class
-from fusedformer.traced.handover import Handover, handing_over
+from fusedformer.traced.handover import Handover, handing_over, handing_over_fp8
 
 
 class Layout(NamedTuple):
@@ -251,7 +251,7 @@ class FusedStack(FusedModel):
             view = view_of(view, **{self.layout.loop.layers: [StandIn(layer, caller.call_layer) for layer in layers]})
         ids = keywords.get("input_ids")
         is_eager_step = type(ids) is Tensor and ids.shape[1:] == (1,) and not (deferred or is_capturing())
-        with handing_over(Handover({} if is_eager_step else self._next_norms(layers))):
+        with handing_over(Handover({} if is_eager_step else self._next_norms(layers))), handing_over_fp8(self):
             result = self.stock.forward(view, *args, **keywords)
         return result if run is None else map_first(result, run.unpacked)  # The loop may have skipped its last layer.
 

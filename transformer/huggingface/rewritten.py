@@ -17,9 +17,10 @@ from fusedformer.kernels.runtime.arguments import autocast_dtype
 from fusedformer.kernels.runtime.backend import backend, is_capturing, is_strided, note_path, why_stock_is_faster
 from fusedformer.kernels.runtime.compat import children_of
 from fusedformer.layer.adapters import is_lora
+from fusedformer.layer.fp8_copy import add_norm_for
 from fusedformer.layer.patches import patched_function, patched_method, why_patched
 from fusedformer.layer.plain import has_global_hooks, why_not_plain
-from fusedformer.layer.quantized import add_norm_for, holds_quantized
+from fusedformer.layer.quantized import holds_quantized
 from fusedformer.layer.weights import (
     NORMS,
     Dense,

@@ -15,6 +15,8 @@ from .plain import DROPOUTS, dropout_rate, is_quantized, why_not_plain
 def is_lora(module: Any, wraps: str = "Linear") -> bool:
     """Whether this is PEFT's LoRA layer round a Linear, or round a "MultiheadAttention"."""
     kind = type(module)
+    if kind.__module__ == "peft.tuners.lora.torchao":  # It differs from the usual one only in how it merges.
+        return kind.__name__ == f"TorchaoLora{wraps}"
     return kind.__module__ == "peft.tuners.lora.layer" and kind.__name__ == wraps
 
 
@@ -63,10 +65,8 @@ def why_adapter_is_called(module: Any, unpatched: dict[type, Any] | None = None)
 
 def why_weight_takes_no_adapter(module: Any, weight: Any) -> str:
     """For a LoRA layer that can be read, and its base layer's weight."""
-    if not (names := active_names(module)):
+    if not (names := active_names(module)) or not isinstance(weight, Tensor):  # A quantised one has no backward.
         return ""
-    if not isinstance(weight, Tensor):
-        return "has an adapter on a quantised weight"
     if weight.dtype == torch.float16 and torch.is_grad_enabled() and autocast_dtype(weight) is None:
         if any(parameters_of(_parts(module, name)[0])["weight"].dtype != weight.dtype for name in names):
             return "has an adapter whose gradients may need more range than float16 has"

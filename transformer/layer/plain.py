@@ -42,6 +42,12 @@ def is_plain(module: Any, kinds: tuple[type, ...]) -> bool:
     return not why_not_plain(module, kinds)
 
 
+def is_conv1d(module: Any) -> bool:
+    """Whether this is GPT-2's Linear, which holds its weight transposed."""
+    kind = type(module)
+    return kind.__name__ == "Conv1D" and kind.__module__ == "transformers.pytorch_utils"
+
+
 def is_quantized(linear: Any) -> bool:
     weight = parameters_of(linear).get("weight")
     return type(weight) not in _PLAIN_WEIGHTS and bool(scheme_of(weight))

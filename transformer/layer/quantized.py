@@ -1,31 +1,66 @@
-"""Modules whose weights are in eight bits, for where a model's own code calls them.
+"""Modules whose weights are in eight bits: the Linear that a model's own code calls, and changes of their dtype."""
 
-Such code passes ordinary tensors about. So a norm's FP8 copy is kept under its result, for the projections to find.
-"""
-
-from collections.abc import Iterator
-from typing import Any
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils.weak import WeakIdKeyDictionary
 
-from fusedformer.kernels.common.quantized import Quantized, is_fp8, why_no_fp8
+from fusedformer.kernels.common.quantized import Quantized, why_no_fp8
 from fusedformer.kernels.gemm.api import linear
-from fusedformer.kernels.gemm.formats import read_weight, scheme_of
-from fusedformer.kernels.norm.api import add_norm
-from fusedformer.kernels.runtime.arguments import autocast_dtype
+from fusedformer.kernels.gemm.formats import read_weight, rebuilt, scheme_of, transposed
 from fusedformer.kernels.runtime.backend import device_obstacle, is_strided
-from fusedformer.kernels.runtime.compat import children_of, parameters_of, version_of
+from fusedformer.kernels.runtime.compat import parameters_of
 
-_HOLDS = "holds_eight_bits"  # Set on a module with a quantised weight anywhere inside it.
-_FEEDS_FP8 = "feeds_fp8"  # Set on a norm whose result probably goes to a weight in FP8. It changes no answer.
-# For each such result, the copy and the `_stamp` that it was made at. An attribute would be saved with the tensor.
-_copies = WeakIdKeyDictionary()
+from .adapters import base_of, is_lora
+from .fp8_copy import FEEDS_FP8, input_for, mark_norms
+from .plain import is_conv1d, is_quantized
+
+_SCHEMES = "quantized_as"  # Set on a module with a quantised weight anywhere inside it.
+ROUNDED = "rounded_by_quantize"  # Set on a module whose own weights we quantised, and not the user with torchao.
+_NO_MERGE = (
+    "an adapter cannot be merged into a weight in eight bits or taken out of one, since rounding would lose most of "
+    "its term. Leave it as it is, or call merge_and_unload() before ff.quantize"
+)
+_LOAD_FIRST = "Load the state_dict into a model that is not quantised, and quantise that afterwards"
 
 
-class QuantizedLinear(nn.Linear):
+class Castable(nn.Module):
+    """Lets `.to` and `load_state_dict` cast the quantised weights below a module, which torchao's tensors do not.
+
+    Their eight bits and their float32 scales stay, so a cast loses nothing. Only the dtype that they stand for changes.
+    """
+
+    def _apply(self, fn: Any, *args: Any, **keywords: Any) -> Any:
+        return super()._apply(functools.partial(_convert, fn), *args, **keywords)
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *args: Any) -> None:
+        """This runs before those of the modules below, so an error leaves them as they were."""
+        if holds_quantized(self) and not metadata.get("assign_to_params_buffers"):
+            for name, weight in self.named_parameters(prefix.removesuffix(".")):
+                if (scheme := scheme_of(weight)) and name in state:
+                    if type(state[name]) is not type(weight):
+                        raise ValueError(f'{name} is not quantised as "{scheme}", as in the model. {_LOAD_FIRST}')
+                    state[name] = rebuilt(state[name], dtype=weight.dtype)
+        super()._load_from_state_dict(state, prefix, metadata, *args)
+
+
+def _convert(convert: Callable[[Tensor], Tensor], tensor: Any) -> Tensor:
+    if not scheme_of(tensor):
+        return convert(tensor)
+
+    def moved(part: Tensor) -> Tensor:
+        """As integers, which `Module.to` moves and does not cast. `Module.type` casts them too."""
+        bits = convert(part.view(getattr(torch, f"int{8 * part.element_size()}")))
+        return part.to(bits.device) if bits.is_floating_point() else bits.view(part.dtype)
+
+    return rebuilt(tensor, moved, dtype=convert(tensor.scale.new_empty(0, dtype=tensor.dtype)).dtype)
+
+
+class QuantizedLinear(nn.Linear, Castable):
     """A Linear whose weight is one of torchao's tensors, multiplied by our GEMM."""
 
     def forward(self, input: Tensor) -> Tensor:
@@ -34,37 +69,84 @@ class QuantizedLinear(nn.Linear):
             return F.linear(input, self.weight, self.bias)
         return linear(input_for(weight, input), weight, self.bias)
 
+    def __delattr__(self, name: str) -> None:
+        """An adapter that was added after quantising begins its merge by deleting the weight."""
+        if name == "weight" and ROUNDED in vars(self) and is_quantized(self):
+            _refuse_merge()
+        super().__delattr__(name)
+
+
+def _refuse_merge(*args: Any, **keywords: Any) -> NoReturn:
+    raise NotImplementedError(_NO_MERGE)
+
 
 def adopt_quantized(model: nn.Module) -> None:
     """Give each Linear with a weight in one of the two schemes our forward, and mark the modules round it."""
-    release_quantized(model)
+    _unmark(model)
+    _turn_conv1ds(model)
     if not any(map(scheme_of, model.parameters())):
         return
     for module in model.modules():
-        if not (weights := [weight for weight in module.parameters() if scheme_of(weight)]):
+        if not (schemes := set(map(scheme_of, module.parameters())) - {""}):
             continue
-        vars(module)[_HOLDS] = True
+        vars(module)[_SCHEMES] = tuple(schemes)
         if type(module) is nn.Linear:
             module.__class__ = QuantizedLinear
         for weight in filter(scheme_of, module.parameters(recurse=False)):
             weight.requires_grad = False  # `from_pretrained` marks them as trainable.
-        if not any(isinstance(child, nn.ModuleList) for child in module.children()):  # A stack's norm feeds its head.
-            widths = {weight.shape[-1] for weight in weights if scheme_of(weight) == "fp8"}
-            for child in module.children():
-                if not children_of(child) and _width_of(child) in widths:
-                    vars(child)[_FEEDS_FP8] = True
+        if is_lora(module) and ROUNDED in vars(base_of(module)):
+            vars(module).update(dict.fromkeys(["merge", "unmerge"] if module.merged else ["merge"], _refuse_merge))
+        mark_norms(module)
 
 
-def holds_quantized(module: nn.Module) -> bool:
+def _turn_conv1ds(model: nn.Module) -> None:
+    """Make a Linear of each quantised Conv1D. torchao cannot multiply one, and tensor cores need FP8 as [out, in].
+
+    Its `state_dict` keeps Conv1D's layout, which is what `from_pretrained` expects.
+    """
+    holders = defaultdict(list)
+    for module in filter(is_conv1d, model.modules()):
+        holders[id(parameters_of(module).get("weight"))].append(module)
+    for modules in holders.values():
+        if not scheme_of(matrix := transposed(parameters_of(modules[0]).get("weight"))):
+            continue
+        weight = nn.Parameter(matrix, requires_grad=False)
+        for module in modules:
+            module.__class__ = nn.Linear
+            parameters_of(module)["weight"] = weight
+            vars(module).update(out_features=weight.shape[0], in_features=weight.shape[1])
+            module.register_state_dict_post_hook(_transpose_entry)
+            module.register_load_state_dict_pre_hook(_transpose_entry)
+
+
+def _transpose_entry(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    if (key := f"{prefix}weight") in state:
+        state[key] = transposed(state[key])
+
+
+def holds_quantized(module: nn.Module, scheme: str = "") -> bool:
     """Whether it did when it was fused. Its own code would then launch our kernels too, and more of them."""
-    return _HOLDS in vars(module)
+    return scheme in vars(module).get(_SCHEMES, ()) if scheme else _SCHEMES in vars(module)
 
 
 def release_quantized(model: nn.Module) -> None:
-    """Undo `adopt_quantized`. The weights stay as they are, and torchao multiplies them."""
+    """Undo `adopt_quantized`, so that torchao multiplies the weights.
+
+    It cannot do so for an `nn.MultiheadAttention`, whose weights therefore become ordinary ones of the same values.
+    """
+    _unmark(model)
+    attentions = [x for x in model.modules() if isinstance(x, nn.MultiheadAttention) and ROUNDED in vars(x)]
+    for module in [part for attention in attentions for part in attention.modules()]:
+        for name, weight in parameters_of(module).items():
+            if scheme_of(weight):
+                parameters_of(module)[name] = nn.Parameter(weight.dequantize(), requires_grad=False)
+        vars(module).pop(ROUNDED, None)
+
+
+def _unmark(model: nn.Module) -> None:
     for module in model.modules():
-        vars(module).pop(_HOLDS, None)
-        vars(module).pop(_FEEDS_FP8, None)
+        vars(module).pop(_SCHEMES, None)
+        vars(module).pop(FEEDS_FP8, None)
         if type(module) is QuantizedLinear:
             module.__class__ = nn.Linear  # type: ignore[assignment]
 
@@ -81,36 +163,3 @@ def explain_quantized(model: nn.Module) -> Iterator[tuple[str, str, bool, str]]:
                     reason = "they were quantised after fuse, so torchao multiplies those of a Linear that is called"
                 states.add((scheme, reason))
     return (("", f"weights in {scheme}", True, reason) for scheme, reason in sorted(states))
-
-
-def _width_of(norm: nn.Module) -> int:
-    """0 for a module that is surely no norm."""
-    weight = parameters_of(norm).get("weight")
-    return weight.shape[0] if weight is not None and not nn.parameter.is_lazy(weight) and weight.dim() == 1 else 0
-
-
-def add_norm_for(module: nn.Module, x: Tensor, *args: Any, **options: Any) -> Any:
-    """`add_norm` in place of this norm. If that feeds FP8 weights, the kernel writes their input too."""
-    if _FEEDS_FP8 not in vars(module) or torch.compiler.is_compiling() or device_obstacle(x.device):
-        return add_norm(x, *args, **options)
-    trains = torch.is_grad_enabled()
-    with torch.inference_mode(False), torch.set_grad_enabled(trains):  # Only ordinary tensors have a version.
-        *results, copy = add_norm(x, *args, **options, also_as=autocast_dtype(x) or x.dtype, for_fp8=True)
-    if type(copy) is Quantized:
-        _copies[results[0]] = copy, _stamp(results[0])
-    return results[0] if len(results) == 1 else tuple(results)
-
-
-def input_for(weight: Any, x: Any) -> Any:
-    """`x`, or for a weight in FP8 the copy that a norm made of it, unless `x` has been changed in place since."""
-    if not is_fp8(weight) or type(x) is not Tensor or torch.compiler.is_compiling():
-        return x
-    copy, stamp = _copies.get(x, (None, None))
-    if copy is None or stamp != _stamp(x) or x.requires_grad:
-        return x
-    return copy if copy.dtype == (autocast_dtype(x) or x.dtype) else x
-
-
-def _stamp(x: Tensor) -> tuple[int, int]:
-    """Assigning to `x.data` changes the address, but not the version."""
-    return version_of(x), x.data_ptr()

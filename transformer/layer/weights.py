@@ -13,20 +13,20 @@ from fusedformer.kernels.common.quantized import format_of, is_fp8
 from fusedformer.kernels.feedforward.api import feed_forward
 from fusedformer.kernels.gemm.api import linear, linear_each
 from fusedformer.kernels.gemm.formats import read_weight
-from fusedformer.kernels.gemm.operands import split_rows
+from fusedformer.kernels.gemm.operands import split_rows, unadapted
 from fusedformer.kernels.runtime.compat import parameters_of
 
 from .adapters import adapted, base_of, is_lora, why_adapter_is_called, why_weight_takes_no_adapter
+from .fp8_copy import input_for
 from .patches import patched_function
 from .plain import DROPOUTS as DROPOUTS
 from .plain import dropout_rate as dropout_rate
-from .plain import has_global_hooks, is_plain, is_quantized, why_not_plain
-from .quantized import QuantizedLinear, input_for
+from .plain import has_global_hooks, is_conv1d, is_plain, is_quantized, why_not_plain
+from .quantized import QuantizedLinear
 
 # The exact classes that `Dense.of` and `Norm.of` understand. See `why_linear_is_called` for the former's others.
 LINEARS = (nn.Linear, nn.modules.linear.NonDynamicallyQuantizableLinear, QuantizedLinear)
 NORMS = (nn.LayerNorm, nn.RMSNorm)
-CONV1D = "transformers.pytorch_utils.Conv1D"  # GPT-2's Linear, which holds its weight transposed
 
 Update = tuple[Tensor, Tensor | None]  # a branch's output, and the bias still to be added to it
 
@@ -45,11 +45,6 @@ def weight_and_bias(module: nn.Module) -> tuple[Any, Any]:
     if "weight" in parameters and "bias" in parameters:
         return parameters["weight"], parameters["bias"]
     return weight_of(module, "weight"), weight_of(module, "bias")
-
-
-def is_conv1d(module: Any) -> bool:
-    kind = type(module)
-    return f"{kind.__module__}.{kind.__name__}" == CONV1D
 
 
 def why_linear_is_called(module: Any, unpatched: dict[type, Any] | None = None) -> str:
@@ -88,7 +83,7 @@ def activation_name(activation: Any) -> str | None:
 
 
 class Dense(NamedTuple):
-    weight: Any  # [out, in]: a tensor, or one that is `Quantized` or `Adapted`, which only our own calls take
+    weight: Any  # [out, in]: a tensor, or one that is `Quantized`, `Adapted` or both, which only our own calls take
     bias: Tensor | None = None
 
     @staticmethod
@@ -152,7 +147,7 @@ class Norm(NamedTuple):
 
 def why_not_one_block(*layers: Dense | None) -> str:
     """Why these cannot be the layers of one `FeedForward`, as the end of a sentence about any of them. Or ""."""
-    formats = {format_of(layer.weight) for layer in layers if layer is not None}
+    formats = {format_of(unadapted(layer.weight)) for layer in layers if layer is not None}
     return "" if len(formats) == 1 else "is not quantised like the rest of its block"
 
 
@@ -164,13 +159,14 @@ class FeedForward(NamedTuple):
     gate: Dense | None = None
 
     def takes_fp8(self) -> bool:
-        return is_fp8(self.up.weight)
+        """An adapter needs the input unrounded."""
+        return is_fp8(self.up.weight) and (self.gate is None or is_fp8(self.gate.weight))
 
     def transform(self, x: Tensor, seeds: list[Tensor], with_bias: bool = True) -> Tensor:
         (w_in, b_in), (w_out, b_out), (w_gate, b_gate) = self.up, self.out, self.gate or (None, None)
         options: Any = {"activation": self.activation, "dropout_p": with_seed(self.dropout_p, seeds)}
         b_out = b_out if with_bias else None
-        x = input_for(w_in, x)
+        x = input_for(w_in, x) if self.takes_fp8() else x
         return feed_forward(x, w_in, w_out, b_in=b_in, b_out=b_out, w_gate=w_gate, b_gate=b_gate, **options)
 
     def update(self, x: Tensor, sources: Any, seeds: list[Tensor]) -> Update:

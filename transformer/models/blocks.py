@@ -23,6 +23,7 @@ from fusedformer.layer.adapters import is_lora
 from fusedformer.layer.attention import Source
 from fusedformer.layer.loop import Sublayer, run_layer
 from fusedformer.layer.plain import has_global_hooks, is_plain, is_quantized, why_not_plain
+from fusedformer.layer.quantized import Castable
 from fusedformer.layer.residual import Residual
 from fusedformer.layer.weights import (
     LINEARS,
@@ -185,7 +186,7 @@ class FeedForward(nn.Module):
         return weights.FeedForward(Dense.of(self.up), Dense.of(self.out), self.activation, gate=gate)
 
 
-class Experts(nn.Module):
+class Experts(Castable):
     """Sends each token to the experts that the router scores highest. No token is dropped."""
 
     def __init__(self, config: Config, count: int) -> None:

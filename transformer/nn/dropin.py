@@ -7,9 +7,10 @@ from torch.fx import Proxy
 
 from fusedformer.kernels.runtime.compat import LAYER_BLOCKS
 from fusedformer.layer.patches import patched_method
+from fusedformer.layer.quantized import Castable
 
 
-class DropIn(nn.Module):
+class DropIn(Castable):
     """The second base of each drop-in class. The first is the stock class."""
 
     def __init__(self) -> None:

@@ -7,9 +7,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fusedformer.kernels.runtime.backend import is_capturing, is_launch_bound, is_strided
+from fusedformer.layer.fp8_copy import add_norm_for
 from fusedformer.layer.patches import why_patched
 from fusedformer.layer.plain import has_global_hooks
-from fusedformer.layer.quantized import add_norm_for, holds_quantized
+from fusedformer.layer.quantized import holds_quantized
 from fusedformer.layer.weights import Norm, weight_of
 from fusedformer.traced.children import Reader, suits
 from fusedformer.traced.classes import Fused

@@ -6,7 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fusedformer.kernels.gemm.operands import Adapted, cut_in_half
+from fusedformer.kernels.common.quantized import Quantized
+from fusedformer.kernels.gemm.operands import Adapted, cut_in_half, unadapted
 from fusedformer.kernels.runtime.arguments import autocast_dtype
 from fusedformer.kernels.runtime.compat import children_of
 from fusedformer.layer.patches import patched_function, why_patched
@@ -155,5 +156,7 @@ def _only_records(module: nn.Module) -> bool:
 
 
 def suits(x: Tensor, weight: Any) -> bool:
-    """Whether the product needs no conversion other than autocast's."""
-    return x.dtype == weight.dtype or (autocast_dtype(x) is not None and x.dtype != torch.float64)
+    """Whether the product needs no conversion other than autocast's. A weight in eight bits serves any dtype."""
+    if x.dtype == weight.dtype or type(unadapted(weight)) is Quantized:
+        return True
+    return autocast_dtype(x) is not None and x.dtype != torch.float64

@@ -14,6 +14,7 @@ from torch import nn
 
 from fusedformer.kernels.runtime.tracing import is_exporting_to_onnx
 from fusedformer.layer.patches import GENERATED, is_generated
+from fusedformer.layer.quantized import Castable
 
 SHARDING = "torch.distributed.fsdp."
 
@@ -23,7 +24,7 @@ def is_leaving_pytorch() -> bool:
     return torch.jit.is_tracing() or is_exporting_to_onnx()
 
 
-class Fused(nn.Module):
+class Fused(Castable):
     """The first base of a generated class. Subclasses say which modules they take, and how they run them."""
 
     layout: ClassVar[Any]

@@ -23,7 +23,7 @@ from torch import Tensor, nn
 
 from fusedformer.kernels.runtime.compat import children_of
 from fusedformer.layer.patches import is_generated, patched_method
-from fusedformer.layer.weights import DROPOUTS, is_conv1d
+from fusedformer.layer.plain import DROPOUTS, is_conv1d
 
 Term = Any
 INPUT: Term = ("input",)

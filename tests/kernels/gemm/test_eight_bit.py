@@ -10,6 +10,7 @@ from fusedformer.kernels.common.quantized import FP8, Quantized, quantize
 from fusedformer.kernels.feedforward.hidden import Pair, scaled_hidden_layer
 from fusedformer.kernels.gemm import eight_bit
 from fusedformer.kernels.gemm.api import linear_each
+from fusedformer.kernels.gemm.operands import Adapted, Adapter
 from fusedformer.kernels.runtime.device import Target, pretend
 from fusedformer.kernels.runtime.launch import record_launches
 from support import feedforward as textbook
@@ -174,6 +175,35 @@ def assert_both_paths_agree(call, *kernels):
     with ff.backend("torch"):
         expected = call()
     assert (result - expected).norm() < (2e-2 if DEVICE == "cuda" else 2e-3) * expected.norm()
+
+
+def adapted(base, dtype, rank=5):
+    rows, columns = base.shape
+    return Adapted(base, Adapter(randn(rank, columns, dtype=dtype) / columns, randn(rows, rank, dtype=dtype), 1.5))
+
+
+@pytest.mark.parametrize("kind", FORMATS)
+@pytest.mark.parametrize(("rows", "rank", "dtype"), [(3, 70, BF16), (260, 5, BF16), (20, 5, torch.float32)])
+def test_an_adapter_reads_the_input_unrounded(rows, rank, dtype, kind, monkeypatch):
+    monkeypatch.setattr(eight_bit, "WIDEN_FROM", 20)
+    x, plain, bias = randn(rows, 48, dtype=dtype), weight(16, 48, kind=kind), randn(144, dtype=dtype)
+    w = adapted(weight(144, 48, kind=kind), dtype, rank)
+    with on_kernels() as launches:
+        other, result = linear_each(x, [plain, w], [None, bias])
+    assert names(launches).count("projections") == (kind == FP8 or dtype == BF16)
+    reduced = (1.5 * x.double() @ w.adapter.down.double().T).to(dtype).double()
+    assert_rounded(other.bfloat16(), seen_by(plain, x) @ exact(plain).T)
+    assert_rounded(result.bfloat16(), seen_by(w.base, x) @ exact(w.base).T + bias + reduced @ w.adapter.up.double().T)
+
+
+@pytest.mark.parametrize("kind", FORMATS)
+@pytest.mark.parametrize(("rows", "targets"), [(3, "w_in w_gate w_out"), (40, "w_gate"), (40, "w_out")])
+def test_a_block_with_adapters(rows, targets, kind, monkeypatch):
+    monkeypatch.setattr(eight_bit, "WIDEN_FROM", 40 if targets == "w_out" else 100)
+    shapes = {"w_in": (144, 48), "w_gate": (144, 48), "w_out": (48, 144)}
+    x, weights = randn(rows, 48), {name: weight(*shape, kind=kind) for name, shape in shapes.items()}
+    weights |= {name: adapted(weights[name], x.dtype) for name in targets.split()}
+    assert_both_paths_agree(lambda: ff.feed_forward(x, **weights, activation="silu"), "hidden_forward")
 
 
 def test_widening_is_exact_for_every_number():
