@@ -1,6 +1,7 @@
 """On a GPU these replay real graphs. Without one, those of the stand-in."""
 
 import copy
+import functools
 import gc
 import pickle
 import threading
@@ -275,6 +276,19 @@ def test_after_a_failed_capture_all_runs_eagerly_and_random_numbers_still_come(f
     with pytest.warns(UserWarning, match="runs without CUDA graphs") as warned:
         assert all(holder.run(module, lambda: function, (), randn(size)) is None for size in (2, 3))
     assert len(warned) == 1 and holder.failure and not len(holder) and randn(2).isfinite().all()
+
+
+def test_a_first_call_may_wait_for_the_device_to_fill_a_table(captures):
+    holder, module, x = store.Graphs(), nn.Identity(), randn(3)
+    table = functools.cache(lambda: torch.tensor([x.sum().item()], device=DEVICE))
+
+    def function(x):
+        return x + table() + torch.rand_like(x)
+
+    torch.manual_seed(1)
+    replayed = holder.run(module, lambda: function, (), x)
+    torch.manual_seed(1)
+    assert len(captures) == 1 and torch.equal(replayed, function(x))
 
 
 @pytest.mark.gpu

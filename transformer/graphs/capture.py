@@ -103,12 +103,19 @@ def capture(pool: Pool, calls: Sequence[Call], dependent: bool = False) -> list[
     device = pool.device
     with CAPTURING, capturing():
         is_first = pool.take_turn() == 1
-        before = rng_state(device)
-        with record_paths() as paths, SyncGuard(device) as guard:  # This also compiles the kernels.
-            expected = [x.clone() for call in calls for x in call()]
-        # Other threads may draw random numbers, so the generator is only put back for calls that draw some too.
-        rewind = (lambda: set_rng_state(device, before)) if guard.draws else lambda: None
+        before, guard = rng_state(device), SyncGuard(device)
+
+        def rewind() -> None:
+            if guard.draws:  # Other threads may draw random numbers, so this is only for calls that draw some too.
+                set_rng_state(device, before)
+
         try:
+            expected, paths = _run_eagerly(calls, guard)  # This also compiles the kernels.
+            if guard.sync:  # Only a first call may wait, as it does to upload a table that it then keeps.
+                rewind()
+                expected, paths = _run_eagerly(calls, guard)
+            if guard.sync:
+                raise CaptureError(f"{guard.sync} would wait for the GPU")
             if not stays_on_the_kernels(paths):
                 return None
             if is_first or torch.is_grad_enabled():
@@ -119,6 +126,12 @@ def capture(pool: Pool, calls: Sequence[Call], dependent: bool = False) -> list[
             return _record(pool, calls, expected, rewind, warm_up=False)
         finally:
             rewind()
+
+
+def _run_eagerly(calls: Sequence[Call], guard: "SyncGuard") -> tuple[list[Tensor], list[Path]]:
+    guard.sync = ""
+    with record_paths() as paths, guard:
+        return [x.clone() for call in calls for x in call()], paths
 
 
 def stays_on_the_kernels(paths: list[Path]) -> bool:
@@ -170,16 +183,18 @@ def _agree(result: Tensor, expected: Tensor) -> bool:
 
 
 class SyncGuard(compat.EagerDispatchMode):
-    """Raises before an operator that would wait for the device. In a real capture that leaves CUDA in a bad state."""
+    """Notices an operator that waits for the device. In a real capture that would leave CUDA in a bad state."""
 
     def __init__(self, device: torch.device) -> None:
         super().__init__()
-        self._device, self.draws = device, False  # `draws`: whether an operator has used the random generator
+        self._device = device
+        self.sync = ""  # the first such operator
+        self.draws = False  # whether an operator has used the random generator
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if self._syncs(operator, args, kwargs):
-            raise CaptureError(f"{operator} would wait for the GPU")
+        if not self.sync and self._syncs(operator, args, kwargs):
+            self.sync = str(operator)
         self.draws |= torch.Tag.nondeterministic_seeded in operator.tags
         return operator(*args, **kwargs)
 
