@@ -23,5 +23,10 @@ def compile_on_every_device(config: object) -> None:
     vars(config)["_compile_all_devices"] = True
 
 
+def compile_checkpoints() -> None:
+    """Otherwise a checkpointed layer that sets one of transformers' globals runs uncompiled, even with `fullgraph`."""
+    torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
+
+
 def allow_recompiles(count: int = 1024) -> None:
     torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = count

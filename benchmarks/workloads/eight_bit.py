@@ -16,9 +16,6 @@ from fusedformer.benchmarks.workloads.packing import Packing, compiled_and_graph
 from fusedformer.benchmarks.workloads.stacks import Encoder
 from fusedformer.benchmarks.workloads.work import OURS, Inputs, Provider, Unsupported, Work, optional, twin
 
-# An FP8 product is off by about 4%, and 28 layers of random weights by 30%. Unrelated results differ by 140%.
-FP8_SLACK = 7
-
 
 def by_torchao(model: Any, scheme: str) -> Any:
     """Quantise a twin in place, with a scale for each row."""
@@ -49,6 +46,7 @@ class _InEightBits(Work):
     """Stands before the bfloat16 work among a class's bases."""
 
     needs: ClassVar[str] = "torchao"
+    quantized_slack: ClassVar[float] = 4  # An FP8 product is off by about 4%, and a whole encoder by up to 9%.
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -57,14 +55,9 @@ class _InEightBits(Work):
 
     def with_bfloat16(self, providers: dict[str, Provider], ours: Callable[[Inputs], Tensor]) -> dict[str, Provider]:
         """With our own unquantised call as one more provider, which is no peer."""
-        return providers | {f"{OURS}-{self.dtype}": providers[OURS]._replace(forward=ours, slack=1)}
-
-
-def _allowing_fp8(providers: dict[str, Provider]) -> dict[str, Provider]:
-    return {
-        name: provider._replace(slack=FP8_SLACK) if name.startswith((OURS, "torchao")) else provider
-        for name, provider in providers.items()
-    }
+        quantized = [name for name in providers if name.startswith((OURS, "torchao"))]
+        widened = {name: providers[name]._replace(slack=self.quantized_slack) for name in quantized}
+        return providers | widened | {f"{OURS}-{self.dtype}": providers[OURS]._replace(forward=ours)}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,7 +67,7 @@ class EncoderFp8(_InEightBits, Encoder):
         return lambda x: self.stock(ours(x.model), x)
 
     def providers(self, on_gpu: bool = True) -> dict[str, Provider]:
-        return self.with_bfloat16(_allowing_fp8(super().providers(on_gpu)), Encoder.fusedformer(self))
+        return self.with_bfloat16(super().providers(on_gpu), Encoder.fusedformer(self))
 
     def peers(self) -> dict[str, Provider]:
         convert = functools.cache(lambda model: by_torchao(twin(model), "fp8"))
@@ -91,7 +84,7 @@ class _EmbedderFp8(_InEightBits, Embedder):
         return self.on(lambda model: _ours(model, "fp8", drop_padding=True, cuda_graphs=self.cuda_graphs))
 
     def providers(self, on_gpu: bool = True) -> dict[str, Provider]:
-        return self.with_bfloat16(_allowing_fp8(super().providers(on_gpu)), Embedder.fusedformer(self))
+        return self.with_bfloat16(super().providers(on_gpu), Embedder.fusedformer(self))
 
     def peers(self) -> dict[str, Provider]:
         convert = functools.cache(lambda model: by_torchao(huggingface_packed.compiled_twin(model, "varlen"), "fp8"))
@@ -109,12 +102,14 @@ class ModernBertFp8(ModernBert, _EmbedderFp8):
 
 @dataclass(frozen=True, kw_only=True)
 class Qwen3Fp8(Qwen3, _EmbedderFp8):
-    pass
+    quantized_slack: ClassVar[float] = 7  # Its 28 layers of random weights amplify the rounding to 30%.
 
 
 @dataclass(frozen=True, kw_only=True)
 class GenerateInt8(_InEightBits, FusedGenerate):
     """torchao quantises the tied head too, into a second copy. We leave it as it is."""
+
+    quantized_slack: ClassVar[float] = 1
 
     def fused(self, model: Any) -> Any:
         return _ours(model, "int8-weights", cuda_graphs=True)

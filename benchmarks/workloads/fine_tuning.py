@@ -35,7 +35,7 @@ class FineTune(Llama):
     lora: int = 0  # the rank of an adapter on every Linear of the layers; 0 trains all weights
     train: bool = True
 
-    slack: ClassVar[float] = 3
+    slack: ClassVar[float] = 7  # With weights in bf16, the stock model's gradients are off by 7% after 16 layers.
     size_class: ClassVar[int] = 1
 
     def __post_init__(self) -> None:

@@ -228,7 +228,10 @@ class ModernBert(Embedder):
         from transformers import ModernBertConfig, ModernBertModel
 
         tokens = {"cls_token_id": None, "sep_token_id": None}
-        return ModernBertModel(ModernBertConfig(**self.settings(), **tokens, local_attention=2 * self.window))
+        model = ModernBertModel(ModernBertConfig(**self.settings(), **tokens, local_attention=2 * self.window))
+        for layer in model.layers:  # As it starts, attention adds so little that a wrong mask would pass the check.
+            torch.nn.init.normal_(layer.attn.Wo.weight, std=self.width**-0.5)
+        return model
 
     def rules(self) -> dict[str, Rule]:
         window = self.window

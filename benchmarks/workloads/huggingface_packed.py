@@ -6,8 +6,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
+from fusedformer.benchmarks import compat
 from fusedformer.benchmarks.workloads.operators import cudnn_attention, varlen_attention
 from fusedformer.benchmarks.workloads.packing import Packing
 from fusedformer.benchmarks.workloads.work import compiled, twin, varying
@@ -41,8 +42,12 @@ def attending_with(attention: str, model: Any) -> Any:
     return model
 
 
+# Recomputing this operator would save a generator's state, which a CUDA graph cannot do. So its result is kept.
+_KEEP_ATTENTION = functools.partial(create_selective_checkpoint_contexts, [compat.flash_attention.default])
+
+
 def _checkpointed(layer: Any, *args: Any, **keywords: Any) -> Any:
-    return checkpoint(type(layer).forward, layer, *args, use_reentrant=False, **keywords)
+    return checkpoint(type(layer).forward, layer, *args, use_reentrant=False, context_fn=_KEEP_ATTENTION, **keywords)
 
 
 def compiled_twin(model: Any, packed: str = "") -> Any:
@@ -53,6 +58,7 @@ def compiled_twin(model: Any, packed: str = "") -> Any:
             tree_map_only(Tensor, lambda x: varying(x, 1) if x.dim() > 1 else x, (args, keywords))
         return compiled(forward, whole=packed != "cudnn")(layer, *args, **keywords)
 
+    compat.compile_checkpoints()
     model = attending_with(packed, model) if packed else twin(model)
     for module in model.modules():
         if type(module).__name__ in LAYERS:

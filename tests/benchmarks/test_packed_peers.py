@@ -122,9 +122,11 @@ def test_one_compilation_serves_every_number_of_tokens(model, name):
     work = MODELS[model]
     sets = work.input_sets(torch.device(DEVICE))
     assert len({work.cost(inputs).flops for inputs in sets}) > 2
-    with torch.compiler.set_stance(force_backend="eager"):
+    graphs = []
+    with torch.compiler.set_stance(force_backend=lambda graph, inputs: graphs.append(graph) or graph.forward):
         for index, inputs in enumerate(sets):
             provider = work.peers()[name]  # The harness sets a provider up anew for each of its steps.
             with work.running(provider), torch._dynamo.config.patch(error_on_recompile=index > ("cudnn" in name)):
                 work.step(provider, inputs)
+    assert "cudnn" in name or any("scaled_dot_product" in graph.print_readable(False) for graph in graphs)
     torch.compiler.reset()
