@@ -30,6 +30,7 @@ def add_norm(
     bias: Tensor | None = None,
     *,
     x_bias: Tensor | None = None,
+    weight_offset: float = 0.0,
     eps: float = 1e-5,
     dropout_p: float | Dropout = 0.0,
     norm: Literal["layer", "rms"] = "layer",
@@ -45,6 +46,7 @@ def add_norm(
     Args:
         x, residual: [..., width], any strides. Their dtypes may differ; `s` has the promoted one.
         weight, bias, x_bias: [width], any floating dtype. `x_bias` is the bias of the Linear that made `x`.
+        weight_offset: is added to `weight` in float32. It is 1 for Gemma, whose weights are centred on zero.
         dropout_p: applies whenever it is above 0, as in `F.scaled_dot_product_attention`.
         return_sum: also return `s`, the next residual of a pre-norm block.
         out_dtype: of `y`. By default that of `s`, or float32 where autocast would widen PyTorch's norm.
@@ -56,7 +58,9 @@ def add_norm(
     for name, tensor in ("residual", residual), ("weight", weight), ("bias", bias), ("x_bias", x_bias):
         if tensor is not None:
             check_operand(name, tensor, x.shape if name == "residual" else x.shape[-1:], x.device)
-    eps, dropout = number("eps", eps), Dropout.of(dropout_p)
+    eps, offset, dropout = number("eps", eps), number("weight_offset", weight_offset), Dropout.of(dropout_p)
+    if offset and weight is None:
+        raise ValueError("weight_offset needs a weight")
     if norm not in _AUTOCAST_WIDENS:
         raise ValueError(f'norm must be "layer" or "rms", got {norm!r}')
     if not eps >= 0:
@@ -74,7 +78,7 @@ def add_norm(
     second_dtype = None if also_as == out_dtype else also_as
 
     inputs = pytorch.Inputs(x, residual, weight, bias, x_bias)
-    options = pytorch.Options(eps, norm == "layer", return_sum, sum_dtype, out_dtype, second_dtype)
+    options = pytorch.Options(eps, norm == "layer", return_sum, sum_dtype, out_dtype, second_dtype, offset)
     if not use_kernels("add_norm", obstacle(*inputs) or _beyond_limits(inputs, out_dtype, second_dtype)):
         y, s, second = pytorch.add_norm(inputs, dropout.p, options)
     elif for_fp8 and not (needs_grad(*inputs) or why_no_fp8(x.device)):

@@ -16,7 +16,8 @@ from fusedformer.kernels.runtime.device import kernel_target
 from fusedformer.kernels.runtime.launch import launch
 
 from .configs import backward_tile
-from .rows import column_indices, load_parameter, load_rows, matrix, norm_config, row_mean, row_means, store_rows
+from .pytorch import Options
+from .rows import column_indices, load_rows, load_weight, matrix, norm_config, row_mean, row_means, store_rows
 
 HELD_COLUMNS = tl.constexpr(4096)  # wider rows fill the registers, so they read each input only where it is used
 
@@ -56,7 +57,7 @@ def norm_backward(
     program, programs = tl.program_id(0), tl.num_programs(0)
     in_width = column_indices(cfg) < cfg.width
     if weight is not None and cfg.columns <= HELD_COLUMNS:
-        gain = load_parameter(weight, cfg)
+        gain = load_weight(weight, cfg)
     if dropout.seed is not None:
         rng = init_rng(dropout, 0)
     d_weight = tl.zeros([cfg.columns], tl.float32)
@@ -83,7 +84,7 @@ def norm_backward(
             d_bias += tl.sum(g, 0)
             if weight is not None:
                 # Rounded here: fused into `g - shift`, the product would not cancel its own mean.
-                g = tl.fma(g, gain if cfg.columns <= HELD_COLUMNS else load_parameter(weight, cfg), 0.0)
+                g = tl.fma(g, gain if cfg.columns <= HELD_COLUMNS else load_weight(weight, cfg), 0.0)
             if cfg.centered:
                 along, shift = row_means(g * normed, g, cfg)
                 g -= shift[:, None]
@@ -112,12 +113,12 @@ def add_norm_backward(
     weight: Tensor | None,
     gradients: Gradients,
     dropout: Dropout,
-    centered: bool,
+    options: Options,
 ) -> None:
     width, gpu, (dx, d_residual, *wanted) = total.shape[-1], kernel_target(total), gradients
     count, d_parameters, reads = total.numel() // width, tuple(wanted), (upstream.y, upstream.second, total)
     tile = backward_tile(gpu, width, max(tensor.itemsize for tensor in reads if tensor is not None))
-    cfg = norm_config(width, tile, centered, dropout, *reads, weight)
+    cfg = norm_config(width, tile, options, dropout, *reads, weight)
     programs, partials = min(ceil_div(count, tile.rows), gpu.sm_count * tile.persistent), None
     if any(gradient is not None for gradient in d_parameters):
         partials = total.new_empty((3, programs, width), dtype=torch.float32)

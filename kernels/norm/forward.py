@@ -16,8 +16,18 @@ from fusedformer.kernels.runtime.device import kernel_target
 from fusedformer.kernels.runtime.launch import launch
 
 from .configs import forward_tile
-from .pytorch import Inputs
-from .rows import column_indices, load_parameter, load_rows, matrix, norm_config, row_mean, row_means, store_rows
+from .pytorch import Inputs, Options
+from .rows import (
+    column_indices,
+    load_parameter,
+    load_rows,
+    load_weight,
+    matrix,
+    norm_config,
+    row_mean,
+    row_means,
+    store_rows,
+)
 
 
 class Outputs(NamedTuple):
@@ -79,7 +89,7 @@ def norm_forward(
 
     y = s * scale[:, None]
     if weight is not None:
-        y *= load_parameter(weight, cfg)
+        y *= load_weight(weight, cfg)
     if bias is not None:
         y += load_parameter(bias, cfg)
     store_rows(outputs.y, y, rows, inside, cfg)
@@ -94,25 +104,25 @@ def norm_forward(
 
 
 @custom_op("outputs")
-def add_norm_forward(inputs: Inputs, outputs: Outputs, dropout: Dropout, eps: float, centered: bool) -> None:
-    _launch(inputs, outputs, None, dropout, eps, centered)
+def add_norm_forward(inputs: Inputs, outputs: Outputs, dropout: Dropout, options: Options) -> None:
+    _launch(inputs, outputs, None, dropout, options)
 
 
 @custom_op("outputs", "rounded")
 def add_norm_forward_fp8(
-    inputs: Inputs, outputs: Outputs, rounded: Quantized, dropout: Dropout, eps: float, centered: bool
+    inputs: Inputs, outputs: Outputs, rounded: Quantized, dropout: Dropout, options: Options
 ) -> None:
     """Also fill `rounded` with `y` in FP8."""
-    _launch(inputs, outputs, rounded, dropout, eps, centered)
+    _launch(inputs, outputs, rounded, dropout, options)
 
 
-def _launch(
-    inputs: Inputs, outputs: Outputs, rounded: Quantized | None, dropout: Dropout, eps: float, centered: bool
-) -> None:
+def _launch(inputs: Inputs, outputs: Outputs, rounded: Quantized | None, dropout: Dropout, options: Options) -> None:
     (x, residual, *parameters), width = inputs, inputs.x.shape[-1]
     count, itemsize = x.numel() // width, x.itemsize if residual is None or residual.dtype == x.dtype else 4
     tile = forward_tile(kernel_target(x), width, itemsize)
-    cfg = norm_config(width, tile, centered, dropout, *inputs, outputs.y, outputs.second)
+    cfg = norm_config(width, tile, options, dropout, *inputs, outputs.y, outputs.second)
     *fp8, dtype = (None, None, None) if rounded is None else (rounded.data, rounded.scale, TRITON_DTYPES[rounded.dtype])
     tensors = (matrix(x, width), matrix(residual, width), *parameters, outputs, *fp8, dropout_params(dropout))
-    launch(norm_forward, ceil_div(count, tile.rows), x.device, *tensors, count, eps, cfg, dtype, warps=tile.warps)
+    launch(
+        norm_forward, ceil_div(count, tile.rows), x.device, *tensors, count, options.eps, cfg, dtype, warps=tile.warps
+    )

@@ -14,7 +14,7 @@ from fusedformer.kernels.runtime.replay.api import backward_nests_too
 
 from .backward import Gradients, Upstream, add_norm_backward
 from .forward import Outputs, add_norm_forward, add_norm_forward_fp8
-from .pytorch import Inputs, Options, normalize_in_steps
+from .pytorch import Inputs, Options, normalize_in_steps, with_offset
 
 
 def _rows_like(x: Tensor, dtype: torch.dtype | None) -> Any:
@@ -52,7 +52,7 @@ def add_norm_to_fp8(inputs: Inputs, dropout: Dropout, options: Options) -> tuple
     y = _rows_like(x, None if options.second_dtype is None else options.out_dtype)
     total = _rows_like(x, options.sum_dtype if options.return_sum and not _x_is_sum(inputs, dropout) else None)
     inputs = Inputs(x, residual, *[contiguous(parameter) for parameter in parameters])
-    add_norm_forward_fp8(inputs, Outputs(y, None, total, None), rounded, dropout, options.eps, options.centered)
+    add_norm_forward_fp8(inputs, Outputs(y, None, total, None), rounded, dropout, options)
     return rounded if y is None else y, x if total is None else total, rounded
 
 
@@ -64,7 +64,7 @@ def _forward(inputs: Inputs, dropout: Dropout, options: Options, save: bool) -> 
         total=_rows_like(x, options.sum_dtype if stores_sum else None),
         stats=x.new_empty((*x.shape[:-1], 2), dtype=torch.float32) if save else None,
     )
-    add_norm_forward(inputs, outputs, dropout, options.eps, options.centered)
+    add_norm_forward(inputs, outputs, dropout, options)
     return outputs
 
 
@@ -79,7 +79,7 @@ class _AddNorm(torch.autograd.Function):
         ctx.save_for_backward(inputs.x if total is None else total, stats, inputs.weight, seed)
         ctx.set_materialize_grads(False)
         ctx.dtypes = [tensor if tensor is None else tensor.dtype for tensor in inputs]
-        ctx.p, ctx.eps, ctx.centered = p, options.eps, options.centered
+        ctx.p, ctx.options = p, options
         return y, second, total
 
     @staticmethod
@@ -92,7 +92,7 @@ class _AddNorm(torch.autograd.Function):
         reached = zip(ctx.dtypes, wanted, (to_sum, to_sum, to_y, to_y, to_sum), strict=True)
         dtypes = [dtype if want and is_reached else None for dtype, want, is_reached in reached]
         if torch.is_grad_enabled():
-            found = _differentiable_backward(upstream, total, weight, dropout, ctx.eps, ctx.centered)
+            found = _differentiable_backward(upstream, total, weight, dropout, ctx.options)
             return None, None, None, *(None if d is None else x.to(d) for x, d in zip(found, dtypes, strict=True))
         x_dtype, residual_dtype, *parameter_dtypes = dtypes
         shared = seed is None and x_dtype == residual_dtype  # One tensor is then the gradient of both.
@@ -100,12 +100,12 @@ class _AddNorm(torch.autograd.Function):
         d_parameters = [d if d is None else total.new_empty(total.shape[-1], dtype=d) for d in parameter_dtypes]
         if any(dtype is not None for dtype in dtypes):
             saved = total, stats.contiguous(), contiguous(weight)  # A hook may have changed their layout.
-            add_norm_backward(upstream, *saved, Gradients(dx, d_residual, *d_parameters), dropout, ctx.centered)
+            add_norm_backward(upstream, *saved, Gradients(dx, d_residual, *d_parameters), dropout, ctx.options)
         return None, None, None, dx, dx if shared else d_residual, *d_parameters
 
 
 def _differentiable_backward(
-    upstream: Upstream, total: Tensor, weight: Tensor | None, dropout: Dropout, eps: float, centered: bool
+    upstream: Upstream, total: Tensor, weight: Tensor | None, dropout: Dropout, options: Options
 ) -> tuple[Any, ...]:
     """The float32 gradients of x, the residual, the weight, the bias and x's bias.
 
@@ -114,12 +114,14 @@ def _differentiable_backward(
     dy, d_second, d_sum = (x if x is None else x.float() for x in upstream)
     dy = add_gradients(dy, d_second)
     needed = (total.requires_grad, weight is not None and weight.requires_grad)
-    d_total, d_weight = differentiate(
-        lambda s, w: [normalize_in_steps(s, w, eps, centered)], (total, weight), needed, [dy]
-    )
+
+    def normalize(s: Tensor, w: Tensor | None) -> list[Tensor]:
+        return [normalize_in_steps(s, with_offset(w, options.weight_offset), options.eps, options.centered)]
+
+    d_total, d_weight = differentiate(normalize, (total, weight), needed, [dy])
     dx = d_total = add_gradients(d_total, d_sum)
     if dx is not None and dropout.seed is not None:  # The kernel drops from a tensor of ones, to show its mask.
-        options = Options(eps, centered, True, torch.float32, torch.float32, None)
+        options = Options(options.eps, options.centered, True, torch.float32, torch.float32, None)
         dx = dx * _forward(Inputs(torch.ones_like(dx)), dropout, options, save=False).total  # type: ignore[operator]
     d_bias, d_x_bias = (x if x is None else x.reshape(-1, x.shape[-1]).sum(0) for x in (dy, dx))
     return dx, d_total, d_weight, d_bias, d_x_bias

@@ -22,11 +22,22 @@ class Options(NamedTuple):
     sum_dtype: torch.dtype
     out_dtype: torch.dtype
     second_dtype: torch.dtype | None
+    weight_offset: float = 0.0
+
+
+def with_offset(weight: Tensor | None, offset: float) -> Tensor | None:
+    """In float32 or wider, since half precision would round a small weight away beside an offset of 1."""
+    return (
+        weight.to(torch.promote_types(weight.dtype, torch.float32)) + offset
+        if weight is not None and offset
+        else weight
+    )
 
 
 def add_norm(inputs: Inputs, dropout_p: float, options: Options) -> tuple[Tensor, Tensor, Tensor | None]:
     """`y`, the sum, and `y` in the second dtype."""
     (x, residual, weight, bias, x_bias), dtype = inputs, options.sum_dtype
+    weight = with_offset(weight, options.weight_offset)
     s = x if x_bias is None else (x + x_bias).to(x.dtype)
     s = F.dropout(s, dropout_p) if dropout_p else s
     s = s if residual is None else residual + s

@@ -11,6 +11,7 @@ from fusedformer.kernels.common.dropout import Dropout
 from fusedformer.kernels.runtime.launch import constants
 
 from .configs import Tile, padded
+from .pytorch import Options
 
 
 class NormConfig(NamedTuple):
@@ -20,13 +21,16 @@ class NormConfig(NamedTuple):
     stages: int
     vector: int  # neighbouring columns that one thread holds
     centered: bool  # LayerNorm, not RMSNorm
+    weight_offset: float
 
 
-def norm_config(width: int, tile: Tile, centered: bool, dropout: Dropout, *tensors: Tensor | None) -> tl.constexpr:
+def norm_config(width: int, tile: Tile, options: Options, dropout: Dropout, *tensors: Tensor | None) -> tl.constexpr:
     # Float32 vectors and random bits come in fours. The rest must follow, or values would have to change threads.
     in_fours = dropout.seed is not None or any(t is not None and t.dtype == torch.float32 for t in tensors)
     vector = 4 if in_fours else 8
-    return constants(NormConfig(width, padded(width), tile.rows, tile.stages, vector, centered))
+    return constants(
+        NormConfig(width, padded(width), tile.rows, tile.stages, vector, options.centered, options.weight_offset)
+    )
 
 
 def matrix(tensor: Tensor | None, width: int) -> tuple[Tensor | None, int | None, int]:
@@ -62,6 +66,14 @@ def store_rows(pointer: tl.tensor, values: tl.tensor, rows: tl.tensor, inside: t
 def load_parameter(pointer: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
     columns = column_indices(cfg)
     return tl.load(pointer + columns, columns < cfg.width, other=0.0).to(tl.float32)
+
+
+@triton.jit
+def load_weight(pointer: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
+    weight = load_parameter(pointer, cfg)
+    if cfg.weight_offset != 0:
+        weight += cfg.weight_offset
+    return weight
 
 
 @triton.jit

@@ -40,6 +40,7 @@ def tables(dim, width, dtype, length=77):
 CASES = {
     "post-norm under autocast": lambda: add_norm(768, BF16, FP32, dropout_p=0.1, also_as=BF16),
     "pre-norm, rms": lambda: add_norm(4096, BF16, BF16, inputs=3, norm="rms", return_sum=True),
+    "weights centred on zero": lambda: add_norm(2304, BF16, BF16, inputs=3, norm="rms", weight_offset=1.0),
     "inference": lambda: add_norm(768, FP16, FP16, train=False),
     "loss on the sum alone": lambda: add_norm(100, FP16, FP16, return_sum=True, used=slice(1, 2)),
     "norm alone, size 1": lambda: add_norm(1, FP32, FP32, rows=1, inputs=1),

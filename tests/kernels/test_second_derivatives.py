@@ -134,9 +134,9 @@ def test_experts():
     check_twice(ff.experts, feedforward.experts, ["hidden_forward"], **inputs, packed_gate=True)
 
 
-@pytest.mark.parametrize(("norm", "dropout_p"), [("layer", 0.3), ("rms", 0.0)])
+@pytest.mark.parametrize(("norm", "dropout_p", "offset"), [("layer", 0.3, 0), ("rms", 0.0, 1)])
 @pytest.mark.parametrize("trained", [None, ("x",), ("weight",)], ids=str)
-def test_add_norm(norm, dropout_p, trained):
+def test_add_norm(norm, dropout_p, offset, trained):
     inputs = {name: randn(5, 24, grad=True) for name in ("x", "residual")}
     inputs |= {name: randn(24, grad=True) for name in ("weight", "bias", "x_bias")}
     torch.manual_seed(7)
@@ -146,9 +146,9 @@ def test_add_norm(norm, dropout_p, trained):
     def textbook(x, residual, weight, bias, x_bias):
         total = residual + (x + x_bias) * kept / (1 - dropout_p)
         normed = F.layer_norm(total, [24]) if norm == "layer" else F.rms_norm(total, [24], eps=1e-5)
-        return normed * weight + bias, total
+        return normed * (weight + offset) + bias, total
 
-    ours = functools.partial(ff.add_norm, norm=norm, dropout_p=dropout_p, return_sum=True)
+    ours = functools.partial(ff.add_norm, norm=norm, dropout_p=dropout_p, weight_offset=offset, return_sum=True)
     check_twice(ours, textbook, ["norm_forward"], **inputs if trained is None else frozen(inputs, *trained))
 
 

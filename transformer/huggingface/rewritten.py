@@ -120,7 +120,13 @@ def _add_norm_options(residual: Any, update: Any, module: Any) -> dict[str, Any]
         return None
     if any(x is not None and (x.device != update.device or x.shape != (width,)) for x in norm[:2]):
         return None
-    options = {"weight": norm.weight, "bias": norm.bias, "eps": norm.eps, "norm": norm.kind}
+    options = {
+        "weight": norm.weight,
+        "bias": norm.bias,
+        "eps": norm.eps,
+        "norm": norm.kind,
+        "weight_offset": norm.offset,
+    }
     return options | {"out_dtype": dtype if isinstance(module, FusedNorm) else None}
 
 

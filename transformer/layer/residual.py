@@ -88,10 +88,10 @@ class Residual:
     def _add_norm(self, norm: Norm, **outputs: Any) -> Any:
         update, x_bias, dropout_p = self._update, self._bias, with_seed(self._dropout_p, self.seeds)
         self._update, self._bias, self._dropout_p, self._norm = None, None, 0.0, None
-        weight, bias, eps, kind = norm
+        weight, bias, eps, kind, offset = norm
         if eps is None:  # PyTorch takes the epsilon of the dtype that it computes in, which is at least float32.
             eps = torch.finfo(torch.promote_types(self._x.dtype, torch.float32)).eps
+        outputs |= {"eps": eps, "norm": kind, "weight_offset": offset}
         if update is None:
-            return add_norm(self._x, None, weight, bias, eps=eps, norm=kind, **outputs)
-        outputs |= {"x_bias": x_bias, "dropout_p": dropout_p}
-        return add_norm(update, self._x, weight, bias, eps=eps, norm=kind, **outputs)
+            return add_norm(self._x, None, weight, bias, **outputs)
+        return add_norm(update, self._x, weight, bias, x_bias=x_bias, dropout_p=dropout_p, **outputs)

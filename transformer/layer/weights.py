@@ -136,6 +136,7 @@ class Norm(NamedTuple):
     bias: Tensor | None
     eps: float | None  # None is `nn.RMSNorm`'s default, which depends on the input's dtype
     kind: Any = "layer"  # or "rms"
+    offset: float = 0.0  # is added to the weight
 
     @staticmethod
     def of(module: Any) -> "Norm":

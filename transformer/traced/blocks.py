@@ -76,7 +76,7 @@ class FusedNorm(Fused):
             return None
         if self.why_stock() or (weight is not None and dtype not in (None, weight.dtype)):
             return None
-        return Norm(weight.float() + offset if weight is not None and offset else weight, None, eps, kind)
+        return Norm(weight, None, eps, kind, 0.0 if weight is None else offset)
 
     def _fused(self, *args: Any, **keywords: Any) -> Tensor | None:
         if (x := only_tensor(args, keywords)) is None:
@@ -85,6 +85,7 @@ class FusedNorm(Fused):
             return normed
         if (norm := self.read_norm(x.shape[-1], x.dtype)) is None:
             return None
-        if norm.kind == "rms" and not self.layout.offset and few_tokens(x):
+        if norm.kind == "rms" and not norm.offset and few_tokens(x):
             return F.rms_norm(x, x.shape[-1:], norm.weight, norm.eps).to(x.dtype)
-        return add_norm_for(self, x, None, norm.weight, eps=self.layout.eps, norm=norm.kind, out_dtype=x.dtype)
+        options = {"eps": norm.eps, "norm": norm.kind, "weight_offset": norm.offset}
+        return add_norm_for(self, x, None, norm.weight, out_dtype=x.dtype, **options)

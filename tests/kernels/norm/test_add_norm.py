@@ -9,6 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fusedformer as ff
 from fusedformer.kernels.norm.api import MAX_WIDTH
+from fusedformer.kernels.norm.pytorch import Options
 from support.judge import DEVICE, DTYPES, assert_accurate, check, on_kernels, randn
 
 NAMES = ("x", "residual", "weight", "bias", "x_bias")
@@ -26,7 +27,7 @@ def textbook(x, residual=None, weight=None, bias=None, x_bias=None, *, keep=1, n
         y = F.layer_norm(y, y.shape[-1:], eps=eps)
     else:
         y = y * (y.square().mean(-1, keepdim=True) + eps).rsqrt()
-    y = y if weight is None else y * weight
+    y = y if weight is None else y * (weight.to(y.dtype) + returns.get("weight_offset", 0))
     y = y if bias is None else y + bias
     results = [y if exact else y.to(returns.get("out_dtype") or s.dtype)]
     results += [s] if returns.get("return_sum") else []
@@ -63,6 +64,19 @@ def check_add_norm(inputs, dropout_p=0.0, **options):
 @pytest.mark.parametrize(("norm", "return_sum"), [("layer", False), ("rms", True)])
 def test_every_input_at_once(dtype, norm, return_sum):
     check_add_norm(tensors(2, 21, 768, dtype=dtype), 0.25, norm=norm, return_sum=return_sum)
+
+
+@pytest.mark.parametrize("width", [96, MAX_WIDTH])
+def test_a_weight_offset_is_added_in_float32(width):
+    inputs = tensors(3, width, dtype=BF16, names=NAMES[:3])
+    check_add_norm(inputs, norm="rms", weight_offset=1.0)
+    x, small = inputs["x"], torch.full_like(inputs["weight"], 2**-10)  # bfloat16 rounds 1 + 2**-10 to 1.
+    for path in on_kernels(), ff.backend("torch"):
+        with path:
+            plain, y = ff.add_norm(x, out_dtype=FP32), ff.add_norm(x, None, small, weight_offset=1, out_dtype=FP32)
+        torch.testing.assert_close(y, plain * (1 + 2**-10))
+    with pytest.raises(ValueError, match="weight_offset needs a weight"):
+        ff.add_norm(x, weight_offset=1)
 
 
 @pytest.mark.parametrize("width", [1, 3, 100, 1025, MAX_WIDTH])
@@ -239,9 +253,10 @@ def test_torch_compile_with_one_tensor_passed_twice():
 def test_the_operators_pass_opcheck():
     x, weight, no_dropout = randn(4, 16), randn(16), (0.0, None)
     y, total, stats = torch.zeros_like(x), torch.zeros_like(x), x.new_zeros(4, 2)
-    forward = (x, x.clone(), weight, None, None, y, None, total, stats, *no_dropout, 1e-5, True)
+    options = Options(1e-5, True, True, FP32, FP32, None, weight_offset=1.0)
+    forward = (x, x.clone(), weight, None, None, y, None, total, stats, *no_dropout, *options)
     torch.library.opcheck(torch.ops.fusedformer.add_norm_forward, forward)
-    backward = (x, None, None, total, stats, weight, y, None, weight.clone(), None, None, *no_dropout, True)
+    backward = (x, None, None, total, stats, weight, y, None, weight.clone(), None, None, *no_dropout, *options)
     torch.library.opcheck(torch.ops.fusedformer.add_norm_backward, backward)
 
 

@@ -343,6 +343,14 @@ def test_a_step_on_the_kernels_launches_no_more_than_our_own_model():
 
 
 @pytest.mark.interpreter
+def test_gemmas_norms_take_one_launch_each():
+    with graphs(kernels=True) as captures:
+        assert_as_stock(pair("gemma2"), prompts(3, 1), max_new_tokens=2)
+    step = captures[1].launches
+    assert step.count("norm_forward (dependent)") == 9 and "aten._to_copy" not in step[8:-8], step
+
+
+@pytest.mark.interpreter
 def test_rings_and_experts_on_the_kernels():
     with graphs(kernels=True):
         assert_as_stock(pair("mixtral", sliding_window=4), prompts(6, 3), max_new_tokens=3)
