@@ -38,6 +38,13 @@ def replayed_on_request(request, monkeypatch):
         replay_every_call(monkeypatch)
 
 
+@pytest.fixture(autouse=True)
+def tiny_models_on_the_kernels(monkeypatch):
+    """On a GPU, layers as small as the tests' would be left to PyTorch's operators, which start sooner."""
+    monkeypatch.setattr("fusedformer.kernels.runtime.backend._FEW_TOKENS", 0)
+    monkeypatch.setattr("fusedformer.kernels.runtime.backend._LITTLE_WORK", 0)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not HAS_GPU:
         pytest.skip("needs a GPU")

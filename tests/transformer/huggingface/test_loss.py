@@ -158,7 +158,7 @@ def test_a_head_that_peft_trains_a_copy_of(fused_first):
 
 def test_the_layers_replay_as_cuda_graphs_while_the_labels_change():
     stock, inputs = build("llama", use_cache=False), labelled(inputs_for("llama"))
-    with graphs() as captures:
+    with ff.backend("auto"), graphs() as captures:
         model = fused_copy(stock, fuse_loss=True, drop_padding=True, cuda_graphs=True)
         for token in 2, 3, 4:
             inputs["labels"][0, token] = -100

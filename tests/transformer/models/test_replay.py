@@ -174,6 +174,7 @@ def test_long_bfloat16_generation_in_steady_memory():
     llama = {"num_kv_heads": 2, "positions": "rotary", "norm": "rms", "gated": True, "activation": "silu"}
     model = CausalLM(Config(40, 512, 8, 2, 1024, bias=False, tie_embeddings=False, **llama)).to(DEVICE, torch.bfloat16)
     tokens = ids(4, 512)
+    model.generate(tokens, 128)  # A prefill is captured when it comes again.
     out = model.generate(tokens, 128)
     used = torch.cuda.memory_allocated()
     with record_launches() as launches:
