@@ -14,7 +14,7 @@ from torch.nn.attention.flex_attention import BlockMask
 
 from fusedformer.kernels.attention import api
 from fusedformer.kernels.attention.mask import Mask
-from fusedformer.kernels.attention.mask_function import MaskFunction, block_kinds, function_of
+from fusedformer.kernels.attention.mask_function import MaskFunction, function_of
 from fusedformer.kernels.runtime import arguments
 
 
@@ -70,9 +70,7 @@ def attention(
     if mask is not None:
         function = mask.function
         if isinstance(function, BlockMask):
-            function = function_of(
-                function, block_kinds(function, (q.shape[0], heads, q.shape[2], k.shape[2]), q.device)
-            )
+            function = function_of(function, (q.shape[0], heads, q.shape[2], k.shape[2]), q.device)
         function = None if function is None else _from_head(function, rank * share, heads)
         mask = dataclasses.replace(mask, keep=own("keep", mask.keep, -3), function=function)
     _skip_seeds(rank if dropout_p else 0, q.device)

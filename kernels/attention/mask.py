@@ -1,7 +1,6 @@
 """Describes which keys each query sees."""
 
 import functools
-import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, is_dataclass, replace
 from typing import Any, NamedTuple, cast
@@ -16,7 +15,7 @@ from fusedformer.kernels.runtime.backend import can_sync, device_obstacle, is_ca
 from fusedformer.kernels.runtime.compat import HAS_TRITON, has_storage, version_of
 from fusedformer.kernels.runtime.tracing import is_exporting, is_selective, surely
 
-from .mask_function import LazyKeep, MaskFunction, block_kinds, function_of, read
+from .mask_function import LazyKeep, MaskFunction, function_of, read
 from .problem import MAX_LENGTH, NO_TILES, Intervals, Problem, Program, Tiles
 
 if HAS_TRITON:
@@ -175,10 +174,6 @@ def tiles_of_function(program: Program, sizes: Sequence[int], intervals: Interva
     return NO_TILES if intervals.cu_queries is not None else plan_program(program, sizes, device)
 
 
-# A BlockMask is FlexAttention's plan, which its users hand to every layer. So all calls with one share their tiles.
-_NEWEST_BY_BLOCK_MASK: "weakref.WeakKeyDictionary[BlockMask, dict[str, Any]]" = weakref.WeakKeyDictionary()
-
-
 class FunctionPlan:
     """A mask function, and the tiles that it had on the newest call.
 
@@ -187,9 +182,7 @@ class FunctionPlan:
 
     def __init__(self, function: MaskFunction | BlockMask) -> None:
         self.function = function
-        self._newest: dict[str, Any] = {}
-        if isinstance(function, BlockMask) and not torch.compiler.is_compiling():
-            self._newest = _NEWEST_BY_BLOCK_MASK.setdefault(function, {})
+        self._newest: dict[str, tuple[Any, Any, Any]] = {}
 
     def applied_to(self, problem: Problem, sizes: tuple[int, int, int, int]) -> Problem:
         """`problem` with this function and its own `keep` joined into one. The scores' shape is `sizes`."""
@@ -198,16 +191,15 @@ class FunctionPlan:
         q, function = problem.q, self.function
         if isinstance(blocks := function, BlockMask):
             lists = blocks.kv_num_blocks, blocks.kv_indices, blocks.full_kv_num_blocks, blocks.full_kv_indices
-            layout = [*sizes, *blocks.shape, *blocks.BLOCK_SIZE, *lists]
-            kinds = self._reused("blocks", q, layout, lambda: block_kinds(blocks, sizes, q.device))
-            function = function_of(blocks, kinds)
+            inputs: list[Any] = [*sizes, *blocks.shape, *blocks.BLOCK_SIZE, *lists]
+            function = self._reused("blocks", q, inputs, lambda: function_of(blocks, sizes, q.device))
         source, inputs = read(cast(MaskFunction, function), problem.keep, sizes, q.device)
         if not isinstance(source, Program):
             return problem._replace(keep=cast(Tensor, LazyKeep.of(source, sizes, q.device)))
         problem = problem._replace(keep=None, function=source)
         if is_exporting() or obstacle(q):
             return problem
-        inputs = [source.text, problem.intervals.cu_queries is None, *sizes, *inputs]
+        inputs = [source.text, *sizes, *inputs]
         tiles = self._reused("tiles", q, inputs, lambda: tiles_of_function(source, sizes, problem.intervals, q.device))
         return problem._replace(tiles=tiles)
 
@@ -217,7 +209,8 @@ class FunctionPlan:
         # Selective checkpointing needs the same operators in both of its passes.
         if not can_sync(q) or is_selective() or not all(map(_is_comparable, inputs)):
             return make()
-        place = q.device, q.is_cuda and torch.cuda.current_stream(q.device)  # Another stream would not wait for them.
+        # Nothing is shared between streams, since one would not wait for the other's planner.
+        place = q.device, q.is_cuda and torch.cuda.current_stream(q.device).cuda_stream
         state = place, torch.is_inference_mode_enabled(), [_state(x) if isinstance(x, Tensor) else x for x in inputs]
         newest = self._newest.get(name)
         if newest is None or newest[0] != state:  # The tensors are kept, so that no others can take their addresses.

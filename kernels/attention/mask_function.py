@@ -64,9 +64,9 @@ def _broadcast_element(tensor: Any, indices: Sequence[Tensor]) -> Tensor:
     return tensor[tuple([0 if size == 1 else index for size, index in zip(tensor.shape, indices, strict=True)])]
 
 
-def block_kinds(blocks: BlockMask, sizes: Sequence[int], device: torch.device) -> Tensor:
-    """Whether each block is HIDDEN, FULL or PARTIAL, as int8 [batch, heads, rows of blocks, columns of blocks + 1]."""
-    shape, columns = tuple(blocks.shape), blocks.BLOCK_SIZE[1]
+def function_of(blocks: BlockMask, sizes: Sequence[int], device: torch.device) -> MaskFunction:
+    """As in FlexAttention, a full block shows every pair, a partial one asks `mask_mod`, and the others show none."""
+    shape, (rows, columns) = tuple(blocks.shape), blocks.BLOCK_SIZE
     batch, heads = (1,) * (4 - len(shape)) + shape[:-2]
     # FlexAttention lets a short last batch use the first entries of a mask that was made for a full one.
     if shape[-2:] != tuple(sizes[2:]) or heads not in (1, sizes[1]) or (batch != 1 and batch < sizes[0]):
@@ -83,12 +83,7 @@ def block_kinds(blocks: BlockMask, sizes: Sequence[int], device: torch.device) -
         if lengths is not None and indices is not None:  # The unused entries of a list go to a spare column.
             is_listed = torch.arange(indices.shape[-1], device=device) < lengths[..., None]
             kinds = kinds.scatter(-1, indices.clamp(0, count).where(is_listed, count).long(), kind)
-    return kinds.view(batch, heads, -1, count + 1)
-
-
-def function_of(blocks: BlockMask, kinds: Tensor) -> MaskFunction:
-    """As in FlexAttention, a full block shows every pair, a partial one asks `mask_mod`, and the others show none."""
-    rows, columns = blocks.BLOCK_SIZE
+    kinds = kinds.view(batch, heads, -1, count + 1)
 
     def function(b: Tensor, h: Tensor, q: Tensor, kv: Tensor) -> Tensor:
         kind = _broadcast_element(kinds, (b, h, q // rows, kv // columns))

@@ -10,10 +10,12 @@ from .problem import Chunk, Head, Options, sum_dtype
 
 _SLABS = 16  # A pass that needs a temporary copy takes a matrix in this many slabs of rows,
 _LEAST_SLAB = 2**18  # which have at least this many elements.
+_LEAST_GPU_SLAB = 2**24  # A GPU's softmax gives a row to one SM, so smaller slabs would leave most of them idle.
 
 
 def slabs(matrix: Tensor) -> list[slice]:
-    height = max(ceil_div(len(matrix), _SLABS), _LEAST_SLAB // max(matrix.shape[1], 1), 1)
+    least = _LEAST_GPU_SLAB if matrix.is_cuda else _LEAST_SLAB
+    height = max(ceil_div(len(matrix), _SLABS), least // max(matrix.shape[1], 1), 1)
     return [slice(start, start + height) for start in range(0, len(matrix), height)]
 
 

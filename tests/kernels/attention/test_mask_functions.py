@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 from torch.nn.attention import flex_attention as flex
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import fusedformer as ff
 from fusedformer.kernels.attention import mask_function, mask_kernels, mask_program, mask_tracer
@@ -240,28 +240,20 @@ def test_block_masks():
     keep[:64, :64], keep[64:, 128:] = dense(causal, 1, 1, 64, 64), True
     check_function(blocks, keep=keep, **x)
     assert torch.equal(ff.attention(**x, mask=blocks), ff.attention(**x, mask=ff.Mask(function=blocks)))
+    plan = ff.Mask(function=blocks).plan(100, 140)
+    with on_kernels() as launches:
+        assert torch.equal(ff.attention(**x, mask=plan), ff.attention(**x, mask=plan))
+    assert [launch.name for launch in launches].count("list_tiles") == 1
     with pytest.raises(ValueError, match=r"BlockMask must broadcast to \[1, 2, 70, 70\]"):
         ff.attention(**qkv(), mask=blocks)
 
 
-@pytest.mark.counts_calls
-def test_calls_share_the_tiles_of_a_block_mask_until_its_tensors_change_and_no_longer_than_it_lives():
+def test_an_unplanned_block_mask_sees_writes_that_pytorch_does_not_count():
     x, reach = qkv(1, 1, 70, grad=False), ints(5)[0]
     blocks = flex.create_block_mask(lambda b, h, q, kv: abs(q - kv) < reach, None, None, 70, 70, DEVICE)
-
-    def plans(**fields):
-        with on_kernels() as launches:
-            out = ff.attention(**x, mask=ff.Mask(function=blocks, **fields))
-        expected = textbook(**x, mask=ff.Mask(keep=dense(blocks.mask_mod, 1, 1, 70, 70), **fields))
-        torch.testing.assert_close(out, expected, atol=4e-3, rtol=0)
-        return len(launches) > 1
-
-    assert plans() and not plans() and not plans(causal=True)
-    reach += 70
-    assert plans()
-    assert not plans(cu_seqlens=ints(0, 9, 70)) and plans()
-    alive, blocks = weakref.ref(blocks), None
-    assert alive() is None
+    for _ in range(2):
+        check_function(blocks, keep=dense(blocks.mask_mod, 1, 1, 70, 70), **x)
+        reach.data += 70
 
 
 def test_a_batch_shares_one_pool_of_keys_and_may_be_shorter_than_its_block_mask():
@@ -352,6 +344,15 @@ def test_a_plan_is_reused_until_what_the_function_reads_changes():
     assert plans()
     reach[0] = 100.0
     assert plans() and not plans()
+
+
+@pytest.mark.counts_calls
+def test_both_passes_of_a_selective_checkpoint_make_their_own_tiles():
+    x, plan = qkv(1, 1, 20), ff.Mask(function=window).plan(20, 20)
+    contexts = functools.partial(create_selective_checkpoint_contexts, [])
+    with on_kernels() as launches:
+        checkpoint(ff.attention, **x, mask=plan, use_reentrant=False, context_fn=contexts).sum().backward()
+    assert [launch.name for launch in launches].count("list_tiles") == 2
 
 
 @pytest.mark.counts_calls
