@@ -1,5 +1,7 @@
 """The `fusedformer` command."""
 
+import io
+import sys
 from typing import Annotated
 
 import typer
@@ -25,4 +27,5 @@ def main(
         bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version and stop.")
     ] = False,
 ) -> None:
-    pass
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A name from a file may not fit the terminal's encoding.
+        sys.stdout.reconfigure(errors="backslashreplace")

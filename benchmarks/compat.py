@@ -1,5 +1,7 @@
 """The private names that only the benchmarks use. The package's own are in `kernels/runtime/compat.py`."""
 
+from contextlib import AbstractContextManager
+
 import torch
 
 # The kernels behind SDPA. Only through these do they take packed tokens or a window.
@@ -26,6 +28,13 @@ def compile_on_every_device(config: object) -> None:
 def compile_checkpoints() -> None:
     """Otherwise a checkpointed layer that sets one of transformers' globals runs uncompiled, even with `fullgraph`."""
     torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
+
+
+def as_torchao_advises() -> AbstractContextManager[object]:
+    """Inductor's settings that `quantize_` would otherwise leave on for every later peer of this process."""
+    from torch._inductor import config
+
+    return config.patch(coordinate_descent_tuning=True, coordinate_descent_check_all_directions=True)
 
 
 def allow_recompiles(count: int = 1024) -> None:

@@ -74,7 +74,7 @@ def check_output(path: Path, kind: str, is_that_kind: Callable[[bytes], bool]) -
     """As `check_writable`, and refuse a file that holds anything other than an earlier output of this kind."""
     check_writable(path)
     if has_content(path):
-        with suppress(ValueError, TypeError, LookupError):  # Parsing anything else raises one of these.
+        with suppress(ValueError, TypeError, LookupError, AttributeError):  # Parsing anything else raises one of these.
             if is_that_kind(path.read_bytes()):
                 return
         raise ValueError(f"{path} holds something other than {kind}; choose another path, or delete the file")

@@ -49,7 +49,7 @@ def _stubbed_launches() -> Iterator[None]:
         yield
 
 
-def measure(train: bool, rounds: int) -> Timing:
+def measure(train: bool, shapes: list[tuple[int, int]], rounds: int) -> Timing:
     """Run in a process of its own, where Triton does not interpret. Each figure is a mean of the shapes' best times."""
     torch.set_num_threads(1)
     torch.backends.mkldnn.enabled = False  # type: ignore[assignment]  # It would plan a product for each new shape.
@@ -71,7 +71,7 @@ def measure(train: bool, rounds: int) -> Timing:
             seconds(x)
         return [seconds(x), new, without]
 
-    inputs = [torch.zeros(*shape, WIDTH, dtype=torch.bfloat16, requires_grad=train) for shape in SHAPES]
+    inputs = [torch.zeros(*shape, WIDTH, dtype=torch.bfloat16, requires_grad=train) for shape in shapes]
     with _stubbed_launches(), ff.backend("triton"), torch.set_grad_enabled(train):
         found = torch.tensor([[times(x) for x in inputs] for _ in range(rounds)], dtype=torch.float64)
     return Timing(*(found.amin(0).mean(0) * 1e6).tolist())
@@ -81,7 +81,7 @@ def run(rounds: int) -> dict[str, Timing]:
     with mock.patch.dict(os.environ, TRITON_INTERPRET="0", CUDA_VISIBLE_DEVICES=""):
         worker = Worker("spawn")
     with closing(worker):
-        return {name: worker.run(measure, name == "training", rounds, timeout=600 * rounds) for name in MODES}
+        return {name: worker.run(measure, name == "training", SHAPES, rounds, timeout=600 * rounds) for name in MODES}
 
 
 def table(timings: dict[str, Timing]) -> Table:

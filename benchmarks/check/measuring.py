@@ -129,6 +129,7 @@ class Scoreboard:
         earlier = [Results.read(path) for path in committed if not path.stem.endswith("-scale")]
         self._is_behind = functools.cache(functools.partial(far_behind, earlier))
         self._has_started, self._failures = False, list[str]()
+        self.results()  # A damaged file is refused before any stage runs.
 
     def results(self) -> Results:
         """Without what failed with an earlier command, so that it is tried again."""

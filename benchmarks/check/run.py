@@ -55,7 +55,7 @@ def read_lines(path: Path) -> list[dict[str, Any]]:
     for line in path.read_bytes().splitlines() if path.exists() else ():
         with suppress(ValueError):
             entries.append(json.loads(line))
-    return entries
+    return [entry for entry in entries if isinstance(entry, dict)]
 
 
 def machine() -> dict[str, Any]:
@@ -64,6 +64,13 @@ def machine() -> dict[str, Any]:
         with suppress(PackageNotFoundError):
             versions[name] = version(name)
     return {"device": clock.device_name(), "on_gpu": clock.ON_GPU, "versions": versions}
+
+
+def _is_record(content: bytes) -> bool:
+    record = json.loads(content)
+    texts = [record["device"], *record["versions"].values()]
+    stages = record["stages"].values()
+    return all(isinstance(text, str) for text in texts) and all(stage.keys() >= {*Status._fields} for stage in stages)
 
 
 def _child_settings(bytecode: Path) -> dict[str, str]:
@@ -95,7 +102,7 @@ class Run:
     def open_record(self) -> dict[str, Any]:
         """Raise ValueError if the folder holds something else, or a check of another GPU, PyTorch or Triton."""
         path, now = self.folder / "check.json", machine()
-        files.check_output(path, "the record of a check", lambda held: {"stages", *now} <= json.loads(held).keys())
+        files.check_output(path, "the record of a check", _is_record)
         if not files.has_content(path):
             if taken := [name for name in _OUTPUTS if (self.folder / name).exists()]:
                 raise ValueError(f"{self.folder} has a {taken[0]} but no check.json; choose another --out")

@@ -1,6 +1,7 @@
 """Inference in eight bits. The default and the usual peers stay in bfloat16, and torchao's quantisation joins them."""
 
 import functools
+from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 import fusedformer as ff
+from fusedformer.benchmarks import compat
 from fusedformer.benchmarks.workloads import huggingface_packed, layers
 from fusedformer.benchmarks.workloads.generation import FusedGenerate
 from fusedformer.benchmarks.workloads.huggingface import Embedder, ModernBert, Qwen3
@@ -22,11 +24,11 @@ def by_torchao(model: Any, scheme: str) -> Any:
     device = next(model.parameters()).device
     ao = optional("torchao.quantization", device)
     if scheme == "int8-weights":
-        ao.quantize_(model, ao.Int8WeightOnlyConfig(granularity=ao.PerRow(), version=2))
+        ao.quantize_(model, ao.Int8WeightOnlyConfig(granularity=ao.PerRow(), set_inductor_config=False))
         return model
     if torch.cuda.get_device_capability(device) < (8, 9) or next(model.parameters()).dtype != torch.bfloat16:
         raise Unsupported("needs bfloat16 and FP8 tensor cores")
-    config = ao.Float8DynamicActivationFloat8WeightConfig(granularity=ao.PerRow())
+    config = ao.Float8DynamicActivationFloat8WeightConfig(granularity=ao.PerRow(), set_inductor_config=False)
     ao.quantize_(model, config, lambda module, name: isinstance(module, nn.Linear))
     for module in model.modules():
         if isinstance(module, nn.MultiheadAttention):  # torchao looks for Linears, which this weight is not in.
@@ -35,10 +37,6 @@ def by_torchao(model: Any, scheme: str) -> Any:
             ao.quantize_(holder, config)
             module.in_proj_weight = holder.weight
     return model
-
-
-def _ours(model: Any, scheme: Any, **options: Any) -> Any:
-    return ff.quantize(twin(model), scheme, **options)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,21 +51,29 @@ class _InEightBits(Work):
         if self.train or self.dropout:
             raise ValueError("a quantised model neither trains nor drops out")
 
-    def with_bfloat16(self, providers: dict[str, Provider], ours: Callable[[Inputs], Tensor]) -> dict[str, Provider]:
-        """With our own unquantised call as one more provider, which is no peer."""
-        quantized = [name for name in providers if name.startswith((OURS, "torchao"))]
-        widened = {name: providers[name]._replace(slack=self.quantized_slack) for name in quantized}
-        return providers | widened | {f"{OURS}-{self.dtype}": providers[OURS]._replace(forward=ours)}
+    @abstractmethod
+    def unquantized(self) -> Callable[[Inputs], Tensor]:
+        """Our call in bfloat16, which runs as one more provider and is no peer."""
+
+    def providers(self, on_gpu: bool = True) -> dict[str, Provider]:
+        providers = super().providers(on_gpu)
+        unquantized = providers[OURS]._replace(forward=self.unquantized())
+        for name, provider in providers.items():
+            if name.startswith(OURS):
+                providers[name] = provider._replace(slack=self.quantized_slack)
+            elif name.startswith("torchao"):
+                providers[name] = provider._replace(slack=self.quantized_slack, context=compat.as_torchao_advises)
+        return providers | {f"{OURS}-{self.dtype}": unquantized}
 
 
 @dataclass(frozen=True, kw_only=True)
 class EncoderFp8(_InEightBits, Encoder):
     def fusedformer(self) -> Callable[[Inputs], Tensor]:
-        ours = functools.cache(lambda model: _ours(model, "fp8", cuda_graphs=self.cuda_graphs))
+        ours = functools.cache(lambda model: ff.quantize(twin(model), "fp8", cuda_graphs=self.cuda_graphs))
         return lambda x: self.stock(ours(x.model), x)
 
-    def providers(self, on_gpu: bool = True) -> dict[str, Provider]:
-        return self.with_bfloat16(super().providers(on_gpu), Encoder.fusedformer(self))
+    def unquantized(self) -> Callable[[Inputs], Tensor]:
+        return Encoder.fusedformer(self)
 
     def peers(self) -> dict[str, Provider]:
         convert = functools.cache(lambda model: by_torchao(twin(model), "fp8"))
@@ -81,10 +87,10 @@ class EncoderFp8(_InEightBits, Encoder):
 @dataclass(frozen=True, kw_only=True)
 class _EmbedderFp8(_InEightBits, Embedder):
     def fusedformer(self) -> Callable[[Inputs], Tensor]:
-        return self.on(lambda model: _ours(model, "fp8", drop_padding=True, cuda_graphs=self.cuda_graphs))
+        return self.on(lambda model: ff.quantize(twin(model), "fp8", drop_padding=True, cuda_graphs=self.cuda_graphs))
 
-    def providers(self, on_gpu: bool = True) -> dict[str, Provider]:
-        return self.with_bfloat16(super().providers(on_gpu), Embedder.fusedformer(self))
+    def unquantized(self) -> Callable[[Inputs], Tensor]:
+        return Embedder.fusedformer(self)
 
     def peers(self) -> dict[str, Provider]:
         convert = functools.cache(lambda model: by_torchao(huggingface_packed.compiled_twin(model, "varlen"), "fp8"))
@@ -112,11 +118,11 @@ class GenerateInt8(_InEightBits, FusedGenerate):
     quantized_slack: ClassVar[float] = 1
 
     def fused(self, model: Any) -> Any:
-        return _ours(model, "int8-weights", cuda_graphs=True)
+        return ff.quantize(twin(model), "int8-weights", cuda_graphs=True)
 
-    def providers(self, on_gpu: bool = True) -> dict[str, Provider]:
+    def unquantized(self) -> Callable[[Inputs], Tensor]:
         plain = functools.cache(lambda model: FusedGenerate.fused(self, model))
-        return self.with_bfloat16(super().providers(on_gpu), lambda x: self.stock(plain(x.model), x))
+        return lambda x: self.stock(plain(x.model), x)
 
     def peers(self) -> dict[str, Provider]:
         return super().peers() | {"torchao-compile": self.static_compile(lambda x: by_torchao(twin(x), "int8-weights"))}

@@ -29,11 +29,6 @@ class PagedDecode(Decode):
 
     page_size: int = 16
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.page_size < 1 or self.length % self.page_size:
-            raise ValueError(f"page_size must divide the length {self.length}, got {self.page_size}")
-
     @property
     def shape(self) -> str:
         return f"{super().shape} page{self.page_size}"
@@ -44,9 +39,10 @@ class PagedDecode(Decode):
     def inputs(self, device: torch.device, weights: Tensor | None) -> Inputs:
         """The dense `k` and `v` stay, for the reference alone."""
         x = super().inputs(device, weights)
-        order = torch.randperm(self.sizes[0] * self.length // self.page_size).to(device)
+        order = torch.randperm(self.sizes[0] * -(-self.length // self.page_size)).to(device)
         x.table = order.argsort().int().view(self.sizes[0], -1)
-        x.pools = [t.transpose(1, 2).unflatten(1, (-1, self.page_size)).flatten(0, 1)[order] for t in (x.k, x.v)]
+        whole_pages = (F.pad(t, (0, 0, 0, -self.length % self.page_size)).transpose(1, 2) for t in (x.k, x.v))
+        x.pools = [t.unflatten(1, (-1, self.page_size)).flatten(0, 1)[order].contiguous() for t in whole_pages]
         return x
 
     def fusedformer(self) -> Callable[[Inputs], Tensor]:
@@ -72,7 +68,8 @@ class PagedDecode(Decode):
         @functools.cache
         def used(x: Inputs) -> tuple[Tensor, Tensor]:
             table = x.table[:, : -(-int(x.pattern.lengths.max()) // self.page_size)].long()
-            keep = x.pattern.dense()[..., : table.size(1) * self.page_size]
+            keys = torch.arange(table.size(1) * self.page_size, device=table.device)
+            keep = keys < x.pattern.lengths[:, None, None, None]
             return table, torch.where(keep, x.q.new_zeros(()), -torch.inf)
 
         def forward(x: Inputs) -> Tensor:

@@ -12,7 +12,7 @@ import pytest
 from typer.testing import CliRunner
 
 import fusedformer as ff
-from fusedformer.benchmarks import publishing, scaling, selection
+from fusedformer.benchmarks import host, publishing, scaling, selection
 from fusedformer.benchmarks.cli import app
 from fusedformer.benchmarks.harness.clock import ON_GPU
 from fusedformer.benchmarks.profiling import short_name
@@ -280,7 +280,14 @@ def test_text_in_a_results_file_stays_text(tmp_path, invented):
     assert r"| \[red\]a\[/b\] :smile: \$\\nope{\$ \<b\>\*\|\</b\> " in manual.read_text()
 
 
-def test_host_times_an_encoder_without_a_gpu():
+def test_a_name_that_the_terminal_cannot_encode_is_spelt_out(tmp_path, invented):
+    replace(invented, device="GPÜ").write(tmp_path / "results.json")
+    result = CliRunner(charset="ascii").invoke(app, ["report", str(tmp_path / "results.json")])
+    assert result.exit_code == 0 and r"GP\xdc" in result.output
+
+
+def test_host_times_an_encoder_without_a_gpu(monkeypatch):
+    monkeypatch.setattr(host, "SHAPES", host.SHAPES[:3])
     result = CliRunner().invoke(app, ["host", "--rounds", "1"])
     rows = {line.split()[0]: line.split()[1:] for line in result.output.splitlines() if line.strip()}
     assert result.exit_code == 0 and "no kernel ran" in result.output

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 from typer.testing import CliRunner
 
-from fusedformer.benchmarks import runner, selection
+from fusedformer.benchmarks import files, runner, selection
 from fusedformer.benchmarks.check import measuring, stages, switches, testing
 from fusedformer.benchmarks.check.command import STAGES
 from fusedformer.benchmarks.check.run import Run, Status
@@ -80,16 +80,14 @@ def test_a_crash_or_a_hang_loses_one_test_and_only_failures_run_again(checkout):
 
 
 def test_the_later_stages_stop_in_time_and_go_on(checkout):
-    command = ["scoreboard", "profiles", "--workload", "experts", "--commit", "abc"]
-    assert "scoreboard unfinished 0 2" in gpu_check(*command, "--seconds", 1, status=3)
+    command = ["scoreboard", "profiles", "--workload", "encoder-fp32", "--commit", "abc"]
+    assert "scoreboard unfinished 0 1" in gpu_check(*command, "--seconds", 1, status=3)
     output = gpu_check(*command, status=0)
-    assert "scoreboard passed 2 0 0 abc" in output and "profiles passed 1 0 0 abc" in output
+    assert "scoreboard passed 1 0 0 abc" in output and "profiles passed 1 0 0 abc" in output
     folder = checkout / "build/gpu-check"
-    assert {row["provider"] for row in Results.read(folder / "scoreboard.json").rows} == {
-        "default",
-        "fusedformer-torch",
-    }
-    assert json.loads((folder / "profiles/experts/profile.json").read_text())["workload"] == "experts"
+    timed = {row["provider"] for row in Results.read(folder / "scoreboard.json").rows}
+    assert timed == {"default", "bettertransformer", "fastpath-off", "fusedformer-torch"}
+    assert json.loads((folder / "profiles/encoder-fp32/profile.json").read_text())["workload"] == "encoder-fp32"
     log = (folder / "log.txt").read_text()
     assert "profiles passed 1 0 0 abc" in gpu_check(*command, status=0) and (folder / "log.txt").read_text() == log
 
@@ -211,11 +209,13 @@ def test_peers_that_were_far_behind_are_left_out(workload, peer, skipped):
         (["--tests", "nothing.py"], "nothing.py does not exist"),
         (["tests", "--out", "tests"], "has a log.txt but no check.json"),
         (["tests", "--out", "other"], "is a check on Another GPU"),
+        (["tests", "--out", "list"], "holds something other than the record of a check"),
+        (["tests", "--out", "cut"], "scoreboard.json as a results file: it is cut short"),
     ],
 )
 def test_bad_arguments_get_a_message(checkout, args, message):
-    (checkout / "other").mkdir()
-    (checkout / "tests/log.txt").touch()
     other = {"device": "Another GPU", "on_gpu": True, "versions": {}, "stages": {}}
-    (checkout / "other/check.json").write_text(json.dumps(other))
+    held = {"other/check.json": json.dumps(other), "list/check.json": "[1]", "cut/scoreboard.json": "{"}
+    for name, text in (held | {"tests/log.txt": ""}).items():
+        files.write_text(checkout / name, text)
     assert message in gpu_check(*args, status=2)

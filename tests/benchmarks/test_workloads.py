@@ -8,12 +8,13 @@ import torch
 from torch.nn.attention.flex_attention import create_block_mask
 from torch.utils.flop_counter import FlopCounterMode
 
-from fusedformer.benchmarks.harness.case_runner import CaseRunner, relative_error
+from fusedformer.benchmarks.harness.case_runner import TOLERANCE, CaseRunner, relative_error
 from fusedformer.benchmarks.harness.clock import DEVICE, ON_GPU
 from fusedformer.benchmarks.harness.remote import explain
-from fusedformer.benchmarks.workloads import masks
+from fusedformer.benchmarks.workloads import masks, paged
 from fusedformer.benchmarks.workloads.attention import Attention
 from fusedformer.benchmarks.workloads.blocks import AddNorm, FeedForward
+from fusedformer.benchmarks.workloads.mask_functions import MaskFunction
 from fusedformer.benchmarks.workloads.scoreboard import WORKLOADS
 from fusedformer.benchmarks.workloads.stacks import fast_path_off
 from fusedformer.benchmarks.workloads.work import Provider, Redundant, Unsupported
@@ -26,6 +27,8 @@ SAMPLE = {
     for work in (case.small() for case in (workload.half[::2] if name == "mask-fresh" else workload.cases[-1:]))
 }
 SAMPLE["decode-attention-unpaged"] = WORKLOADS["decode-attention"].cases[1].small()
+SAMPLE["decode-attention-small-pages"] = replace(WORKLOADS["decode-attention"].cases[2].small(), length=150)
+SAMPLE |= {f"mask-function-{mask}": MaskFunction(mask=mask).small() for mask in ("window", "documents")}
 SAMPLE["hf-embed-modernbert"] = WORKLOADS["hf-embed"].cases[0].small()
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -33,9 +36,8 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("name", SAMPLE)
 def test_every_provider_is_correct_or_says_why_not(name):
     work, runner, correct = SAMPLE[name], CaseRunner(), set()
-    work = (
-        replace(work, layers=1) if hasattr(work, "layers") and "modernbert" not in name else work
-    )  # Its layers differ.
+    if work.size_class:  # ModernBERT's layers differ.
+        work = replace(work, layers=1 + ("modernbert" in name), batch=min(work.batch, 2))
     for provider, traits in work.providers(ON_GPU).items():
         # Uncompiled, Flex ignores its tile lists.
         if traits.graphed or (provider.startswith("flex") and "blocks" in name):
@@ -50,6 +52,16 @@ def test_every_provider_is_correct_or_says_why_not(name):
             assert not check.fault, provider
             correct.add(provider)
     assert {"fusedformer", "default"} <= correct and ("packed-flex" in correct) == ("packed-flex" in work.peers())
+    assert "flex" in correct or "flex" not in work.peers() or work.train or "blocks" in name
+
+
+def test_the_paged_flex_peer_lists_exactly_the_pages_in_use(monkeypatch):
+    """Uncompiled, FlexAttention ignores its lists."""
+    monkeypatch.setattr(paged, "compiled", lambda function: lambda q, k, v, blocks, size: blocks)
+    work = SAMPLE["decode-attention-small-pages"]
+    (x,) = work.input_sets(DEVICE, 1)
+    for listed, row, length in zip(work.flex_on_pages()(x).to_dense(), x.table, x.pattern.lengths, strict=True):
+        assert listed.flatten().nonzero().flatten().tolist() == sorted(row[: -(-length // 16)].tolist())
 
 
 @pytest.mark.parametrize(("workload", "provider"), [("encoder-padded", "compile"), ("mask-fresh", "flex")])
@@ -100,6 +112,15 @@ def test_a_model_that_ignores_its_padding_is_caught(monkeypatch):
     assert CaseRunner().check(work, "default").fault
 
 
+@pytest.mark.parametrize("workload", ["hf-bert", "hf-embed"])
+def test_a_deep_hugging_face_model_that_ignores_its_padding_is_caught(workload):
+    work = replace(WORKLOADS[workload].cases[0].small(), layers=WORKLOADS[workload].cases[0].layers)
+    (x,), default = work.input_sets(DEVICE, 1), work.peers()["default"]
+    with work.running(default):
+        results = work.step(default, x.changed(keeps=[torch.ones_like(x.keeps[0])]))
+        assert relative_error(work.excerpt(x, results), work.reference(x)) > 0.3  # FP8 gets 0.24.
+
+
 @pytest.mark.parametrize("role", ["linear1.weight", "norm2.bias"])
 def test_a_weight_gradient_that_misses_the_first_sequence_is_caught(role):
     work = replace(WORKLOADS["encoder-train"].cases[0].small(), batch=6, dropout=0.0)
@@ -110,6 +131,15 @@ def test_a_weight_gradient_that_misses_the_first_sequence_is_caught(role):
     wrong = [*right[:index], partial[index], *right[index + 1 :]]
     errors = [relative_error(work.excerpt(inputs, results), expected) for results in (right, wrong)]
     assert errors[0] < 0.02 and errors[1] > 0.06
+
+
+def test_fine_tuning_at_full_depth_passes_in_bf16_unless_it_misses_an_example():
+    work = replace(WORKLOADS["hf-sft"].cases[0].small(), layers=16)
+    (x, *others), default = work.input_sets(DEVICE), work.peers()["default"]
+    fewer = x.changed(padded={name: tensor[1:] for name, tensor in x.padded.items()})
+    right, wrong = (relative_error(work.excerpt(x, work.step(default, y)), work.reference(x)) for y in (x, fewer))
+    assert right < TOLERANCE["bf16"] * work.slack < wrong
+    assert len({work.cost(y).tokens for y in (x, *others)}) > 2
 
 
 def test_generation_is_judged_by_the_likelihood_of_its_tokens():
