@@ -139,7 +139,8 @@ def _attend_by_length(problem: Problem, q_bounds: list[int], k_bounds: list[int]
         return None
     lengths = [(q_bounds[n + 1] - q_bounds[n], k_bounds[n + 1] - k_bounds[n]) for n in range(documents)]
     counts = collections.Counter(pair for pair in lengths if any(pair))
-    if (counts.total() - len(counts)) * _WORTH_A_CALL <= 2 * (problem.q.numel() + problem.k.numel()):
+    copied = 2 * (problem.q.numel() + problem.k.numel()) if len(counts) > 1 else 0  # Equal lengths are only viewed.
+    if (counts.total() - len(counts)) * _WORTH_A_CALL <= copied:
         return None
     order, groups = sorted(range(documents), key=lengths.__getitem__), sorted(counts.items())
     q_rows, k_rows = (_tokens_in_order(bounds, order, problem.q.device) for bounds in (q_bounds, k_bounds))

@@ -1,4 +1,4 @@
-"""Attention under mask functions: the usual ones, and one with every kind of step."""
+"""Attention under mask functions: the usual ones, and some that together have every kind of step."""
 
 import torch
 
@@ -19,10 +19,13 @@ def documents(b, h, q, kv):
 def every_step(b, h, q, kv):
     times = meta(2001, dtype=torch.float16)
     near = ((times[q] * 0.5 - times[kv]).abs().sqrt() / 3).floor().clamp(max=9) < times[0].double() * times[kv]
-    near |= (q - kv).log2().exp() < (q + kv).double().log()
     return (
         torch.where(near, (q - kv) % 5 == (kv >> 1) * h, ~BLOCKS[h, q // 128, kv // 128]) ^ (q << 1 <= kv).int().bool()
     )
+
+
+def logarithms(b, h, q, kv):
+    return ((q - kv).log2().ceil() < kv % 8) | ((kv - q).exp() > (q + kv).log())
 
 
 def sliding_tiles(b, h, q, kv):
@@ -49,5 +52,6 @@ CASES = {
         128, 1, kv_heads=1, mask=ff.Mask(function=lambda b, h, q, kv: kv < PREFIX[b]), train=False
     ),
     "every step, packed": lambda: call(batch=1, mask=ff.Mask(function=every_step, cu_seqlens=lengths(9)), train=False),
+    "logarithms": lambda: call(mask=ff.Mask(function=logarithms), train=False),
 }
 PORTABLE = ["window"]
