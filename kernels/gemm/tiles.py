@@ -180,8 +180,6 @@ def _int8(gpu: Target, work: Work, stages: int) -> Tile:
     tma = Tile(128, 128, 64, warps=8, stages=4, tma_load=True, tma_store=True)
     if work.gated:  # Two accumulators leave no registers for more tokens. A longer step halves the barriers instead.
         return tma._replace(k=128, stages=3)
-    return (
-        tma
-        if work.size == "medium" or work.experts or work.adapted
-        else tma._replace(m=256, persistent=1, flatten=True)
-    )
+    if work.size == "medium" or work.experts or work.adapted:
+        return tma
+    return tma._replace(m=256, stages=5)  # With Triton 3.6, ptxas would serialize the products of a flattened loop.

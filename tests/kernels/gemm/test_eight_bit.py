@@ -75,7 +75,8 @@ def test_projections(rows, width, dtype, kind):
     biases = [randn(144, dtype=dtype), None, randn(5)]
     with on_kernels() as launches:
         results = linear_each(x, weights, biases)
-    assert names(launches) == ["quantize_rows"] * (kind == FP8) + ["projections"]
+    products = 3 if kind != FP8 and rows > 2048 else 1
+    assert names(launches) == ["quantize_rows"] * (kind == FP8) + ["projections"] * products
     for result, w, bias in zip(results, weights, biases, strict=True):
         assert result.dtype == dtype
         assert_rounded(result, seen_by(w, x) @ exact(w).T + (0 if bias is None else bias))
