@@ -32,7 +32,8 @@ def cases():
             if index % SAMPLE_EVERY == 0:
                 archs.append((100, 120)[index // SAMPLE_EVERY % 2])
             for arch in ARCHS if SWEEP else archs:
-                yield pytest.param(Case(name, case, arch), id=f"{name}-{case}-sm_{arch}")
+                if arch >= 89 or not case.startswith("fp8"):  # Older GPUs have no FP8 tensor cores.
+                    yield pytest.param(Case(name, case, arch), id=f"{name}-{case}-sm_{arch}")
 
 
 @pytest.fixture(scope="module")
