@@ -18,7 +18,14 @@ from fusedformer.kernels.gemm.product import empty_like_if, weight_gradient
 from fusedformer.kernels.gemm.tiles import keeps_hidden
 from fusedformer.kernels.runtime.arguments import contiguous, distinct, needs_grad
 from fusedformer.kernels.runtime.custom_op import exported_as
-from fusedformer.kernels.runtime.double_backward import Gradients, WithValue, add_gradients, differentiate, placeholder
+from fusedformer.kernels.runtime.double_backward import (
+    Gradients,
+    WithValue,
+    add_gradients,
+    differentiate,
+    placeholder,
+    takes_batched_gradients,
+)
 from fusedformer.kernels.runtime.replay.api import backward_nests_too
 
 from .activations import DEAD
@@ -88,6 +95,7 @@ class _FeedForward(torch.autograd.Function):
         return adapted_matmul(hidden, w_out, b_out, last.term()), stand_in
 
     @staticmethod
+    @takes_batched_gradients
     def backward(ctx: Any, d_out: Tensor | None, d_stand_in: Tensor | None) -> Gradients:
         if d_out is None:
             return None, None, None, None, d_stand_in, *(None,) * 12

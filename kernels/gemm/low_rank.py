@@ -17,7 +17,7 @@ from fusedformer.kernels.common.dropout import Dropout
 from fusedformer.kernels.runtime.arguments import contiguous, distinct, needs_grad
 from fusedformer.kernels.runtime.custom_op import custom_op
 from fusedformer.kernels.runtime.device import kernel_target
-from fusedformer.kernels.runtime.double_backward import Gradients, differentiate
+from fusedformer.kernels.runtime.double_backward import Gradients, differentiate, takes_batched_gradients
 from fusedformer.kernels.runtime.replay.api import backward_nests_too
 
 from .grouped import UNGROUPED
@@ -147,6 +147,7 @@ class _AdaptedLinear(torch.autograd.Function):
         return adapted_matmul(x, weight, bias, adapter.term())
 
     @staticmethod
+    @takes_batched_gradients
     def backward(ctx: Any, d_out: Tensor) -> Gradients:
         (x, weight, *saved), (_, want_x, want_weight, want_bias, *want_factors) = (
             ctx.saved_tensors,

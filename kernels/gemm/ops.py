@@ -4,12 +4,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from fusedformer.kernels.common.quantized import Quantized
 from fusedformer.kernels.runtime.arguments import contiguous, distinct, needs_grad
 from fusedformer.kernels.runtime.custom_op import exported_as
-from fusedformer.kernels.runtime.double_backward import Gradients
+from fusedformer.kernels.runtime.double_backward import Gradients, are_batched
 from fusedformer.kernels.runtime.replay.api import backward_nests_too
 
 from .eight_bit import as_input, is_widened, widened
@@ -57,6 +58,9 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> Gradients:
         (x, weight), (want_x, want_weight, want_bias) = ctx.saved_tensors, ctx.needs_input_grad
-        twice = want_weight and torch.is_grad_enabled()
-        d_weight = linear(d_out.T, x.T, None) if twice else weight_gradient(d_out, x, weight, want_weight)
-        return linear(d_out, weight.T, None) if want_x else None, d_weight, d_out.sum(0) if want_bias else None
+        product = F.linear if are_batched(d_out) else linear
+        if want_weight and (torch.is_grad_enabled() or product is F.linear):
+            d_weight: Tensor | None = product(d_out.T, x.T, None)
+        else:
+            d_weight = weight_gradient(d_out, x, weight, want_weight)
+        return product(d_out, weight.T, None) if want_x else None, d_weight, d_out.sum(0) if want_bias else None

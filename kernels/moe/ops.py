@@ -16,7 +16,7 @@ from fusedformer.kernels.gemm.product import empty_like_if, matmul, weight_gradi
 from fusedformer.kernels.gemm.tiles import keeps_hidden
 from fusedformer.kernels.runtime.arguments import distinct, needs_grad
 from fusedformer.kernels.runtime.custom_op import exported_as
-from fusedformer.kernels.runtime.double_backward import Gradients, differentiate
+from fusedformer.kernels.runtime.double_backward import Gradients, differentiate, takes_batched_gradients
 from fusedformer.kernels.runtime.replay.api import backward_nests_too
 
 from . import pytorch
@@ -64,6 +64,7 @@ class _Experts(torch.autograd.Function):
         return out
 
     @staticmethod
+    @takes_batched_gradients
     def backward(ctx: Any, d_out: Tensor) -> Gradients:
         x, indices, weights, w_in, w_gate, w_out, main, gate, *routing = ctx.saved_tensors
         (_, _, *wanted), kind = ctx.needs_input_grad, ctx.activation

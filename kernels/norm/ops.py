@@ -9,7 +9,7 @@ from fusedformer.kernels.common.dropout import Dropout
 from fusedformer.kernels.common.quantized import FP8, Quantized
 from fusedformer.kernels.runtime.arguments import contiguous, distinct, needs_grad
 from fusedformer.kernels.runtime.custom_op import exported_as
-from fusedformer.kernels.runtime.double_backward import add_gradients, differentiate
+from fusedformer.kernels.runtime.double_backward import add_gradients, differentiate, takes_batched_gradients
 from fusedformer.kernels.runtime.replay.api import backward_nests_too
 
 from .backward import Gradients, Upstream, add_norm_backward
@@ -83,6 +83,7 @@ class _AddNorm(torch.autograd.Function):
         return y, second, total
 
     @staticmethod
+    @takes_batched_gradients
     def backward(ctx: Any, dy: Tensor | None, d_second: Tensor | None, d_sum: Tensor | None) -> tuple[Any, ...]:
         (total, stats, weight, seed), (_, _, _, *wanted) = ctx.saved_tensors, ctx.needs_input_grad
         upstream = Upstream(d_second, None, d_sum) if dy is None else Upstream(dy, d_second, d_sum)
@@ -122,6 +123,6 @@ def _differentiable_backward(
     dx = d_total = add_gradients(d_total, d_sum)
     if dx is not None and dropout.seed is not None:  # The kernel drops from a tensor of ones, to show its mask.
         options = Options(options.eps, options.centered, True, torch.float32, torch.float32, None)
-        dx = dx * _forward(Inputs(torch.ones_like(dx)), dropout, options, save=False).total  # type: ignore[operator]
+        dx = dx * _forward(Inputs(torch.ones_like(total, dtype=torch.float32)), dropout, options, save=False).total  # type: ignore[operator]
     d_bias, d_x_bias = (x if x is None else x.reshape(-1, x.shape[-1]).sum(0) for x in (dy, dx))
     return dx, d_total, d_weight, d_bias, d_x_bias

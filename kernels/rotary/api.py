@@ -1,15 +1,15 @@
 """`rotary`, `rotary_from_tables` and `rotary_into_cache`: check the arguments and choose the path."""
 
-from collections.abc import Sequence
-
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from fusedformer.kernels.runtime import arguments
-from fusedformer.kernels.runtime.backend import can_sync, obstacle, use_kernels
+from fusedformer.kernels.runtime.backend import obstacle, use_kernels
 from fusedformer.kernels.runtime.compat import HAS_TRITON
 from fusedformer.kernels.runtime.replay.api import replayable
+
+from . import pytorch
+from .pytorch import Angles
 
 if HAS_TRITON:
     from . import kernel, ops
@@ -33,7 +33,7 @@ def rotary(
     _check(q, k, positions, inv_freq)
     if use_kernels("rotary", obstacle(q, k, positions, inv_freq) or _beyond_limits(q, q, inv_freq)):
         return _frozen_like(q, k, *ops.rotary(q, k, positions, inv_freq, bool(interleaved)))
-    return _rotate_in_pytorch(q, k, positions, inv_freq, interleaved)
+    return pytorch.rotate(q, k, Angles(positions, inv_freq, interleaved=bool(interleaved)))
 
 
 @replayable
@@ -49,7 +49,7 @@ def rotary_from_tables(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[
     trained = "the kernel has no gradient for cos and sin" if arguments.needs_grad(cos, sin) else ""
     if use_kernels("rotary", reason or trained):
         return _frozen_like(q, k, *ops.rotary_from_tables(q, k, cos, sin))
-    return _turn_by_tables(q, k, cos, sin)
+    return pytorch.rotate(q, k, Angles(None, None, cos, sin))
 
 
 @replayable
@@ -85,11 +85,10 @@ def rotary_into_cache(
         block_table: [sequences, pages each], as for `attention`. The caches are then [pages, kv heads, page size, dim].
     """
     _check(q, k, positions, inv_freq)
-    by_position = tables is not None and getattr(tables[0], "ndim", 0) == 2
     if tables is not None:
         if inv_freq is not None:
             raise ValueError("give inv_freq or tables, not both")
-        if by_position:
+        if getattr(tables[0], "ndim", 0) == 2:
             _check_tables_by_position(q, *tables)
         elif interleaved:
             raise ValueError("interleaved needs inv_freq, or tables of [positions, pairs]")
@@ -101,39 +100,19 @@ def rotary_into_cache(
     if arguments.needs_grad(q, k, v):
         raise RuntimeError("rotary_into_cache has no gradient: call it under torch.no_grad(), or use rotary")
     tensors = (k, v, positions, k_cache, v_cache, inv_freq, sequences, block_table, *(tables or ()))
-    if use_kernels("rotary_into_cache", obstacle(q, *tensors) or _beyond_limits(q, v, inv_freq)):
-        cos, sin = tables or (None, None)
-        angles, caches = (
-            kernel.Angles(positions, inv_freq, cos, sin, bool(interleaved)),
-            (k_cache, v_cache, block_table),
-        )
-        if inv_freq is None and tables is None:
-            kernel.rotate(None, k, v, angles, sequences, None, None, *caches, False, ring)
-            return q, k
-        q_out, k_out = torch.empty_like(q), torch.empty_like(k)
-        kernel.rotate(q, k, v, angles, sequences, q_out, k_out, *caches, False, ring)
-        return q_out, k_out
-    if inv_freq is not None:
-        q, k = _rotate_in_pytorch(q, k, positions, inv_freq, interleaved)
-    elif tables is not None and by_position:
-        rows = [(_rows_at(table, positions)[..., None, :, :],) * 2 for table in tables]
-        q, k = (_turn_in_pytorch(x, rows[0], rows[1], interleaved) for x in (q, k))
-    elif tables is not None:
-        q, k = _turn_by_tables(q, k, *tables)
-    if ring:
-        positions = positions.where(positions < 0, positions % max(k_cache.shape[2], 1))
-    if sequences is None:
-        sequences = torch.arange(k.shape[0], device=k.device)[:, None]
-    if block_table is not None:
-        page_size = max(k_cache.shape[2], 1)
-        sequences, positions = _pages_at(block_table, sequences, positions // page_size), positions % page_size
-    all_fit = _is_within(sequences, k_cache.shape[0]) and _is_within(positions, k_cache.shape[2])
-    for new, cache in (k, k_cache), (v, v_cache):
-        if all_fit:
-            cache[sequences.expand(k.shape[0], k.shape[2]), :, positions] = new.transpose(1, 2)
-        else:
-            _write_in_pytorch(new, cache, positions, sequences)
-    return q, k
+    cos, sin = tables or (None, None)
+    angles, caches = Angles(positions, inv_freq, cos, sin, bool(interleaved)), (k_cache, v_cache, block_table)
+    rotates = inv_freq is not None or tables is not None
+    if not use_kernels("rotary_into_cache", obstacle(q, *tensors) or _beyond_limits(q, v, inv_freq)):
+        q, k = pytorch.rotate(q, k, angles) if rotates else (q, k)
+        pytorch.append(k, v, positions, sequences, caches, ring)
+        return q, k
+    if not rotates:
+        kernel.rotate(None, k, v, angles, sequences, None, None, *caches, False, ring)
+        return q, k
+    q_out, k_out = torch.empty_like(q), torch.empty_like(k)
+    kernel.rotate(q, k, v, angles, sequences, q_out, k_out, *caches, False, ring)
+    return q_out, k_out
 
 
 def _frozen_like(q: Tensor, k: Tensor, q_out: Tensor, k_out: Tensor) -> tuple[Tensor, Tensor]:
@@ -215,66 +194,3 @@ def _beyond_limits(q: Tensor, v: Tensor, inv_freq: Tensor | None) -> str:
     if not (0 < q.shape[3] <= MAX_HEAD_DIM and 0 < v.shape[3] <= MAX_HEAD_DIM):
         return f"the kernel takes head dims 1 to {MAX_HEAD_DIM}"
     return "the kernel has no gradient for inv_freq" if arguments.needs_grad(inv_freq) else ""
-
-
-def _rotate_in_pytorch(
-    q: Tensor, k: Tensor, positions: Tensor, inv_freq: Tensor, interleaved: bool
-) -> tuple[Tensor, Tensor]:
-    exact = torch.float32 if q.is_mps else torch.float64  # Apple's GPUs have no float64
-    angles = positions[..., None, :, None].to(exact) * inv_freq.to(exact)
-    dtype = torch.promote_types(q.dtype, torch.float32)
-    cos, sin = (angles.cos().to(dtype),) * 2, (angles.sin().to(dtype),) * 2
-    return _turn_in_pytorch(q, cos, sin, interleaved), _turn_in_pytorch(k, cos, sin, interleaved)
-
-
-def _turn_by_tables(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-    halves = [table[:, None].chunk(2, -1) for table in (cos, sin)]
-    return _turn_in_pytorch(q, halves[0], halves[1]), _turn_in_pytorch(k, halves[0], halves[1])
-
-
-def _turn_in_pytorch(x: Tensor, cos: Sequence[Tensor], sin: Sequence[Tensor], interleaved: bool = False) -> Tensor:
-    """`cos` and `sin` each hold the factors for the first half of the result, then those for the second."""
-    dtype, pairs = torch.promote_types(x.dtype, torch.float32), cos[0].shape[-1]
-    if interleaved:
-        paired, rest = x.to(dtype).split_with_sizes([2 * pairs, x.shape[3] - 2 * pairs], -1)
-        first, second = paired.unflatten(-1, (pairs, 2)).unbind(-1)
-    else:
-        first, second, rest = x.to(dtype).split_with_sizes([pairs, pairs, x.shape[3] - 2 * pairs], -1)
-    turned = [first * cos[0] - second * sin[0], second * cos[1] + first * sin[1]]
-    return torch.cat([torch.stack(turned, -1).flatten(-2), rest] if interleaved else [*turned, rest], -1).to(x.dtype)
-
-
-def _rows_at(table: Tensor, positions: Tensor) -> Tensor:
-    if _is_within(positions, table.shape[0]):
-        return table[positions]
-    inside = positions.clamp(0, table.shape[0] - 1)
-    return table[inside].masked_fill((inside != positions)[..., None], torch.nan)
-
-
-def _pages_at(block_table: Tensor, rows: Tensor, entries: Tensor) -> Tensor:
-    """-1 where the table has no such entry."""
-    if _is_within(rows, block_table.shape[0]) and _is_within(entries, block_table.shape[1]):
-        return block_table[rows, entries]
-    bordered = F.pad(block_table, (0, 1, 0, 1), value=-1)  # Index -1 finds the border too.
-    return bordered[rows.clamp(-1, block_table.shape[0]), entries.clamp(-1, block_table.shape[1])]
-
-
-def _is_within(index: Tensor, size: int) -> bool:
-    """False also where looking would wait for a GPU."""
-    if not (index.is_cpu and can_sync(index) and index.numel()):
-        return False
-    low, high = index.aminmax()
-    return low.item() >= 0 and high.item() < size
-
-
-def _write_in_pytorch(new: Tensor, cache: Tensor, positions: Tensor, sequences: Tensor) -> None:
-    if new.numel() == 0 or cache.numel() == 0:
-        return
-    batch, _, length, _ = new.shape
-    rows, slots = (index.expand(batch, length).flatten() for index in (sequences, positions))
-    fits = (rows >= 0) & (rows < cache.shape[0]) & (slots >= 0) & (slots < cache.shape[2])
-    # Selecting by `fits` would wait for the GPU. Instead the other tokens repeat the write of one that fits.
-    tokens = torch.where(fits, torch.arange(batch * length, device=new.device), fits.int().argmax())
-    rows, slots = (torch.where(fits.any(), index[tokens], 0) for index in (rows, slots))
-    values = new.transpose(1, 2).flatten(0, 1)[tokens]
-    cache[rows, :, slots] = torch.where(fits.any(), values, cache[0, :, 0])

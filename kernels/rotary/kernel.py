@@ -12,21 +12,10 @@ from fusedformer.kernels.runtime.arguments import ceil_div, contiguous, next_pow
 from fusedformer.kernels.runtime.custom_op import custom_op
 from fusedformer.kernels.runtime.launch import constants, launch
 
+from .pytorch import Angles
+
 PI = tl.constexpr(math.pi)
 PROGRAM_ELEMENTS = 4096  # of the tensor with the most heads: 32 a thread, enough to hide the sines
-
-
-class Angles(NamedTuple):
-    """Positions and frequencies, or tables. A cache always needs the positions.
-
-    Tables are [batch or 1, length, 2 * pairs], or [positions, pairs] to be looked up by position.
-    """
-
-    positions: Tensor | None
-    inv_freq: Tensor | None
-    cos: Tensor | None = None
-    sin: Tensor | None = None
-    interleaved: bool = False  # Element 2i pairs with 2i + 1, and not i with i + pairs.
 
 
 class RotaryConfig(NamedTuple):

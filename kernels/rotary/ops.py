@@ -7,9 +7,12 @@ from torch import Tensor
 
 from fusedformer.kernels.runtime.arguments import distinct, needs_grad
 from fusedformer.kernels.runtime.custom_op import exported_as
+from fusedformer.kernels.runtime.double_backward import are_batched
 from fusedformer.kernels.runtime.replay.api import backward_nests_too
 
-from .kernel import Angles, rotate
+from . import pytorch
+from .kernel import rotate
+from .pytorch import Angles
 
 
 def _rotated(q: Tensor | None, k: Tensor | None, angles: Angles, inverse: bool) -> tuple[Any, Any]:
@@ -60,4 +63,5 @@ class _Rotary(torch.autograd.Function):
     def backward(ctx: Any, dq: Tensor | None, dk: Tensor | None) -> tuple[Any, ...]:
         dq, dk = dq if ctx.needs_input_grad[0] else None, dk if ctx.needs_input_grad[1] else None
         angles = Angles._make([*ctx.saved_tensors, ctx.interleaved])
-        return *_turn(dq, dk, angles, not ctx.inverse), None, None, None, None, None, None
+        turn = pytorch.rotate if are_batched(dq, dk) else _turn
+        return *turn(dq, dk, angles, not ctx.inverse), None, None, None, None, None, None

@@ -16,19 +16,17 @@ from .compat import has_storage, without_autocast
 Gradients = tuple[Tensor | None, ...]
 
 
-def takes_batched_gradients(backward: Callable[..., Gradients]) -> Callable[..., Gradients]:
-    """Under `is_grads_batched=True` or `vmap`, an upstream gradient has no memory that a kernel could read.
+def are_batched(*upstream: Tensor | None) -> bool:
+    """Under `is_grads_batched=True` or `vmap`, an upstream gradient has no memory that a kernel could read."""
+    return not torch.compiler.is_compiling() and not all(x is None or has_storage(x) for x in upstream)
 
-    The decorated backward then runs as for `create_graph`, on PyTorch's operators, and its graph is dropped.
-    """
+
+def takes_batched_gradients(backward: Callable[..., Gradients]) -> Callable[..., Gradients]:
+    """On batched gradients the backward runs as for `create_graph`, on PyTorch's operators. Its graph is dropped."""
 
     @functools.wraps(backward)
     def run(ctx: Any, *upstream: Tensor | None) -> Gradients:
-        if (
-            torch.compiler.is_compiling()
-            or torch.is_grad_enabled()
-            or all(x is None or has_storage(x) for x in upstream)
-        ):
+        if not are_batched(*upstream) or torch.is_grad_enabled():
             return backward(ctx, *upstream)
         with torch.enable_grad():
             gradients = backward(ctx, *upstream)
@@ -85,9 +83,15 @@ def add_gradients(first: Tensor | None, second: Tensor | None) -> Tensor | None:
 class WithValue(torch.autograd.Function):
     """Gives `value` the place of `tensor` in the graph."""
 
+    generate_vmap_rule = True
+
     @staticmethod
-    def forward(ctx: Any, tensor: Tensor, value: Tensor) -> Tensor:
+    def forward(tensor: Tensor, value: Tensor) -> Tensor:
         return value.detach()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Tensor) -> None:
+        """Nothing is saved. `vmap` only takes a Function that has this method."""
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Gradients:

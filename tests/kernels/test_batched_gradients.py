@@ -4,9 +4,11 @@ import pytest
 import torch
 
 import fusedformer as ff
+from fusedformer.kernels.rotary.api import rotary_from_tables
 from support.attention import ints
-from support.judge import on_kernels, randn
+from support.judge import DEVICE, on_kernels, randn
 from support.loss import use_small_chunks
+from support.modules import WIDTH, encoder
 from support.replays import replaying
 
 replays = pytest.fixture(replaying)
@@ -15,6 +17,14 @@ CALLS = {
     "linear attention": lambda x, w: ff.linear_attention(x, x * w[0], x, log_decay=-x[..., 0].abs()),
     "loss": lambda x, w: ff.linear_cross_entropy(x[0, 0], w, ints(4, -100, 0)),
     "loss of each token": lambda x, w: ff.linear_cross_entropy(x[0, 0], w, ints(4, -100, 0), reduction="none"),
+    "norm": lambda x, w: ff.add_norm(x, x, w[0], w[1], x_bias=w[2]),
+    "linear": lambda x, w: ff.linear(x, w, w[:, 0]),
+    "feed-forward": lambda x, w: ff.feed_forward(x, w, w.T, w_gate=w.flip(0), activation="silu"),
+    "experts": lambda x, w: ff.experts(
+        x, ints(1, 0, 1).view(1, 1, 3, 1), x[..., :1], w.view(2, 10, 16), w.view(2, 16, 10)
+    ),
+    "rotary": lambda x, w: sum(ff.rotary(x, x * w[0], ints(0, 4, 9), inv_freq=w[1, :4].detach(), interleaved=True)),
+    "rotary tables": lambda x, w: sum(rotary_from_tables(x, x * w[0], *w[:6].detach().view(2, 1, 3, 16))),
 }
 
 
@@ -37,3 +47,16 @@ def test_batched_gradients_equal_one_backward_each(name, replays, monkeypatch):
         torch.testing.assert_close(batched, expected, atol=1e-4, rtol=1e-4)
     mapped = torch.vmap(lambda row: torch.autograd.grad(first, leaves, row, retain_graph=True))(upstream)
     torch.testing.assert_close(mapped, expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_a_fused_encoder_with_dropout(autocast):
+    model, x = ff.fuse(encoder(dropout=0.2)).train(), randn(1, 3, WIDTH, grad=True)
+    leaves = x, *model.parameters()
+    with on_kernels(), torch.autocast(DEVICE, torch.float16, enabled=autocast):
+        out = model(x)
+    upstream = randn(2, *out.shape)
+    batched = torch.autograd.grad(out, leaves, upstream, retain_graph=True, is_grads_batched=True)
+    tolerance = 2e-2 if autocast else 1e-4
+    for found, expected in zip(batched, torch.autograd.grad(out, leaves, upstream[1]), strict=True):
+        torch.testing.assert_close(found[1], expected, atol=tolerance, rtol=tolerance)

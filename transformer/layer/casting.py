@@ -10,6 +10,7 @@ from torch import Tensor
 from fusedformer.kernels.runtime.arguments import autocast_dtype
 from fusedformer.kernels.runtime.backend import obstacle
 from fusedformer.kernels.runtime.compat import copy_each
+from fusedformer.kernels.runtime.double_backward import are_batched
 
 from .weights import Dense, Stacked, cut
 
@@ -70,7 +71,7 @@ class _CastTogether(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         totals, remaining = [], iter(gradients)
-        if torch.is_grad_enabled():  # This backward is to be differentiated, which the batched copy cannot be.
+        if torch.is_grad_enabled() or are_batched(*gradients):  # The joint copy takes neither autograd nor `vmap`.
             return None, None, *(torch.cat(list(islice(remaining, 2 if rows else 1))).float() for rows in ctx.cuts)
         for rows, shape in zip(ctx.cuts, ctx.shapes, strict=True):
             if rows:

@@ -44,7 +44,8 @@ def products(model, inputs):
         ("t5", "T5EncoderModel"),
     ],
 )
-def test_three_quarters_of_padding_leave_three_tenths_of_the_work(family, kind, side):
+def test_three_quarters_of_padding_leave_three_tenths_of_the_work(family, kind, side, monkeypatch):
+    monkeypatch.setattr("fusedformer.packing.BUCKETED_DEVICES", ())  # A GPU would round so few tokens up by a quarter.
     stock, inputs = build(family, "sdpa", kind), text(64, side, [40, 8, 6, 10])
     if family in SEQ2SEQ and not kind:
         inputs["labels"] = labelled(text(64, "right", [9, 30, 12, 13]))["labels"]
