@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils._python_dispatch import _disable_current_modes
 
 from fusedformer.benchmarks import compat
 from fusedformer.benchmarks.harness.case_runner import TOLERANCE, CaseRunner, relative_error
@@ -55,7 +56,7 @@ def stand_ins(monkeypatch):
             if not torch.compiler.is_compiling():
                 assert q.dtype == k.dtype == v.dtype == torch.bfloat16
                 assert all(x.dtype == torch.int32 for x in (*args, *options.values()) if torch.is_tensor(x))
-                with suppress(NotImplementedError):
+                with suppress(NotImplementedError), _disable_current_modes():  # A checkpoint is not to count this.
                     operator(q, k, v, *args, **options)
             return stand_in(q, k, v, *args, **options)
 

@@ -1,6 +1,7 @@
 """A run survives its peers and its time budget."""
 
 import time
+import warnings
 from contextlib import closing
 from types import SimpleNamespace
 
@@ -105,6 +106,16 @@ def test_no_request_starts_once_the_time_is_up(monkeypatch):
 
     session = local_session(monkeypatch, [case_with("default", "fills-memory")], scripted(trouble))
     assert [entry.get("status") for case in session.measure() for entry in records(case, {})] == [None, "out of time"]
+
+
+def test_a_graph_that_we_failed_to_capture_is_reported_once(monkeypatch, capsys):
+    def sample():
+        warnings.warn("something else", stacklevel=1)
+        warnings.warn("Encoder runs without CUDA graphs, because its capture failed", stacklevel=1)
+
+    monkeypatch.setattr(remote, "_case_runner", lambda: SimpleNamespace(sample=sample))
+    remote.call("sample"), remote.call("sample")
+    assert capsys.readouterr().err == "Warning: Encoder runs without CUDA graphs, because its capture failed\n"
 
 
 def test_a_model_is_timed_on_whole_passes_over_batches_of_different_sizes(monkeypatch):
