@@ -142,6 +142,29 @@ def test_a_change_to_the_model_shows_in_the_next_call(captures, change):
     assert len(captures) == (1 if change in ("hooked", "own forward") else 2)
 
 
+def test_a_module_that_changes_back_finds_its_graphs(captures):
+    model, src = graphed(), randn(1, 5, WIDTH)
+    norm = model.layers[0].norm2
+    for eps in (1e-5, 1.0, 2.0) * 3:
+        norm.eps = eps
+        assert_right(model, src)
+    assert len(captures) == len(model.graphs) == 3
+    old, norm.bias = weakref.ref(norm.bias), nn.Parameter(randn(WIDTH))
+    assert_right(model, src)
+    captures.clear()
+    assert len(model.graphs) == 1 and old() is None
+
+
+def test_a_module_that_never_stays_the_same_is_seldom_captured(captures, monkeypatch):
+    monkeypatch.setattr(store, "_MAX_CREDIT", 5 * store._CALLS_PER_CAPTURE)
+    holder, module, x = store.Graphs(), nn.Sequential(nn.Identity()), randn(3)
+    for call in range(10 * store._CALLS_PER_CAPTURE):
+        module[0].factor = float(call)
+        result = holder.run(module, lambda: lambda x: x * module[0].factor, (), x)
+        assert result is None or torch.equal(result, x * call)
+    assert len(captures) == 14 and len(holder) == store._MAX_STATES
+
+
 def test_a_patched_class_and_a_new_final_norm_show_in_the_next_call(captures, monkeypatch):
     model, src = graphed(), randn(1, 5, WIDTH)
     before = model(src)
@@ -219,8 +242,8 @@ def test_copies_start_without_graphs_and_the_model_is_freed():
     for twin in copy.deepcopy(model), pickle.loads(pickle.dumps(model)):
         assert len(twin.graphs) == 0
         torch.testing.assert_close(twin(src), expected)
-    assert len(model.graphs) == 1 and len(model.to(DEVICE).graphs) == 0
-    model(src)
+    assert len(model.to(DEVICE).float().graphs) == 1 and len(model.double().graphs) == 0
+    model.float()(src)
     reference = weakref.ref(model.graphs)
     del model
     gc.collect()

@@ -2,6 +2,7 @@
 
 import copy
 
+import peft
 import pytest
 import torch
 from torch import nn
@@ -159,6 +160,24 @@ def test_hugging_face_models_follow_the_eager_losses(captures, family):
         results.append(seen)
     assert_close(*results)
     assert len(captures) == (4 if family == "t5" else 2)
+
+
+def test_evaluating_and_switching_an_adapter_off_cost_no_new_graphs(captures):
+    config = peft.LoraConfig(r=2, target_modules=["q_proj", "up_proj"], init_lora_weights=False)
+    stock = peft.get_peft_model(huggingface.build("llama", "sdpa", use_cache=False), config)
+    inputs, results = huggingface.text(), []
+    for model in pair(stock):
+        seen = []
+        for _ in range(4):
+            loss = loss_of(model.train()(**inputs).logits)
+            with torch.no_grad(), model.disable_adapter():  # as DPO asks its reference
+                seen.append(model(**inputs).logits)
+            loss.backward()
+            with torch.no_grad():
+                seen += [loss, model.eval()(**inputs).logits, *copy.deepcopy(gradients(model))]
+        results.append(seen)
+    assert_close(*results)
+    assert len(captures) == 4
 
 
 def test_a_checkpointed_hugging_face_model_runs_eagerly_and_says_why(captures):

@@ -32,8 +32,7 @@ class Snapshot:
         self._classes = list(set(map(type, running)))
         self._methods = list(map(methods_of, self._classes))
         self._own = (type(root), _attributes(root)) if runs_root else None
-        unregistered = [x for module in self._children for x in vars(module).values() if isinstance(x, Tensor)]
-        outer = [*root.parameters(), *root.buffers(), *unregistered]
+        outer = _tensors_of(root)
         self._tensors = [part for tensor in outer for part in compat.plain_parts(tensor)]
         self._addresses = list(map(Tensor.data_ptr, self._tensors))
         self._layouts = self._read_layouts()
@@ -66,6 +65,17 @@ class Snapshot:
     def _read_layouts(self) -> list[Any]:
         """`weight.data = weight.data.T` changes neither the object nor its address."""
         return [*map(_LAYOUT, self._tensors), *map(Tensor.stride, self._tensors), *map(type, self._tensors)]
+
+
+def memory_of(root: nn.Module) -> list[Any]:
+    """Where and how the weights lie. Graphs of a module's earlier states are worth keeping while this stays equal."""
+    parts = (part for tensor in _tensors_of(root) for part in compat.plain_parts(tensor))
+    return [(x.data_ptr(), x.shape, x.dtype, x.stride()) for x in parts]
+
+
+def _tensors_of(root: nn.Module) -> list[Tensor]:
+    unregistered = [x for module in [*root.modules()][1:] for x in vars(module).values() if isinstance(x, Tensor)]
+    return [*root.parameters(), *root.buffers(), *unregistered]
 
 
 def _attributes(root: nn.Module) -> dict[str, Any]:

@@ -1,10 +1,10 @@
-"""Keeps one module's graphs, finds the one for a call, and drops them all when the module changes."""
+"""Keeps one module's graphs, finds the one for a call, and follows the module when it changes."""
 
 import threading
 import warnings
 from collections.abc import Callable, Hashable
 from contextlib import nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -16,13 +16,17 @@ from fusedformer.layer.plain import has_global_hooks
 
 from .capture import CAPTURING, CaptureError, Pool
 from .inference import InferenceGraph
-from .snapshot import GraphHolder, Snapshot
+from .snapshot import GraphHolder, Snapshot, memory_of
 from .training import TrainingGraph
 
-MAX_GRAPHS = 48  # for each module. Further shapes run eagerly: evicting would capture again and again
+MAX_GRAPHS = 48  # for each state of a module. Further shapes run eagerly: evicting would capture again and again
 MAX_TOKENS = 16384  # Beyond this, or this many tokens * width**2, the GPU's work outlasts the launches.
 MAX_WORK = 2**33
 _MAX_SEEN = 1024
+_MAX_STATES = 4  # such as training and evaluation, each with an adapter on and off
+# A capture costs several eager calls. A module that keeps losing its graphs gets one for every so many calls.
+_CALLS_PER_CAPTURE = 16
+_MAX_CREDIT = MAX_GRAPHS * _CALLS_PER_CAPTURE
 
 Function = Callable[..., Any]
 
@@ -58,6 +62,28 @@ def _cublas_settings() -> Hashable:
     return matmul.allow_fp16_accumulation, reductions
 
 
+def releasing(convert: Callable[[Tensor], Tensor], release: Callable[[], None]) -> Callable[[Tensor], Tensor]:
+    """The function of a module's `to` or `half`, which now frees its graphs if it really moves or casts a tensor.
+
+    Some libraries call `to` before each batch, with the device that the model is already on.
+    """
+
+    def converted(x: Tensor) -> Tensor:
+        if (result := convert(x)) is not x:
+            release()
+        return result
+
+    return converted
+
+
+class _State(NamedTuple):
+    """The graphs that were captured while a module was as in the snapshot."""
+
+    snapshot: Snapshot
+    memory: list[Any]  # See `memory_of`.
+    graphs: dict[Hashable, Function | None]  # None: this call cannot be captured
+
+
 class Graphs(GraphHolder):
     """A copy or an unpickled one starts empty."""
 
@@ -66,9 +92,10 @@ class Graphs(GraphHolder):
         self._on_repeat = on_repeat
         self._runs_root, self._dependent = runs_root, dependent  # See `Snapshot` and `capture`.
         self._lock = threading.RLock()  # The graphs share buffers.
-        self._graphs: dict[Hashable, Function | None] = {}  # None: this call cannot be captured
+        self._states: list[_State] = []  # the latest first
+        self._state: _State | None = None  # the one of them that the last call found the module in
         self._seen: set[Hashable] = set()  # the calls that have come once
-        self._snapshot: Snapshot | None = None
+        self._credit = _MAX_CREDIT  # Calls earn it, and captures spend it.
         self._pools: dict[torch.device, Pool] = {}
         self.failure = ""  # Why a capture has failed. No other is tried.
 
@@ -76,11 +103,12 @@ class Graphs(GraphHolder):
         return Graphs, (self._runs_root, self._dependent, self._on_repeat)
 
     def __len__(self) -> int:
-        return sum(graph is not None for graph in list(self._graphs.values()))  # Another thread may add one.
+        graphs = [graph for state in self._states for graph in list(state.graphs.values())]  # A thread may add one.
+        return sum(graph is not None for graph in graphs)
 
     def clear(self) -> None:
-        with self._lock, CAPTURING if self._graphs else nullcontext():
-            self._graphs, self._snapshot, self._pools = {}, None, {}
+        with self._lock, CAPTURING if self._states else nullcontext():
+            self._states, self._state, self._pools = [], None, {}
 
     def give_up(self, module: nn.Module, reason: str) -> None:
         self.failure = reason
@@ -88,7 +116,7 @@ class Graphs(GraphHolder):
 
     def check_weights(self) -> None:
         """Drop the graphs if a weight has moved. This must precede each `run`, and can precede the caller's sync."""
-        if (snapshot := self._snapshot) is not None and not snapshot.weights_in_place():
+        if (state := self._state) is not None and not state.snapshot.weights_in_place():
             self.clear()
 
     def run(
@@ -113,15 +141,16 @@ class Graphs(GraphHolder):
         layouts = [(x.shape, x.dtype, training and x.requires_grad) for x in inputs]
         key = (variant, training, device, kernel_settings(device.type), _cublas_settings(), *layouts)
         with self._lock:
-            if (snapshot := self._snapshot) is not None:
-                # Reading the old weights is safe, so the GPU starts now and the slower check runs beside it.
-                result = graph(*inputs) if (graph := self._graphs.get(key)) is not None else None
-                if not (is_unchanged or snapshot.modules_unchanged(module)):
-                    del graph, result  # so that `clear` frees them with the others
-                    self.clear()
-                elif key in self._graphs or len(self._graphs) >= MAX_GRAPHS:
-                    return result
-            if self.failure:
+            self._credit = min(self._credit + 1, _MAX_CREDIT)
+            # Reading the old weights is safe, so the GPU starts now and the slower check runs beside it.
+            result = self._replay(key, inputs)
+            if self._state is None or not (is_unchanged or self._state.snapshot.modules_unchanged(module)):
+                del result  # so that it is freed with its graph
+                self._find_state(module)
+                result = self._replay(key, inputs)
+            if self._state is not None and (key in self._state.graphs or len(self._state.graphs) >= MAX_GRAPHS):
+                return result
+            if self.failure or self._credit < _CALLS_PER_CAPTURE:
                 return None
             if training and not needs_grad(*inputs, *module.parameters()):
                 return None
@@ -129,9 +158,11 @@ class Graphs(GraphHolder):
                 return None
             if (function := prepare()) is None:
                 return None
-            graph = self._graphs[key] = self._capture(module, function, inputs)
-            self._snapshot = self._snapshot or Snapshot(module, self._runs_root)  # A first run may fill some caches.
-            return None if graph is None else graph(*inputs)
+            self._credit -= _CALLS_PER_CAPTURE
+            graph = self._capture(module, function, inputs)
+            self._state = self._state or self._add_state(module)  # A first run may fill some caches.
+            self._state.graphs[key] = graph
+            return self._replay(key, inputs)
 
     def run_on_tree(self, module: nn.Module, prepare: Callable[[], Function | None], variant: Any, tree: Any) -> Any:
         """As `run`, for a function of one nested argument. Its leaves that are no tensors must be hashable."""
@@ -146,6 +177,26 @@ class Graphs(GraphHolder):
 
         key: Any = variant, structure, slots
         return self.run(module, on_tensors, key, *tensors.values())
+
+    def _replay(self, key: Hashable, inputs: tuple[Tensor, ...]) -> Any:
+        graph = None if (state := self._state) is None else state.graphs.get(key)
+        return None if graph is None else graph(*inputs)
+
+    def _find_state(self, module: nn.Module) -> None:
+        """A module may change back, as after an evaluation. Its graphs hold its weights, so they go with those."""
+        self._state = None
+        if self._states and self._states[0].memory != memory_of(module):
+            self.clear()
+        for state in self._states:
+            if state.snapshot.weights_in_place() and state.snapshot.modules_unchanged(module):
+                self._state, self._states = state, [state, *(other for other in self._states if other is not state)]
+                return
+
+    def _add_state(self, module: nn.Module) -> _State:
+        state = _State(Snapshot(module, self._runs_root), memory_of(module), {})
+        with CAPTURING:  # The oldest state's graphs are freed here.
+            self._states = [state, *self._states[: _MAX_STATES - 1]]
+        return state
 
     def _has_come_before(self, key: Hashable) -> bool:
         """A capture costs several calls, which a shape that comes only once would not repay."""

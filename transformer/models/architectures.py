@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fusedformer.graphs.store import releasing
 from fusedformer.kernels.loss.api import head_loss, operand_dtype
 from fusedformer.kernels.loss.problem import Head, Options, sum_dtype
 from fusedformer.kernels.runtime.arguments import autocast_dtype, check_device, check_integers, check_shape
@@ -94,8 +95,7 @@ class LanguageModel(Model):
         self.workspace.release()
 
     def _apply(self, fn: Any, recurse: bool = True) -> Any:
-        self.release_cache()  # `to`, `cpu` and `half` come through here
-        return super()._apply(fn, recurse)
+        return super()._apply(releasing(fn, self.release_cache), recurse)  # `to`, `cpu` and `half` come through here
 
     def _decode(self, batch: Batch, label_smoothing: float, *context: Any) -> Tensor:
         """The logits or, for a batch with labels, the loss. `context` goes to the decoder."""

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import has_torch_function
 
-from fusedformer.graphs.store import Graphs, can_replay
+from fusedformer.graphs.store import Graphs, can_replay, releasing
 from fusedformer.layer.plain import has_global_hooks, is_plain
 from fusedformer.nn.attention import MultiheadAttention
 from fusedformer.nn.dropin import DropIn, become, runs_stock
@@ -34,10 +34,9 @@ _AS_MEMORY = Reads(everything="cross-attention may read its padded positions")
 class _KeepsGraphs(nn.Module):
     graphs: Graphs | None = None
 
-    def _apply(self, *args: Any, **kwargs: Any) -> Any:
-        if self.graphs is not None:  # `to`, `cpu`, `half`: free their memory now
-            self.graphs.clear()
-        return super()._apply(*args, **kwargs)
+    def _apply(self, fn: Any, recurse: bool = True) -> Any:
+        """`to`, `cpu` and `half` come through here, and should free the graphs' memory."""
+        return super()._apply(fn if self.graphs is None else releasing(fn, self.graphs.clear), recurse)
 
 
 class TransformerEncoder(nn.TransformerEncoder, DropIn, _KeepsGraphs):
