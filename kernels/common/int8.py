@@ -47,3 +47,15 @@ def widen(tile: tl.tensor, like: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
         CODE: tl.constexpr = assembly(like.dtype == tl.bfloat16, COUNT)
         result = tl.inline_asm_elementwise(CODE, "=r,h" if COUNT == 2 else "=r,=r,r", [tile], like.dtype, True, COUNT)
     return result
+
+
+@triton.jit
+def wait_for(total: tl.tensor) -> tl.tensor:
+    """`total`, as a use of it that takes no instruction. Triton then ends the dots behind it within the loop's step.
+
+    Hopper's tensor cores read a converted tile from registers while the loop runs on. The ptxas of Triton 3.6 to 3.8
+    lets the next step write to those registers before the read is over, so no such dot may outlast its step.
+    """
+    if _HAS_ASSEMBLER:
+        total = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [total], tl.float32, True, 1)
+    return total

@@ -11,7 +11,7 @@ from fusedformer.kernels.common.fp8 import scale_for, to_fp8
 from fusedformer.kernels.common.quantized import FP8, Quantized, format_of, is_fp8
 from fusedformer.kernels.runtime.arguments import ceil_div, next_power_of_2
 from fusedformer.kernels.runtime.custom_op import custom_op
-from fusedformer.kernels.runtime.device import kernel_target, target
+from fusedformer.kernels.runtime.device import kernel_target
 from fusedformer.kernels.runtime.launch import launch
 from fusedformer.kernels.runtime.tracing import surely
 
@@ -80,18 +80,8 @@ def quantize_rows(
 
 
 def is_widened(weight: Any, x: Any) -> bool:
-    """Whether a large product takes a temporary copy of its int8 weight, and then runs as if unquantised.
-
-    In half precision Hopper needs none: its tensor cores work on while the loop converts the next tile.
-    """
-    if format_of(unadapted(weight)) != torch.int8 or not surely(x.shape[0] >= WIDEN_FROM):
-        return False
-    return x.dtype == torch.float32 or not _is_hopper(x.device) or any(side % 16 for side in weight.shape)
-
-
-@torch.compiler.assume_constant_result
-def _is_hopper(device: torch.device) -> bool:
-    return (gpu := target(device)) is not None and gpu.arch == 90
+    """Whether a product this large takes a temporary copy of its int8 weight, and then runs as if unquantised."""
+    return format_of(unadapted(weight)) == torch.int8 and surely(x.shape[0] >= WIDEN_FROM)
 
 
 def widened(weight: Any, dtype: torch.dtype) -> Any:

@@ -72,7 +72,7 @@ class GemmConfig(NamedTuple):
     keeps_hidden: bool
     dtype: Any  # of the results
     swapped: bool  # The tensor cores compute the transposed tile, and its subtiles are ranges of rows.
-    int8_vector: int  # The values of an int8 weight that a thread loads at once for the tensor cores.
+    int8_wgmma: bool  # Hopper's asynchronous tensor cores take an int8 weight from registers, two values in each.
     scale_block: int  # The columns of `a` that share a scale, or 0 if a whole row does.
     rank_step: int  # of a low-rank term's own loop
 
@@ -184,7 +184,7 @@ def launch_gemm(
         keeps_hidden=activation.keeps_hidden,
         dtype=TRITON_DTYPES[dtype],
         swapped=swapped,
-        int8_vector=2 if swapped and gpu.arch == 90 else 4,
+        int8_wgmma=swapped and gpu.arch == 90 and work.operands.startswith("int8"),
         scale_block=FP8_BLOCK if work.operands == "fp8-blocks" else 0,
         rank_step=min(max(next_power_of_2(rank), 16), 64),
     )

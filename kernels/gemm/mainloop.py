@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from fusedformer.kernels.common.hi_lo import join, needs_recompute
-from fusedformer.kernels.common.int8 import widen
+from fusedformer.kernels.common.int8 import wait_for, widen
 
 
 @triton.jit
@@ -181,6 +181,8 @@ def mainloop(operands: tl.tuple, loop: tl.tuple, coord: tl.tuple, sizes: tl.tupl
                 right_gate = _load_parts(gate, (expert, column, depth), (n, k), False, cfg.gate_transposed, cfg)
                 gated, gated_low = _accumulate(gated, gated_low, left, right_gate, cfg)
             main, main_low = _accumulate(main, main_low, left, right, cfg)
+            if cfg.int8_wgmma:
+                main = wait_for(main)
         if cfg.split:
             extent = coord, sizes, (first * cfg.k, (first + steps) * cfg.k)
             main = _finish_split((main, main_low), 1, loop, extent, cfg)
@@ -254,9 +256,9 @@ def _accumulate(total: tl.tensor, low: tl.tensor, a: tl.tuple, b: tl.tuple, cfg:
         low = tl.dot(a[1], b[0], tl.dot(a[0], b[1], low))
         total = tl.fma(leading, 1.0, total)
     elif cfg.swapped:
-        total = tl.dot(widen(b[0], a[0], cfg.int8_vector), a[0], total, input_precision=cfg.precision)
+        total = tl.dot(widen(b[0], a[0], 2 if cfg.int8_wgmma else 4), a[0], total, input_precision=cfg.precision)
     else:
-        total = tl.dot(a[0], widen(b[0], a[0], cfg.int8_vector), total, input_precision=cfg.precision)
+        total = tl.dot(a[0], widen(b[0], a[0], 4), total, input_precision=cfg.precision)
     return total, low
 
 

@@ -40,12 +40,6 @@ def gemm_each(
     """Set each of `outs` to `x @ weight.T + bias`. The weights are laid out alike. Eight-bit operands have scales."""
     gpu, work = kernel_target(x), classify("projections", len(x), (x, *weights), UNGROUPED)
     work = work._replace(adapted=any(term.left is not None for term in terms))
-    if work.operands == "int8" and work.size == "large" and weights.second is not None:
-        # Each fills the GPU by itself. With Triton 3.6, ptxas would serialize several such loops in one kernel.
-        for weight, scale, bias, term, out in zip(weights, scales, biases, terms, outs, strict=True):
-            if weight is not None:
-                gemm_each(x, None, Three(weight), Three(scale), Three(bias), ThreeTerms(term), Three(out))
-        return
     tile = narrowed(choose(gpu, work), gpu, work, sum(len(weight) for weight in weights if weight is not None))
     launch_gemm(projections, work, tile, (x, *weights), outs, (biases,), scales=(x_scale, *scales), low_rank=terms)
 

@@ -178,8 +178,6 @@ def _int8(gpu: Target, work: Work, stages: int) -> Tile:
     if gpu.arch != 90:
         return Tile(64 if work.gated else 128, 128, 64, warps=8, stages=stages)
     tma = Tile(128, 128, 64, warps=8, stages=4, tma_load=True, tma_store=True)
-    if work.gated:  # Two accumulators leave no registers for more tokens. A longer step halves the barriers instead.
-        return tma._replace(k=128, stages=3)
-    if work.size == "medium" or work.experts or work.adapted:
-        return tma
-    return tma._replace(m=256, stages=5)  # With Triton 3.6, ptxas would serialize the products of a flattened loop.
+    # Two programs fit on an SM, so one converts while the other multiplies. A gated layer's registers allow only one,
+    # but there one weight is converted during the other's product, and a longer step halves the barriers.
+    return tma._replace(k=128, stages=3) if work.gated else tma

@@ -75,8 +75,7 @@ def test_projections(rows, width, dtype, kind):
     biases = [randn(144, dtype=dtype), None, randn(5)]
     with on_kernels() as launches:
         results = linear_each(x, weights, biases)
-    products = 3 if kind != FP8 and rows > 2048 else 1
-    assert names(launches) == ["quantize_rows"] * (kind == FP8) + ["projections"] * products
+    assert names(launches) == ["quantize_rows"] * (kind == FP8) + ["projections"]
     for result, w, bias in zip(results, weights, biases, strict=True):
         assert result.dtype == dtype
         assert_rounded(result, seen_by(w, x) @ exact(w).T + (0 if bias is None else bias))
@@ -113,18 +112,14 @@ def test_a_block_with_int8_weights(rows, dtype, gated):
     assert_accurate(result, plain, textbook.feed_forward(**doubles))
 
 
-def test_a_large_batch_widens_int8_weights_once_except_on_hopper(monkeypatch):
+def test_a_large_batch_widens_int8_weights_once(monkeypatch):
     monkeypatch.setattr(eight_bit, "WIDEN_FROM", 20)
     x, w_in, w_out = randn(20, 48, dtype=BF16), weight(272, 48, kind=torch.int8), weight(48, 272, kind=torch.int8)
-    with pretend(Target.of(90)), record_launches(execute=False) as launches:
-        ff.feed_forward(x, w_in, w_out), ff.linear(x, w_in)
-    assert names(launches) == ["hidden_forward", "product", "projections"]
-    with pretend(Target.of(80)):
-        with on_kernels() as launches:
-            block, projection = ff.feed_forward(x, w_in, w_out), ff.linear(x, w_in)
-        assert names(launches) == ["widen_rows", "widen_rows", "hidden_forward", "widen_rows"]
-        assert torch.equal(block, ff.feed_forward(x, w_in.widen(BF16), w_out.widen(BF16)))
-        assert torch.equal(projection, ff.linear(x, w_in.widen(BF16)))
+    with on_kernels() as launches:
+        block, projection = ff.feed_forward(x, w_in, w_out), ff.linear(x, w_in)
+    assert names(launches) == ["widen_rows", "widen_rows", "hidden_forward", "widen_rows"]
+    assert torch.equal(block, ff.feed_forward(x, w_in.widen(BF16), w_out.widen(BF16)))
+    assert torch.equal(projection, ff.linear(x, w_in.widen(BF16)))
 
 
 def run_assembly(code, source):
@@ -186,7 +181,7 @@ def adapted(base, dtype, rank=5):
 @pytest.mark.parametrize("kind", FORMATS)
 @pytest.mark.parametrize(("rows", "rank", "dtype"), [(3, 70, BF16), (260, 5, BF16), (20, 5, torch.float32)])
 def test_an_adapter_reads_the_input_unrounded(rows, rank, dtype, kind, monkeypatch):
-    monkeypatch.setattr(eight_bit, "WIDEN_FROM", 20)
+    monkeypatch.setattr(eight_bit, "WIDEN_FROM", 1000 if dtype == BF16 else 20)
     x, plain, bias = randn(rows, 48, dtype=dtype), weight(16, 48, kind=kind), randn(144, dtype=dtype)
     w = adapted(weight(144, 48, kind=kind), dtype, rank)
     with on_kernels() as launches:
