@@ -10,10 +10,12 @@ from typing import Any, NamedTuple
 import torch
 import triton
 import triton.language as tl
+from triton.language.extra import libdevice
 
 from fusedformer.kernels.common.no_specialize import decode, no_specialize
 from fusedformer.kernels.runtime.arguments import ceil_div
 from fusedformer.kernels.runtime.custom_op import custom_op
+from fusedformer.kernels.runtime.device import INTERPRETED
 from fusedformer.kernels.runtime.launch import constants, launch
 
 from .block_mask import FULL, HIDDEN, PARTIAL, TILE, empty_tiles, fill_lists
@@ -25,6 +27,7 @@ from .problem import PLAN_TILE, Program, Tiles
 # From this many tiles on, interval arithmetic settles most of them first. It takes dozens of launches, so below that
 # one launch that looks at every pair should be faster. The number is an estimate.
 BOUND_FROM = 2**16
+_HAS_LIBDEVICE = tl.constexpr(not INTERPRETED)
 
 
 class ProgramConfig(NamedTuple):
@@ -129,8 +132,8 @@ def _step(operands: tl.tuple, values: tl.tuple, cfg: tl.constexpr, STEP: tl.cons
             result = a == 0
         elif OP == "sqrt":
             result = tl.sqrt_rn(a) if a.dtype == tl.float32 else tl.sqrt(a)
-        elif OP == "exp":
-            result = tl.exp(a)
+        elif OP == "exp":  # The planner's bounds use PyTorch's, which is libdevice's. Triton's differs in the last bits.
+            result = libdevice.exp(a) if _HAS_LIBDEVICE else tl.exp(a)
         elif OP == "log":
             result = tl.log(a)
         elif OP == "log2":
