@@ -10,6 +10,8 @@ ARGS ?=
 BIN := $(VENV)/bin
 KERNEL_TESTS := tests/kernels tests/compile tests/driver
 FAMILY_TESTS := tests/transformer/huggingface/test_all_families.py tests/transformer/huggingface/test_loss.py
+GRAPH_TESTS := $(wildcard tests/transformer/*graphs.py tests/transformer/huggingface/*graphs.py) \
+	$(wildcard tests/transformer/huggingface/test_generate*.py) tests/transformer/models/test_replay.py
 # Borrowed tools have no script in $(BIN). -P keeps the checkout's folders from shadowing installed packages.
 RUN := $(BIN)/python -P -m
 # Prints a .pth line that adds the packages of the Python that runs it.
@@ -20,7 +22,7 @@ TRITONS ?= 3.6 3.7 3.8 3.9
 # The editable install is a tree of links, so it is made again when one of these folders gains or loses a file.
 FOLDERS := $(shell find transformer kernels benchmarks -type d -not -name __pycache__ -not -path '*/results*')
 
-.PHONY: bench peers gpu-check test families tritons sweep lint clean
+.PHONY: bench peers gpu-check test families stand-in-gpu tritons sweep lint clean
 
 bench: $(VENV)/huggingface.installed
 	set -f; $(BIN)/fusedformer bench $(ARGS)
@@ -46,6 +48,10 @@ test: $(VENV)/test.installed
 # Every Hugging Face family against its stock self, where `make test` takes a sample.
 families: $(VENV)/test.installed
 	FUSEDFORMER_SWEEP=1 $(MAKE) test ARGS="$(FAMILY_TESTS) $(ARGS)"
+
+# Graphs and generation on `cuda` tensors, against a stand-in for the CUDA runtime. Needs no GPU.
+stand-in-gpu: $(VENV)/test.installed
+	$(BIN)/python -P tests/stand_in_gpu/run.py $(or $(ARGS),$(GRAPH_TESTS))
 
 # The kernels' values, compilation and launches on each Triton. Needs no GPU.
 tritons: $(VENV)/test.installed $(TRITONS:%=$(VENV)/triton-%)
