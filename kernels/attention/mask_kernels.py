@@ -132,7 +132,7 @@ def _step(operands: tl.tuple, values: tl.tuple, cfg: tl.constexpr, STEP: tl.cons
             result = a == 0
         elif OP == "sqrt":
             result = tl.sqrt_rn(a) if a.dtype == tl.float32 else tl.sqrt(a)
-        elif OP == "exp":  # The planner's bounds use PyTorch's, which is libdevice's. Triton's differs in the last bits.
+        elif OP == "exp":  # The planner's bounds use PyTorch's, which is libdevice's. Triton's last bits differ.
             result = libdevice.exp(a) if _HAS_LIBDEVICE else tl.exp(a)
         elif OP == "log":
             result = tl.log(a)
