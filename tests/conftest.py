@@ -45,6 +45,14 @@ def tiny_models_on_the_kernels(monkeypatch):
     monkeypatch.setattr("fusedformer.kernels.runtime.backend._LITTLE_WORK", 0)
 
 
+@pytest.fixture
+def small_calls(tiny_models_on_the_kernels, monkeypatch):
+    """As users run: calls of few tokens are left to the model's own code, and no interpreter stands behind the CPU."""
+    monkeypatch.setattr("fusedformer.kernels.runtime.backend._FEW_TOKENS", 256)
+    if not HAS_GPU:
+        monkeypatch.setattr("fusedformer.kernels.runtime.backend.target", lambda device: None)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not HAS_GPU:
         pytest.skip("needs a GPU")

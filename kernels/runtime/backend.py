@@ -16,8 +16,9 @@ from .tracing import disable_replay, is_exporting_to_onnx, is_traced
 
 Backend = Literal["auto", "triton", "torch"]
 KERNEL_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
-# Below these a GPU waits for Python, and PyTorch's operators start sooner than Triton kernels. They are estimates.
+# Below these a device waits for Python, and PyTorch's operators start sooner than ours. They are estimates.
 _FEW_TOKENS = 256
+_FEW_SCORES = 4096  # For each head, between a call's tokens and the keys of a cache or an encoder.
 _LITTLE_WORK = 2**31  # This is tokens * width**2 in half precision. float32 takes eight times as long.
 
 
@@ -170,10 +171,19 @@ def obstacle(first: Tensor, *others: Tensor | None) -> str:
 
 def is_launch_bound(x: Tensor, tokens: int, width: int) -> bool:
     """Whether a layer of this size, when it is not replayed, runs sooner on PyTorch's operators."""
-    if torch.compiler.is_compiling() or not x.is_cuda or current_backend() != "auto" or is_capturing():
+    if torch.compiler.is_compiling() or current_backend() != "auto" or is_capturing():
         return False
+    if not x.is_cuda:  # Triton's interpreter is there to run the kernels, however slowly.
+        return tokens < _FEW_TOKENS and target(x.device) is None
     cost = 8 if x.dtype == torch.float32 and autocast_dtype(x) is None else 1
     return tokens < _FEW_TOKENS or tokens * width**2 * cost < _LITTLE_WORK
+
+
+def is_small_call(x: Tensor, tokens: int, earlier_keys: float = 0) -> bool:
+    """Whether all of a layer is launch-bound, at any width and with any mask."""
+    return not torch.compiler.is_compiling() and (
+        tokens < _FEW_TOKENS and tokens * earlier_keys < _FEW_SCORES and is_launch_bound(x, tokens, 0)
+    )
 
 
 def use_kernels(op: str, obstacle: str, torch_faster: str = "") -> bool:

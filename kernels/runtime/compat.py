@@ -30,6 +30,7 @@ below_autograd, below_version_counters = _C._AutoDispatchBelowAutograd, _C._Auto
 count_dispatch_modes, in_func_transform = _C._len_torch_dispatch_stack, _C._are_functorch_transforms_active
 has_storage, may_hook_saved_tensors = _C._has_storage, _C._autograd._saved_tensors_hooks_is_enabled
 safe_softmax, unfused_sdpa = torch.ops.aten._safe_softmax, torch.ops.aten._scaled_dot_product_attention_math
+encoder_layer_forward: Any = torch._transformer_encoder_layer_fwd  # The fast path of `nn.TransformerEncoderLayer`.
 TRACING_TENSORS = (FakeTensor, FunctionalTensor)  # `torch.export` puts these in place of a module's weights.
 LAYER_BLOCKS = ("_sa_block", "_mha_block", "_ff_block")  # The methods that a torch.nn layer's forward calls.
 CALL_METHODS = ("forward", "__call__", "_call_impl", "__getattr__")  # What calling any module goes through.

@@ -256,9 +256,7 @@ def check_family(family):
         expected = answers(default, calls)
         assert_same(answers(ff.fuse(default), calls), expected)
         assert_same(answers(build(type(eager), NAME), calls), expected)
-    operators = {path.op for path in paths}
-    assert operators & {"attention", "self_attention"}
-    return operators
+    return {path.op for path in paths}
 
 
 def _decodes(model):

@@ -14,8 +14,9 @@ from fusedformer.kernels.attention import dispatch
 from fusedformer.kernels.attention.api import attention
 from fusedformer.kernels.attention.mask import Mask, MaskPlan
 from fusedformer.kernels.runtime.arguments import needs_grad
-from fusedformer.kernels.runtime.backend import note_path
-from fusedformer.traced.classes import is_leaving_pytorch
+from fusedformer.kernels.runtime.backend import note_path, why_stock_is_faster
+from fusedformer.kernels.runtime.compat import in_forward_mode
+from fusedformer.traced.classes import is_leaving_pytorch, small_call
 
 CAUSAL = Mask(causal=True, q_offset=0)  # As with "sdpa", a causal module is so where it is given no mask.
 _REFUSED = ("indices", "block_indices", "cache", "block_table")  # sparse and paged attention
@@ -60,6 +61,28 @@ def stored(bias: Any, length: int) -> Any:
 
 
 def attend(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, *args: Any, **keywords: Any
+) -> tuple[Tensor, Tensor | None]:
+    """[batch, heads, length, dim] -> [batch, length, heads, dim], and the weights if the model collects them."""
+    for name in _REFUSED:
+        if keywords.get(name) is not None:
+            raise NotImplementedError(f'attn_implementation="{NAME}" does not take `{name}`; unfuse the model')
+    small, is_stock_mask = small_call(), attention_mask is None or type(attention_mask) is Tensor
+    if small is not None and is_stock_mask and not wants_weights(attention_mask, keywords):
+        if not (query.is_cpu and _is_differentiated(query, key, value)):
+            if (stock := small.attention.get(id(module.config))) is None:  # Reading a config takes microseconds.
+                stock = small.attention[id(module.config)] = stock_attention(module.config)
+            note_path("attention", "the model's own code is faster on so few tokens")
+            return stock(module, query, key, value, attention_mask, *args, **keywords)
+    return _attend(module, query, key, value, attention_mask, *args, **keywords)
+
+
+def _is_differentiated(query: Tensor, key: Tensor, value: Tensor) -> bool:
+    """SDPA has neither the second nor the forward-mode derivative that "eager" and our attention have."""
+    return needs_grad(query, key, value) or in_forward_mode()
+
+
+def _attend(
     module: nn.Module,
     query: Tensor,
     key: Tensor,
@@ -73,10 +96,6 @@ def attend(
     s_aux: Tensor | None = None,
     **keywords: Any,
 ) -> tuple[Tensor, Tensor | None]:
-    """[batch, heads, length, dim] -> [batch, length, heads, dim], and the weights if the model collects them."""
-    for name in _REFUSED:
-        if keywords.get(name) is not None:
-            raise NotImplementedError(f'attn_implementation="{NAME}" does not take `{name}`; unfuse the model')
     if position_bias is not None and position_bias.dim() == 1:  # `modules.py` says "no bias" so
         position_bias = None
     if is_leaving_pytorch() or why_attention_is_stock(module.config):
@@ -113,6 +132,8 @@ def attend(
     causal = causal and attention_mask is None and bool(queries > 1)
 
     reason = dispatch.why_pytorch_is_faster(query, key, value, dense=False, replayed=False)
+    if reason and _is_differentiated(query, key, value):  # Only a GPU that had SDPA anyway gains enough by it.
+        reason = "" if why_stock_is_faster(query.device) or stock_name(module.config) == "eager" else reason
     boundaries = keywords.get("cu_seq_lens_q"), keywords.get("cu_seq_lens_k")
     if reason and not weights and all(x is None for x in (softcap, s_aux, position_bias, boundaries[0])):
         if (form := _sdpa_form(attention_mask, causal, heads != key.shape[1])) is not None:

@@ -18,7 +18,7 @@ from fusedformer.kernels.attention.mask import Mask, MaskPlan
 from fusedformer.kernels.runtime.backend import can_sync
 from fusedformer.kernels.runtime.compat import tree_map_only
 from fusedformer.packing import is_on_the_right, plan_documents, to_host
-from fusedformer.traced.classes import is_leaving_pytorch
+from fusedformer.traced.classes import is_leaving_pytorch, small_call
 
 _NO_SKIP = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
 _DOCUMENTS = "packed_sequence_mask_function"
@@ -114,7 +114,7 @@ def plan_mask(*, config: Any, attention_mask: Any = None, **request: Any) -> Any
         if not request.get("allow_is_causal_skip"):
             raise NotImplementedError("its mask is more than causality and a window")
         return CacheMask(attention_mask.cache, _window(request.get("local_size") or None, causal=True))
-    if is_leaving_pytorch() or stock.why_mask_is_stock(config):
+    if small_call() is not None or is_leaving_pytorch() or stock.why_mask_is_stock(config):
         return stock.stock_mask(config, attention_mask=attention_mask, **request)
     size, end = request.get("local_size"), request["kv_length"] + request.get("kv_offset", 0)
     if size == 0 and "sliding_attention" not in (config.__dict__.get("layer_types") or ["sliding_attention"]):

@@ -28,15 +28,17 @@ from fusedformer.huggingface.packed import (
 )
 from fusedformer.huggingface.reads import RECORDED, Reads, current_reads, reading
 from fusedformer.huggingface.rewritten import FusedCode
+from fusedformer.huggingface.small_calls import has_padding, small_input
 from fusedformer.huggingface.source import Loop, find_loop, named_arguments, parameter_names
 from fusedformer.kernels.runtime.backend import can_sync, is_capturing
 from fusedformer.kernels.runtime.compat import children_of
 from fusedformer.layer.patches import patched_method, why_patched
 from fusedformer.layer.plain import hooks_of
+from fusedformer.layer.quantized import holds_quantized
 from fusedformer.packing import is_on_the_host, upload
 from fusedformer.traced.blocks import FusedNorm
 from fusedformer.traced.children import is_recorder
-from fusedformer.traced.classes import stock_class
+from fusedformer.traced.classes import SmallCall, call_within, small_call, stock_class
 from fusedformer.traced.handover import Handover, handing_over, handing_over_fp8
 
 
@@ -106,18 +108,44 @@ class FusedModel(FusedLoss):
             args, keywords = self._with_masks_uploaded(args, keywords)
         outer = current_reads()
         if not self.drops_padding() or (outer is not None and outer.stacks[-1] in _stacks(self)):
-            return self._run(self, args, keywords)
+            return self._run_by_size(self, args, keywords)
         inputs = named_arguments(self.stock, args, keywords)
         if torch.compiler.is_compiling() or (reads := self._reads(inputs)) is None:
-            result = self._run(self, args, keywords)
+            result = self._run_by_size(self, args, keywords)
         else:
             with reading(reads):
-                result = self._run(self._with_packed_heads(reads), args, keywords)
+                result = self._run_by_size(self._with_packed_heads(reads), args, keywords)
         real = inputs.get("decoder_attention_mask" if self._has_decoder() else "attention_mask")
         real = real.real if type(real) is PlannedMask else real
         if self._task != "base" or not isinstance(real, Tensor) or real.dim() != 2:
             return result
         return zero_padding(result, real, self._reads_first())
+
+    def _run_by_size(self, view: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        """The module that takes the tokens makes the masks, so it decides for all the modules below it."""
+        if torch.compiler.is_compiling() or self._task != "base" or self._has_decoder():
+            return self._run(view, args, keywords)
+        inputs, outer = named_arguments(self.stock, args, keywords), small_call()
+        small = self._as_small_call(inputs) if "input_ids" in inputs or "inputs_embeds" in inputs else outer
+        if small is not None:
+            return call_within(small, self.stock.forward, view, *args, **keywords)
+        # Inside a small call, a hook may call another model on more tokens.
+        return self._run(view, args, keywords) if outer is None else call_within(None, self._run, view, args, keywords)
+
+    def _as_small_call(self, inputs: dict[str, Any]) -> SmallCall | None:
+        """Never in training: another library's checkpoint would repeat a layer on another path, with other dropout."""
+        if self.training or holds_quantized(self) or (x := small_input(inputs)) is None:
+            return None
+        reads = current_reads()
+        if x.is_cuda and all(inputs.get(name) is None for name in CACHES):
+            if any(stack.layer_graphs is not None for stack in _stacks(self)):
+                return None
+        # Dropping padding saves a CPU's time. On a GPU it only gives the zeros that a head above this model promises.
+        if reads is not None and (not x.is_cuda or (reads.is_asked and not self.drop_padding)):
+            if any(stack in reads.stacks for stack in _stacks(self)) and has_padding(reads, inputs):
+                return None
+        # On a GPU, a fused norm is one launch in place of six or more.
+        return SmallCall((FusedLoss, FusedNorm) if x.is_cuda else (FusedLoss,), {})
 
     def _run(self, view: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         return self._forward_with_loss(view, args, keywords)

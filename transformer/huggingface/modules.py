@@ -22,7 +22,7 @@ from fusedformer.layer.plain import has_global_hooks, hooks_of
 from fusedformer.layer.quantized import holds_quantized
 from fusedformer.traced.blocks import FusedMlp, FusedNorm, few_tokens
 from fusedformer.traced.children import suits
-from fusedformer.traced.classes import Fused, generate, is_leaving_pytorch
+from fusedformer.traced.classes import Fused, generate, is_leaving_pytorch, small_call
 
 _MPNET_REACH = 128  # From this distance on, all share one bucket.
 
@@ -157,8 +157,9 @@ class FusedMPNetEncoder(FusedStack):
             children_of(children_of(self)["layer"]).values(),
             children_of(self)["relative_attention_bias"],
         )
-        is_taken = all(isinstance(layer, FusedMPNetLayer) and not layer.why_stock() for layer in layers)
-        if args or keywords or is_leaving_pytorch() or not is_taken or why_patched(self) or hooks_of(embedding):
+        is_ours = small_call() is None and not is_leaving_pytorch()
+        is_taken = is_ours and all(isinstance(layer, FusedMPNetLayer) and not layer.why_stock() for layer in layers)
+        if args or keywords or not is_taken or why_patched(self) or hooks_of(embedding):
             return self.stock.compute_position_bias(self, x, *args, **keywords)
         distances = torch.arange(-_MPNET_REACH, _MPNET_REACH + 1, device=x.device)
         return embedding(self.stock.relative_position_bucket(distances)).T.contiguous()

@@ -127,7 +127,7 @@ class PackedRun:
             memory_padding = memory_mask.padding
         if not kept.any() or (kept.all() and memory_padding is None):
             return
-        if not reads.is_asked and (kept.mean() > 1 - _LEAST_SAVING or few_tokens(x)):
+        if not reads.is_asked and (kept.mean() > 1 - _LEAST_SAVING or (x.is_cuda and few_tokens(x))):
             return
         if reads.why_all():
             return

@@ -36,6 +36,7 @@ from fusedformer.layer.weights import (
     why_not_one_block,
 )
 from fusedformer.nn.attention import MultiheadAttention, count_extra_keys, input_weights, read_attention
+from fusedformer.nn.fast_path import run_on_fast_path, suits_fast_path
 from fusedformer.nn.masks import Masks, Ragged, check_tokens, extent
 from fusedformer.nn.padding import Reads, packing_for, with_read_queries, zero_padding
 from fusedformer.packing import Packing, plan_documents
@@ -202,9 +203,14 @@ class Stack(NamedTuple):
         if memory is not None:
             memory = autocast(memory, autocast_dtype(memory))  # once for all layers
         residual, sources = Residual(x), [Source(mask), *([] if memory is None else [Source(memory_mask, memory)])]
+        is_fast = memory is None and self.batch_first and len(self.first) == 2 and suits_fast_path(x, mask)
         for count, layer in enumerate(self.layers, 1):
+            sublayers = self.first if count == 1 else _read_layer(layer)
+            if is_fast and (out := run_on_fast_path(residual.result(), layer.norm_first, sublayers)) is not None:
+                residual = Residual(out)
+                continue
             alone = layer.norm_first and count == len(self.layers) and self.final_norm is None
-            run_layer(residual, layer.norm_first, self.first if count == 1 else _read_layer(layer), sources, alone)
+            run_layer(residual, layer.norm_first, sublayers, sources, alone)
         return residual.result(self.final_norm)
 
     def run_masked(

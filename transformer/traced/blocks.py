@@ -6,14 +6,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fusedformer.kernels.runtime.backend import is_capturing, is_launch_bound, is_strided
+from fusedformer.kernels.runtime.backend import is_capturing, is_launch_bound, is_strided, why_stock_is_faster
 from fusedformer.layer.fp8_copy import add_norm_for
 from fusedformer.layer.patches import why_patched
 from fusedformer.layer.plain import has_global_hooks
 from fusedformer.layer.quantized import holds_quantized
 from fusedformer.layer.weights import Norm, weight_of
 from fusedformer.traced.children import Reader, suits
-from fusedformer.traced.classes import Fused
+from fusedformer.traced.classes import Fused, small_call
 from fusedformer.traced.handover import take_normed
 from fusedformer.traced.patterns import match_mlp, match_norm
 from fusedformer.traced.tracer import broken_guard
@@ -81,11 +81,14 @@ class FusedNorm(Fused):
     def _fused(self, *args: Any, **keywords: Any) -> Tensor | None:
         if (x := only_tensor(args, keywords)) is None:
             return None
-        if (normed := take_normed(self, x)) is not None:
+        is_small = small_call() is not None
+        if not is_small and (normed := take_normed(self, x)) is not None:
             return normed
+        if not is_small and (is_small := few_tokens(x)) and why_stock_is_faster(x.device):
+            return None
         if (norm := self.read_norm(x.shape[-1], x.dtype)) is None:
             return None
-        if norm.kind == "rms" and not norm.offset and few_tokens(x):
+        if is_small and norm.kind == "rms" and not norm.offset:
             return F.rms_norm(x, x.shape[-1:], norm.weight, norm.eps).to(x.dtype)
         options = {"eps": norm.eps, "norm": norm.kind, "weight_offset": norm.offset}
         return add_norm_for(self, x, None, norm.weight, out_dtype=x.dtype, **options)

@@ -5,13 +5,15 @@ Each forward runs the stock one whenever its own way could give another answer.
 
 import functools
 from abc import ABCMeta
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from types import MethodType
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import nn
 
+from fusedformer.kernels.runtime.compat import bind_checkpointed_functions
+from fusedformer.kernels.runtime.scoped import Scoped
 from fusedformer.kernels.runtime.tracing import is_exporting_to_onnx
 from fusedformer.layer.patches import GENERATED, is_generated
 from fusedformer.layer.quantized import Castable
@@ -22,6 +24,33 @@ SHARDING = "torch.distributed.fsdp."
 def is_leaving_pytorch() -> bool:
     """Whether ONNX export or `torch.jit.trace` is recording. Neither can hold a kernel, so the stock code runs."""
     return torch.jit.is_tracing() or is_exporting_to_onnx()
+
+
+class SmallCall(NamedTuple):
+    """A model's call that is too small to gain by our code, for as long as it lasts."""
+
+    served: tuple[type, ...]  # Modules of any other fused class run their stock forward, unasked.
+    attention: dict[int, Any]  # The stock attention function, by the id of a config.
+
+
+_small_call = Scoped[SmallCall | None]()
+
+
+def small_call() -> SmallCall | None:
+    return None if torch.compiler.is_dynamo_compiling() else _small_call.get_for_this_thread()
+
+
+def call_within(small: SmallCall | None, function: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:
+    with _small_call.set_for_this_thread(small):
+        return function(*args, **keywords)
+
+
+def _keep_small(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A checkpoint is repeated after the model's call has ended, and must take the same path again."""
+    return function if (small := small_call()) is None else functools.partial(call_within, small, function)
+
+
+bind_checkpointed_functions(_keep_small)
 
 
 class Fused(Castable):
@@ -75,8 +104,8 @@ def generate(base: type[Fused], stock: Any, layout: Any) -> Any:
     def forward(self: Any, *args: Any, **keywords: Any) -> Any:
         if not isinstance(self, base):  # A wrapper, such as offloading's, has kept this method past `unfuse`.
             return type(self).forward(self, *args, **keywords)
-        result = None if is_leaving_pytorch() else self._fused(*args, **keywords)
-        if result is None:
+        is_asked = not is_leaving_pytorch() if (small := small_call()) is None else issubclass(base, small.served)
+        if not is_asked or (result := self._fused(*args, **keywords)) is None:
             return stock.forward(self, *args, **keywords)
         return None if result is base.RETURNED_NONE else result
 

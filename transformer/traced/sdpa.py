@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from fusedformer.kernels.attention.sdpa import scaled_dot_product_attention
-from fusedformer.kernels.runtime.backend import is_strided
+from fusedformer.kernels.runtime.backend import is_small_call, is_strided
 from fusedformer.kernels.runtime.compat import COMPILES_FUNCTION_MODES, bind_checkpointed_functions
 from fusedformer.kernels.runtime.scoped import Scoped
 from fusedformer.layer.patches import names_in
@@ -69,6 +69,10 @@ class FusedAttention(Fused):
     def _fused(self, *args: Any, **keywords: Any) -> Any:
         if torch.compiler.is_compiling() and not COMPILES_FUNCTION_MODES:
             return None
+        x = args[0] if args else None
+        if type(x) is Tensor and x.is_cpu and not torch.is_grad_enabled() and is_strided(x) and x.dim() == 3:
+            if is_small_call(x, x.shape[0] * x.shape[1]):  # The mode would slow down each operator of the forward.
+                return None
         result = _intercepted(self.stock.forward, self, *args, **keywords)
         return self.RETURNED_NONE if result is None else result
 

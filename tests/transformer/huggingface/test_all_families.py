@@ -26,7 +26,13 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 def test_outputs_gradients_and_greedy_text(family):
     with ff.backend("torch"):
         operators = families.check_family(family)
+    assert operators & {"attention", "self_attention"}
     assert family not in SAMPLE.split() or operators & {"feed_forward", "experts"}
+
+
+@pytest.mark.parametrize("family", CHOSEN)
+def test_small_calls(family, small_calls):
+    families.check_family(family)
 
 
 @pytest.mark.parametrize("family", [family for family in CHOSEN if family in PACKABLE])

@@ -163,9 +163,9 @@ def test_options_that_do_not_apply_are_reported():
 def test_few_tokens_on_a_gpu_go_to_pytorch_with_the_same_result(family, lengths, monkeypatch):
     for module in "kernels.attention.dispatch", "traced.blocks":
         monkeypatch.setattr(f"fusedformer.{module}.is_launch_bound", lambda *_: True)
-    eager, inputs = build(family), inputs_for(family) | text(side="left", lengths=lengths)
+    stock, inputs = build(family, "sdpa"), inputs_for(family) | text(side="left", lengths=lengths)
     with ff.backend("torch"), ff.record_paths() as paths:
-        assert_same(step(fused_copy(eager), inputs), step(eager, inputs))
+        assert_same(step(fused_copy(stock), inputs), step(stock, inputs))
     expected = family in ("bert", "bart") or (family != "mistral" and lengths == [9, 9])
     assert any("few tokens" in path.reason for path in paths) == expected
     assert {path.op for path in paths} == {"attention"}
