@@ -25,6 +25,7 @@ from fusedformer.unchanged import SavedState, preserving, reachable
 ROUNDS, FEWEST_ROUNDS = 7, 3
 SAMPLE_SECONDS = 0.05  # A side's turn in a round lasts at least this long.
 WARM_SECONDS = 5.0  # This limits each side's warm-up, not counting the first call, which compiles.
+CALLS_UNTIL_A_GRAPH = 3  # A small call may run PyTorch's operators at first, and the kernels once it is captured.
 TIMING_SECONDS = 10.0  # After this long, only the fewest rounds are completed.
 
 Named = dict[str, Tensor]  # The keys are paths, such as ".hidden_states.0".
@@ -120,7 +121,8 @@ def compare(
         for state in stock, fused:
             switch_to(state)
             with record_paths() as paths, torch.compiler.set_stance("force_eager"):  # Compiled code records no paths.
-                call.seconds()
+                for _ in range(CALLS_UNTIL_A_GRAPH if state is fused and call.devices[0].type == "cuda" else 1):
+                    call.seconds()
             explanation = str(explain(model))
             call.seconds()
             timing.repeat(call.seconds, WARM_SECONDS)

@@ -350,6 +350,18 @@ def test_graphs_survive_an_emptied_cache_and_each_other():
 
 
 @pytest.mark.gpu
+def test_no_two_pools_capture_on_one_stream():
+    """Freeing the graphs of one would free the cuBLAS workspace of the other's."""
+    models, streams = [graphed() for _ in range(8)], set()
+    for model in models:
+        for _ in range(31):  # PyTorch's next stream is then the one that it gave last time.
+            torch.cuda.Stream()
+        model(randn(1, 5, WIDTH))
+        streams |= {pool.recorder._capture_stream for pool in model.graphs._pools.values()}
+    assert len(streams) == len(models)
+
+
+@pytest.mark.gpu
 def test_a_caller_can_capture_a_padded_call_itself():
     model, src, padding = fused_copy(encoder(1).eval(), drop_padding=True), randn(2, 9, WIDTH), right_padding(9, 9, 4)
     expected, graph = model(src, None, padding), torch.cuda.CUDAGraph()

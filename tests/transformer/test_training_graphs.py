@@ -1,5 +1,6 @@
 """A stack's forward and backward as CUDA graphs."""
 
+import contextlib
 import copy
 
 import peft
@@ -123,6 +124,28 @@ def test_large_calls_and_shapes_that_come_once_run_eagerly(captures, monkeypatch
     monkeypatch.setattr(store, "MAX_WORK", 1)
     model(randn(1, 5, WIDTH))
     assert not captures
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize("error", [2**-8, 0.5])
+def test_a_backward_may_round_differently_each_time_but_not_be_wrong(captures, autocast, error):
+    """Atomics change some last bits of dQ on each run. Here the eager run's differ from the graph's."""
+    dtype, runs = torch.float32 if autocast else torch.bfloat16, []
+    layers = nn.ModuleList(nn.Linear(WIDTH, WIDTH, device=DEVICE, dtype=dtype) for _ in range(4))
+    signs = randn(2, 9, WIDTH).sign()
+
+    def function(x):
+        runs.append(factor := 1 + error * signs[min(len(runs), 1)])
+        q, k, v = (layer(x) for layer in layers[:3])
+        out = (q @ k.T).softmax(-1) @ v  # The keys' bias has no effect, so its gradient is only rounding.
+        out.register_hook(lambda gradient: (gradient * factor).to(gradient.dtype))
+        return layers[3](out).to(dtype)
+
+    holder, x = store.Graphs(), randn(9, WIDTH, dtype=dtype)
+    mismatch = pytest.warns(UserWarning, match="did not match") if error > 0.1 else contextlib.nullcontext()
+    with torch.autocast(DEVICE, torch.bfloat16, enabled=autocast), mismatch:
+        results = [holder.run(layers, lambda: function, (), x) for _ in range(2)]
+    assert (results[1] is None) == (error > 0.1)
 
 
 def test_what_a_graph_cannot_differentiate_raises(captures):

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from fusedformer.kernels.attention.dispatch import DENSE_IS_FASTER
 from fusedformer.kernels.runtime import compat
+from fusedformer.kernels.runtime.arguments import autocast_dtype, tf32_allowed
 from fusedformer.kernels.runtime.backend import Path, capturing, record_paths
 from fusedformer.kernels.runtime.device import dependent_launches, target
 
@@ -22,6 +23,7 @@ CAPTURING = threading.RLock()
 Call = Callable[[], Sequence[Tensor]]
 _ATEN = torch.ops.aten
 _INDEXING = (_ATEN.index, _ATEN.index_put, _ATEN.index_put_)
+_STREAMS = 32  # PyTorch has so many on a device.
 _spare_streams: dict[torch.device, list[Any]] = {}
 
 
@@ -40,8 +42,9 @@ class Recorder:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._pool = torch.cuda.graph_pool_handle()
-        # cuBLAS keeps a workspace for each stream, and PyTorch has only 32 streams, so they are used again.
-        spare = _spare_streams.setdefault(device, [])
+        # A stream's cuBLAS workspace lies in the pool that first captures on it, and is freed with that pool's graphs.
+        # So two pools must not share a stream, which two calls of `Stream` may give: PyTorch cycles through a few.
+        spare = _spare_streams.setdefault(device, [torch.cuda.Stream(device) for _ in range(_STREAMS)])
         self._capture_stream = spare.pop() if spare else torch.cuda.Stream(device)
         weakref.finalize(self, spare.append, self._capture_stream)
         self._last_stream = torch.cuda.current_stream(device)
@@ -96,8 +99,9 @@ class Pool:
 
 
 def capture(pool: Pool, calls: Sequence[Call], dependent: bool = False) -> list[Recording] | None:
-    """A graph for each call, or None where attention is not on the kernels. The calls run several times, in order.
+    """A graph for each call, or None where attention is not on the kernels.
 
+    The calls are a forward and perhaps its backward. They run several times, in order.
     With `dependent`, each kernel is launched while the one before it still runs, unless that fails the check.
     """
     device = pool.device
@@ -128,10 +132,10 @@ def capture(pool: Pool, calls: Sequence[Call], dependent: bool = False) -> list[
             rewind()
 
 
-def _run_eagerly(calls: Sequence[Call], guard: "SyncGuard") -> tuple[list[Tensor], list[Path]]:
+def _run_eagerly(calls: Sequence[Call], guard: "SyncGuard") -> tuple[list[list[Tensor]], list[Path]]:
     guard.sync = ""
     with record_paths() as paths, guard:
-        return [x.clone() for call in calls for x in call()], paths
+        return [[x.clone() for x in call()] for call in calls], paths
 
 
 def stays_on_the_kernels(paths: list[Path]) -> bool:
@@ -140,7 +144,7 @@ def stays_on_the_kernels(paths: list[Path]) -> bool:
 
 
 def _record(
-    pool: Pool, calls: Sequence[Call], expected: list[Tensor], rewind: Callable[[], None], warm_up: bool
+    pool: Pool, calls: Sequence[Call], expected: list[list[Tensor]], rewind: Callable[[], None], warm_up: bool
 ) -> list[Recording]:
     """Capture the calls, and hold their first replay to `expected`. `warm_up` compiles the kernels beforehand."""
     try:
@@ -151,10 +155,10 @@ def _record(
     except RuntimeError as error:
         raise CaptureError(f"its capture failed: {error}") from error
     rewind()
-    remaining = iter(expected)
-    for replay, outputs in recordings:
+    for index, ((replay, outputs), wanted) in enumerate(zip(recordings, expected, strict=True)):
         replay()
-        if not all(_agree(x, wanted) for x, wanted in zip(outputs, remaining, strict=False)):
+        tolerance, least_norm = _allowance(wanted, expected[0], is_backward=index > 0)
+        if not all(_agree(*pair, tolerance, least_norm) for pair in zip(outputs, wanted, strict=True)):
             raise CaptureError("its first replay did not match the eager call")
     return recordings
 
@@ -171,15 +175,32 @@ def _without_collection() -> Iterator[None]:
             gc.enable()
 
 
-def _agree(result: Tensor, expected: Tensor) -> bool:
-    """As a rule they are equal. But cuBLAS may sum in another order during a capture, and atomics always may."""
+def _allowance(expected: list[Tensor], forward: list[Tensor], is_backward: bool) -> tuple[float, float]:
+    """The error that each result may have, as a share of its norm, and the least norm to take that share of.
+
+    As a rule a replay gives the same bits. But cuBLAS may sum in another order during a capture, and the atomics of
+    an attention's backward always may. Every later layer then rounds differently, in the dtype that it computes in.
+    Some gradients, such as that of the keys' bias, are nothing but rounding, so they are held to a typical norm.
+    """
+    dtypes = [torch.float16 if tf32_allowed() else torch.float32]  # TF32 has the mantissa of float16.
+    dtypes += [dtype for x in forward if x.is_floating_point() for dtype in (x.dtype, autocast_dtype(x)) if dtype]
+    roundings = 16 if is_backward else 4
+    tolerance = max(roundings * max(torch.finfo(dtype).eps for dtype in dtypes), 1e-4)
+    norms = [_finite(x).norm() for x in expected if is_backward]
+    return tolerance, float(torch.stack(norms).median()) if norms else 0.0
+
+
+def _agree(result: Tensor, expected: Tensor, tolerance: float, least_norm: float) -> bool:
     if result.shape != expected.shape or not result.is_floating_point():
         return torch.equal(result, expected)
     if not torch.equal(result.isfinite(), expected.isfinite()):
         return False
-    tolerance = max(4 * torch.finfo(result.dtype).eps, 1e-4)
-    result, expected = (x.float().nan_to_num(0, 0, 0) for x in (result, expected))
-    return bool((result - expected).norm() <= tolerance * expected.norm())
+    result, expected = _finite(result), _finite(expected)
+    return bool((result - expected).norm() <= tolerance * expected.norm().clamp(min=least_norm))
+
+
+def _finite(x: Tensor) -> Tensor:
+    return x.float().nan_to_num(0, 0, 0)
 
 
 class SyncGuard(compat.EagerDispatchMode):
