@@ -22,11 +22,6 @@ class Tile(NamedTuple):
     stages: int
 
 
-def needs_rescale(problem: Problem) -> bool:
-    """Normalisation puts 1 / length into the gradients' weights, which float16 would flush to zero."""
-    return problem.q.dtype == torch.float32 or (problem.q.dtype == torch.float16 and problem.normalize)
-
-
 def chunk_size(problem: Problem) -> int:
     """All the sweeps of one call share it. Rows of q and k take most of the shared memory."""
     row_bytes = block_dim(int(max(problem.q.shape[3], problem.v.shape[3]))) * problem.q.itemsize
@@ -48,12 +43,12 @@ def sweep_tile(problem: Problem, transposed: bool) -> Tile:
             stages = 1
     elif k_block == 256:
         columns = 32 if dtype == torch.bfloat16 and not problem.normalize else 16
-    elif dtype == torch.float16 and (problem.normalize or (transposed and k_block == 128)):
+    elif dtype == torch.float16:
         columns = 16 if problem.normalize else 64
     else:
         columns, warps, stages = 32 if problem.normalize else 64, 4, 3 if k_block <= 64 else 2
-    if k_block == 128 and kernel_target(problem.q).arch // 10 not in (9, 10):  # Both operands take registers there.
-        columns = min(columns, 32)
+    if (k_block == 128 or dtype == torch.float16) and kernel_target(problem.q).arch // 10 not in (9, 10):
+        columns = min(columns, 32)  # Both operands take registers there.
     return Tile(chunk_size(problem), k_block, min(block_dim(v_dim), columns), warps, stages)
 
 

@@ -2,7 +2,7 @@
 
 An input is `(parts, scale)`, whose rows are `scale * sum(parts)`. Half precision has one part and a scale of 1, and
 float32 has the two float16 parts of the hi/lo split, which a launch beforehand wrote. A computed operand is rounded to
-the same form. In float16 it is first scaled by a power of two, because sums over long sequences leave that range.
+the same form. In float16 it is first scaled by a power of two, because scores, states and gradients leave that range.
 
 Attention's products scale each row of an operand. A state and the values that are added to it are summed over their
 rows, so here the whole tile takes one scale.
@@ -87,20 +87,20 @@ def read_state(q: tl.tuple, state: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
 @triton.jit
 def write_state(state: tl.tensor, k: tl.tuple, values: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
     """state + k.T @ values, for float32 `values`."""
-    if cfg.rescale:
+    if cfg.bfloat16:
+        state = tl.dot(tl.trans(k[0][0]), values.to(tl.bfloat16), state)
+    else:
         parts, scale = _scaled_parts(values * k[1][:, None], cfg)
         state += _product(_transposed(k[0]), parts) * scale
-    else:
-        state = tl.dot(tl.trans(k[0][0]), values.to(k[0][0].dtype), state)
     return state
 
 
 @triton.jit
 def add_weighted(out: tl.tensor, scores: tl.tensor, v: tl.tuple, cfg: tl.constexpr) -> tl.tensor:
     """out + scores @ v, for float32 `scores`."""
-    if cfg.rescale:
+    if cfg.bfloat16:
+        out = tl.dot(scores.to(tl.bfloat16), v[0][0], out)
+    else:
         high, low, scale = split_rows(scores * v[1][None, :])
         out += _product((high, low) if cfg.split else (high,), v[0]) * scale[:, None]
-    else:
-        out = tl.dot(scores.to(v[0][0].dtype), v[0][0], out)
     return out

@@ -19,7 +19,7 @@ from fusedformer.kernels.runtime.arguments import ceil_div, contiguous
 from fusedformer.kernels.runtime.custom_op import custom_op
 from fusedformer.kernels.runtime.launch import constants, launch
 
-from .configs import chunk_size, count_segments, needs_rescale, sweep_tile
+from .configs import chunk_size, count_segments, sweep_tile
 from .decay import DecayTerms, Tokens, linear_decay_gradient, linear_decay_table
 from .normalizer import Normalizer, linear_normalizer_table
 from .problem import Problem, divisors
@@ -115,7 +115,6 @@ class _Launcher:
             split=dtype == torch.float32,
             k_part=block_dim(k_dim),
             v_part=block_dim(v_dim),
-            rescale=needs_rescale(problem),
         )
         operands, programs = Operands(*map(view, (q, k, v, out, primal))), count_slots(problem, self.segment)
         arguments = operands, states, self.table, normalizer, decay_terms or DecayTerms(), self.cu, self.sizes

@@ -60,7 +60,6 @@ class SweepConfig(NamedTuple):
     split: bool  # The inputs are hi/lo splits of float32.
     k_part: int  # the width of each part of a split q or k
     v_part: int  # and of a split v
-    rescale: bool  # Scores and weighted values are scaled into float16's range, as the state always is.
 
 
 @triton.jit

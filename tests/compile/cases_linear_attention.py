@@ -40,6 +40,7 @@ CASES = {
     "both directions": lambda: call(40, v_dim=8, length=300, causal=False, normalize=True),
     "neither causal nor decayed": lambda: call(64, causal=False, decay=False, **EVERYTHING),
     "float16": lambda: call(128, FP16, v_dim=64, length=300, **EVERYTHING),
+    "float16, not normalised": lambda: call(64, FP16, v_dim=128, length=300),
     "float32": lambda: call(128, FP32, v_dim=64, length=300),
     "float32, normalised": lambda: call(64, FP32, length=300, normalize=True),
     "float32, narrow and packed": lambda: call(32, FP32, v_dim=16, **EVERYTHING),

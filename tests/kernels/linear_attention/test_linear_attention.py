@@ -100,6 +100,17 @@ def test_float16_survives_a_state_beyond_its_range(normalize):
         assert (found[name] - exact).norm() < 0.01 * exact.norm(), name
 
 
+@pytest.mark.parametrize(("sizes", "scale"), [((300, 300, 1e-3), 1.0), ((30, 30, 30), 2e-8)])
+def test_float16_survives_scores_and_scaled_gradients_beyond_its_range(sizes, scale):
+    arguments = inputs(70, FP16, heads=(1, 1), decay=0, scale=scale)
+    for name, size in zip("qkv", sizes, strict=True):
+        arguments[name] = (arguments[name].detach() * size).requires_grad_(scale < 1)
+    with on_kernels():
+        found = with_gradients(ff.linear_attention, arguments)
+    for name, exact in with_gradients(recurrence, arguments, torch.float64).items():
+        assert (found[name] - exact).norm() < 0.002 * exact.norm(), name
+
+
 @pytest.mark.parametrize(
     ("backend", "dtype", "causal"),
     [("triton", FP16, False), ("triton", torch.float32, True), ("torch", torch.float32, True)],
