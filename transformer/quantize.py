@@ -170,18 +170,14 @@ def _in_layers(module: Any, fused: set[nn.Module], is_layer: bool = False) -> It
     if type(module) is Experts or (module in fused and _are_our_experts(module)):
         yield from (_Place(module, name) for name, x in module.named_parameters(recurse=False) if x.dim() == 3)
     for name, child in children.items():
-        if child is None or _reads_its_base(child):
+        # PEFT writes `modules_to_save` into an adapter's file, which cannot hold eight bits.
+        if child is None or _reads_its_base(child) or name == "modules_to_save":
             continue
         if not (is_lora(child) or _is_linear(child)):
             yield from _in_layers(child, fused, is_layer)
         elif is_layer and not _stays_exact(module, name):
-            yield from _weight_of(child)
-
-
-def _weight_of(module: nn.Module) -> Iterator[_Place]:
-    """That of a Linear, or of the one below a LoRA layer. The adapter's own Linears stay exact."""
-    if _is_linear(linear := base_of(module) if is_lora(module) else module):
-        yield _Place(linear, "weight")
+            if _is_linear(linear := base_of(child) if is_lora(child) else child):  # An adapter's own Linears stay.
+                yield _Place(linear, "weight")
 
 
 def _is_linear(module: nn.Module) -> bool:
@@ -219,11 +215,11 @@ def _is_ours(module: nn.Module) -> bool:
 
 
 def _heads(model: Any) -> Iterator[_Place]:
-    """The head of each model that generates."""
+    """The head of each model that generates. One with an adapter stays, since PEFT saves it in the adapter's file."""
     for module in model.modules():
         if huggingface.is_model(module):
             head = module.get_output_embeddings() if module.can_generate() else None
         else:
             head = children_of(module).get("head") if _is_ours(module) else None
-        if head is not None and not _reads_its_base(head):
-            yield from _weight_of(head)
+        if head is not None and _is_linear(head):
+            yield _Place(head, "weight")

@@ -449,3 +449,31 @@ def test_a_weight_that_its_adapter_reads_stays_exact():
     assert len(quantized_names(model)) == 5
     with pytest.raises(ValueError, match=r"no layer with weights.*merge_and_unload"):
         ff.quantize(with_lora(build("llama"), use_dora=True), "fp8")
+
+
+def test_an_adapter_can_still_be_saved_with_its_whole_modules(tmp_path):
+    model = with_lora(build("llama", tie_word_embeddings=False), ["q_proj", "lm_head"], modules_to_save=["down_proj"])
+    model.save_pretrained(tmp_path / "before")
+    ff.quantize(model, "int8-weights").save_pretrained(tmp_path / "after")
+    before, after = (tmp_path / name / "adapter_model.safetensors" for name in ("before", "after"))
+    assert before.read_bytes() == after.read_bytes()
+
+
+@pytest.mark.parametrize("size", [37, 40, 43])
+def test_an_int8_head_is_resized(size):
+    original, inputs = ff.quantize(build("llama", tie_word_embeddings=False), "int8-weights"), inputs_for("llama")
+    inputs["input_ids"] %= 37
+    model = copy.deepcopy(original)
+    model.resize_token_embeddings(size)
+    with ff.backend("torch"):
+        result, expected = real_logits(model, inputs), real_logits(original, inputs)
+    assert (result.shape[1], model.config.vocab_size, expected.shape[1]) == (size, size, 40)
+    torch.testing.assert_close(result[:, :37], expected[:, :37])
+    assert ("lm_head.weight" in quantized_names(model)) == (size == 40)
+    assert not [note for note in ff.explain(model) if note.reason]
+
+
+def test_a_base_model_is_saved_without_its_head(tmp_path):
+    model = ff.quantize(build("llama"), "int8-weights").model
+    model.save_pretrained(tmp_path)
+    assert quantized_names(type(model).from_pretrained(tmp_path)) == quantized_names(model)

@@ -1,6 +1,7 @@
-"""What `quantize` needs of transformers: which experts run on our kernels, and `save_pretrained` afterwards."""
+"""What `quantize` needs of transformers: which experts run on our kernels, and saving and resizing afterwards."""
 
 import json
+import weakref
 from typing import Any
 
 from torch import nn
@@ -11,6 +12,7 @@ from transformers.quantizers.quantizer_torchao import TorchAoHfQuantizer
 from fusedformer.huggingface.compat import EXPERTS, forget_deserialization
 from fusedformer.huggingface.experts import why_experts_are_stock
 from fusedformer.huggingface.names import NAME
+from fusedformer.layer.plain import is_quantized
 from fusedformer.layer.quantized import holds_quantized
 
 
@@ -29,21 +31,53 @@ class Saver(TorchAoHfQuantizer):
         return state, metadata | {"tensor_names": json.dumps(names)}
 
 
+class Resizer:
+    """Stands in for a model's `resize_token_embeddings`, which cannot read a head in eight bits and would stop halfway.
+
+    The head is an ordinary one of the same values during the call, and so is the one that replaces it.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = weakref.ref(model)  # A cycle would keep the weights alive after `del model`.
+
+    def __reduce__(self) -> Any:
+        return Resizer, (self._model(),)
+
+    def __call__(self, *args: Any, **keywords: Any) -> Any:
+        model: Any = self._model()
+        if not is_quantized(head := model.get_output_embeddings()):
+            return type(model).resize_token_embeddings(model, *args, **keywords)
+        stored = head.weight
+        head.weight = nn.Parameter(stored.dequantize(), requires_grad=False)
+        try:
+            return type(model).resize_token_embeddings(model, *args, **keywords)
+        finally:
+            head.weight = stored
+
+
 def make_savable(root: nn.Module, scheme: str = "") -> None:
-    """Let each outermost model be saved and cast, if it was loaded quantised or has just been given this scheme."""
+    """Let each outermost model be saved, cast and resized, if it was loaded quantised or was just given this scheme."""
     if not isinstance(root, PreTrainedModel):
         for child in root.children():
             make_savable(child, scheme)
         return
+    if not holds_quantized(root):
+        return
+    if (head := root.get_output_embeddings()) is not None and is_quantized(head):
+        vars(root).update(resize_token_embeddings=Resizer(root))
     quantizer: Any = getattr(root, "hf_quantizer", None)
-    if quantizer.__class__ is TorchAoHfQuantizer and holds_quantized(root):
+    if quantizer.__class__ is TorchAoHfQuantizer:
         forget_deserialization(root)
-        vars(root).update(hf_quantizer=Saver(quantizer.quantization_config))
         vars(root).pop("is_quantized", None)  # With it, transformers refuses `.half()` and `.float()`.
-    elif quantizer is None and scheme and holds_quantized(root):
+        config = quantizer.quantization_config
+    elif quantizer is None and scheme:
         if scheme == "fp8":
             settings = ao.Float8DynamicActivationFloat8WeightConfig(granularity=ao.PerRow())
         else:
             settings = ao.Int8WeightOnlyConfig(granularity=ao.PerRow(), version=2)
         root.config.quantization_config = config = TorchAoConfig(settings)
-        vars(root).update(hf_quantizer=Saver(config))
+    else:
+        return
+    for model in root, root.base_model:  # The model without its head can be saved too.
+        if getattr(model, "config", None) is root.config:
+            vars(model).update(hf_quantizer=Saver(config))
