@@ -406,7 +406,7 @@ def test_copies_start_afresh_and_nothing_outlives_the_model(captures):
     (stock, fused), inputs = pair(), prompts(6, 3)
     with torch.inference_mode():
         assert_as_stock((stock, fused), inputs)
-    for other in fused, copy.deepcopy(fused), pickle.loads(pickle.dumps(fused)), fused.cpu().to(DEVICE):
+    for other in fused, copy.deepcopy(fused), pickle.loads(pickle.dumps(fused)), fused.double().float():
         assert_as_stock((stock, other), inputs)
     assert len(captures) == 8 and fused.state_dict().keys() == stock.state_dict().keys()
     with fused.workspace.borrow() as workspace:

@@ -95,8 +95,8 @@ def test_a_transposed_weight_the_models_attributes_and_patches_are_noticed(captu
         (lambda: setattr(weight, "data", weight.data.T), 4),
         (lambda: setattr(model, "scaled", True), 6),
         (lambda: monkeypatch.setattr(architectures.Model, "embed", lambda self, tokens: -self.embedding(tokens)), 6),
-        (lambda: monkeypatch.setattr(architectures.Model, "embed", embed), 8),
-        (lambda: monkeypatch.setattr(torch.nn.RMSNorm, "forward", lambda self, x: x.sin()), 8),
+        (lambda: monkeypatch.setattr(architectures.Model, "embed", embed), 6),  # It finds its earlier graphs.
+        (lambda: monkeypatch.setattr(torch.nn.RMSNorm, "forward", lambda self, x: x.sin()), 6),
     ]
     before = model.generate(PROMPTS, 6)
     for change, count in changes:
@@ -119,9 +119,9 @@ def test_copies_and_moves_start_afresh(captures):
     size = len(pickle.dumps(model))
     with torch.inference_mode():
         results = model.generate(PROMPTS, 6)
-    assert model.generate(PROMPTS, 6) == results and len(captures) == 2
+    assert model.to(DEVICE).generate(PROMPTS, 6) == results and len(captures) == 2
     assert len(pickle.dumps(model)) < size + 2000
-    for other in (copy.deepcopy(model), pickle.loads(pickle.dumps(model)), model.cpu().to(DEVICE)):
+    for other in (copy.deepcopy(model), pickle.loads(pickle.dumps(model)), model.double().float()):
         before = len(captures)
         assert other.generate(PROMPTS, 6) == results and len(captures) == before + 2
 
