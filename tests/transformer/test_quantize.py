@@ -477,3 +477,12 @@ def test_a_base_model_is_saved_without_its_head(tmp_path):
     model = ff.quantize(build("llama"), "int8-weights").model
     model.save_pretrained(tmp_path)
     assert quantized_names(type(model).from_pretrained(tmp_path)) == quantized_names(model)
+
+
+def test_a_model_that_was_built_from_the_same_config_is_not_saved_as_quantised(tmp_path):
+    model = build("llama")
+    other = type(model)(model.config)
+    ff.quantize(model, "fp8")
+    assert model.config is model.model.layers[0].self_attn.config
+    other.save_pretrained(tmp_path)
+    torch.testing.assert_close(type(other).from_pretrained(tmp_path).state_dict(), other.state_dict())

@@ -1,5 +1,6 @@
 """What `quantize` needs of transformers: which experts run on our kernels, and saving and resizing afterwards."""
 
+import copy
 import json
 import weakref
 from typing import Any
@@ -75,9 +76,17 @@ def make_savable(root: nn.Module, scheme: str = "") -> None:
             settings = ao.Float8DynamicActivationFloat8WeightConfig(granularity=ao.PerRow())
         else:
             settings = ao.Int8WeightOnlyConfig(granularity=ao.PerRow(), version=2)
-        root.config.quantization_config = config = TorchAoConfig(settings)
+        _own_config(root).quantization_config = config = TorchAoConfig(settings)
     else:
         return
     for model in root, root.base_model:  # The model without its head can be saved too.
         if getattr(model, "config", None) is root.config:
             vars(model).update(hf_quantizer=Saver(config))
+
+
+def _own_config(model: Any) -> Any:
+    """Models that were built from one config share it, and the others must not be saved as quantised."""
+    shared, own = model.config, copy.copy(model.config)
+    for module in model.modules():
+        vars(module).update({name: own for name, value in vars(module).items() if value is shared})
+    return own
