@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fusedformer.graphs.store import Graphs, can_replay_on
+from fusedformer.graphs.store import Graphs, can_replay_on, releasing
 from fusedformer.huggingface import call_graphs
 from fusedformer.huggingface.capturable import why_not_captured
 from fusedformer.huggingface.compat import recorded_outputs
@@ -95,9 +95,9 @@ class FusedModel(FusedLoss):
         graphs = self.call_graphs
         return None if graphs is None else graphs.failure or why_not_captured(self, self.config)
 
-    def _apply(self, *args: Any, **keywords: Any) -> Any:
-        self.release_graphs()  # `to`, `cpu` and `half` come through here, and should free the graphs' memory.
-        return super()._apply(*args, **keywords)
+    def _apply(self, fn: Any, *args: Any, **keywords: Any) -> Any:
+        """`to`, `cpu` and `half` come through here, and should free the graphs' memory."""
+        return super()._apply(releasing(fn, self.release_graphs), *args, **keywords)
 
     def _fused(self, *args: Any, **keywords: Any) -> Any:
         if not torch.compiler.is_compiling() and self.layout.task is not None:

@@ -139,3 +139,10 @@ def test_on_the_kernels():
     with graphs(kernels=True) as captures, torch.no_grad():
         assert_same(answers(fused_copy(stock, cuda_graphs=True), inputs), answers(stock, inputs))
     assert "attention_fwd" in captures[0].launches
+
+
+def test_a_move_to_where_the_model_is_keeps_its_graphs(captures):
+    model = fused_copy(build("bert", "sdpa", "BertModel"), cuda_graphs=True)
+    for _ in range(3):
+        model.to(model.device)(**text())
+    assert len(captures) == len(model.call_graphs) == 1 and not len(model.double().call_graphs)
