@@ -10,7 +10,7 @@ import linecache
 import sys
 from collections.abc import Callable, Iterator
 from operator import attrgetter
-from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType, SimpleNamespace
+from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -33,6 +33,8 @@ _FUNCTIONAL: dict[type, tuple[str, ...]] = {
 }
 # These also wrap methods from class decorators, from `__init_subclass__` and in generated classes.
 _DECORATING = ("transformers", "kernels", "fusedformer")
+_HUB_LAYERS = ("RMSNorm", "SiLU", "GeLU", "GeluTanh", "NewGELU", "FastGELU", "QuickGELU")
+_HUB_FOLDER = "--kernels-community--"  # The Hub's cache names a repository's folder after its owner.
 GENERATED = "_generated_attributes"  # A class that `fuse` generated keeps here what it was created with.
 
 
@@ -80,9 +82,20 @@ def why_patched(module: nn.Module, unpatched: dict[type, Any] | None = None) -> 
             unpatched[kind] = methods
     own = module.__dict__
     for name in methods:
-        if name in own:  # Offloading does this to `forward`.
+        if name in own and not is_hub_kernel(own[name], module):  # Offloading does this to `forward`.
             return f"has its own {name}"
     return patched and f"runs a patched {patched}"
+
+
+def is_hub_kernel(method: Any, module: nn.Module) -> bool:
+    """Whether this is Hugging Face's own kernel for a norm or an activation, which computes what the class does.
+
+    On a GPU, `from_pretrained` sets those as the `forward` of each such module unasked.
+    """
+    if type(method) is not MethodType or method.__self__ is not module:
+        return False
+    is_simple = getattr(type(module), "kernel_layer_name", "") in _HUB_LAYERS
+    return is_simple and _HUB_FOLDER in getattr(getattr(method, "__code__", None), "co_filename", "")
 
 
 def methods_of(kind: type) -> Any:

@@ -60,9 +60,15 @@ class FusedMlp(Fused):
 
 
 class FusedNorm(Fused):
+    OVERRIDES = ("kernel_condition",)
+
     @classmethod
     def layout_of(cls, module: Any) -> Any:
         return match_norm(module)
+
+    def kernel_condition(self) -> bool:
+        """Whether the package `kernels` may set its `forward` here, as it does again at each `train()` and `eval()`."""
+        return "forward" in vars(self)
 
     def why_stock(self) -> str:
         reason = why_patched(self)

@@ -15,10 +15,11 @@ from torch import nn
 from fusedformer.kernels.runtime.compat import bind_checkpointed_functions
 from fusedformer.kernels.runtime.scoped import Scoped
 from fusedformer.kernels.runtime.tracing import is_exporting_to_onnx
-from fusedformer.layer.patches import GENERATED, is_generated
+from fusedformer.layer.patches import GENERATED, is_generated, is_hub_kernel
 from fusedformer.layer.quantized import Castable
 
 SHARDING = "torch.distributed.fsdp."
+_HUB_KERNEL = "hub_kernel_before_fuse"  # An attribute of a module, which holds the `forward` that it had.
 
 
 def is_leaving_pytorch() -> bool:
@@ -122,6 +123,8 @@ def adopt(module: nn.Module, bases: Iterable[Any]) -> None:
         return
     for base in bases:
         if (layout := base.layout_of(module)) is not None and not _would_shadow(base, module):
+            if is_hub_kernel(vars(module).get("forward"), module):  # It would hide our class's forward.
+                vars(module)[_HUB_KERNEL] = vars(module).pop("forward")
             return _change_class(module, generate(base, kind, layout))
 
 
@@ -131,6 +134,8 @@ def release(module: nn.Module) -> None:
         vars(module).pop(setting, None)
     if is_generated(type(module)):
         _change_class(module, module.stock)
+    if _HUB_KERNEL in vars(module):
+        vars(module).setdefault("forward", vars(module).pop(_HUB_KERNEL))
 
 
 def stock_class(module: Any) -> type:

@@ -2,8 +2,10 @@
 
 import copy
 import pickle
+import runpy
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -229,3 +231,44 @@ assert "fusedformer" in AttentionInterface() and "fusedformer" in AttentionMaskI
 assert not [finder for finder in sys.meta_path if type(finder).__module__.startswith("fusedformer")]
 """
     subprocess.run([sys.executable, "-c", program], check=True, cwd=tmp_path)
+
+
+HUB_LAYERS = """
+import torch
+calls = []
+
+class RMSNorm(torch.nn.Module):
+    def forward(self, hidden_states):
+        calls.append("norm")
+        return torch.nn.functional.rms_norm(hidden_states, self.weight.shape, self.weight, self.variance_epsilon)
+
+class SiLU(torch.nn.Module):
+    def forward(self, input):
+        calls.append("activation")
+        return torch.nn.functional.silu(input)
+"""
+
+
+@pytest.mark.parametrize("owner", ["kernels-community", "someone"])
+def test_kernels_from_the_hub(owner, tmp_path):
+    hub = pytest.importorskip("kernels")
+    (path := tmp_path / f"kernels--{owner}--layers.py").write_text(HUB_LAYERS)
+    layers, stock, inputs = runpy.run_path(str(path)), build("llama"), inputs_for("llama")
+    mapping = {name: {DEVICE: mock.Mock(load=lambda name=name: layers[name])} for name in ("RMSNorm", "SiLU")}
+
+    def kernelize(model):
+        with hub.use_kernel_mapping(mapping, inherit_mapping=False):
+            return hub.kernelize(model, mode=hub.Mode.INFERENCE, device=DEVICE)
+
+    def hub_calls(model):
+        layers["calls"].clear()
+        assert_same(real_logits(model, inputs), real_logits(stock, inputs))
+        return len(layers["calls"])
+
+    model, is_trusted = kernelize(copy.deepcopy(stock)), owner == "kernels-community"
+    assert hub_calls(model) == 4
+    ff.fuse(model, drop_padding=True, cuda_graphs=True)
+    notes = ff.explain(kernelize(model))  # transformers does this again when the model's mode changes.
+    assert any([*(note.reason for note in notes), *notes.padding.values(), *notes.graphs.values()]) != is_trusted
+    assert hub_calls(model) == (0 if is_trusted else 4)
+    assert hub_calls(ff.unfuse(model)) == 4
