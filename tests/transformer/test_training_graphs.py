@@ -169,7 +169,8 @@ def test_hugging_face_models_follow_the_eager_losses(captures, family):
         "t5": {"num_layers": 2, "dropout_rate": 0.0},
         "bert": {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0},
     }
-    stock = huggingface.build(family, "sdpa", use_cache=False, **changes.get(family, {"num_hidden_layers": 2}))
+    stock = huggingface.build(family, "sdpa", **changes.get(family, {"num_hidden_layers": 2}))
+    stock.config.use_cache = False  # as `Trainer` does
     batches, results = [huggingface.inputs_for(family, length=length) for length in (9, 8, 12, 10, 7)], []
     for model in pair(stock, drop_padding=True):
         optimizer, seen = torch.optim.SGD(model.parameters(), 0.1), []

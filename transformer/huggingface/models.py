@@ -203,6 +203,15 @@ class FusedSeq2Seq(FusedModel):
         layout = super().layout_of(module)
         return layout if layout and layout.task == "seq2seq" and hasattr(module, "generate") else None
 
+    def _fused(self, *args: Any, **keywords: Any) -> Any:
+        """`Trainer` turns the cache off in the config, but T5's decoder reads a copy, and a cache rules out a graph."""
+        if self.training and not torch.compiler.is_compiling() and vars(self.config).get("use_cache") is False:
+            inputs = named_arguments(self.stock, args, keywords)
+            is_unasked = all(inputs.get(name) is None for name in ("use_cache", *CACHES))
+            if is_unasked and any(stack.layer_graphs is not None for stack in _stacks(self)):
+                args, keywords = (), inputs | {"use_cache": False}
+        return super()._fused(*args, **keywords)
+
     def generate(self, *args: Any, **keywords: Any) -> Any:
         """It calls the encoder directly, and then gives the decoder the same mask."""
         configs = [*args[1:2], keywords.get("generation_config"), self.generation_config, self.config]
