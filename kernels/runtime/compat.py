@@ -2,12 +2,14 @@
 
 import functools
 import importlib.util
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
@@ -44,6 +46,14 @@ class EagerDispatchMode(TorchDispatchMode):
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # It never runs under torch.compile, and PyTorch's wrapper for that would double its cost.
+
+
+@contextmanager
+def outside_vmap() -> Iterator[None]:
+    """Pause `torch.vmap`, and the older one behind `is_grads_batched=True`. Both refuse random operators."""
+    older = _C.DispatchKeySet(_C._parse_dispatch_key("VmapMode"))
+    with temporarily_clear_interpreter_stack(), _C._ExcludeDispatchKeyGuard(older):
+        yield
 
 
 def in_forward_mode() -> bool:

@@ -45,8 +45,8 @@ def test_batched_gradients_equal_one_backward_each(name, replays, monkeypatch):
         batched = torch.autograd.grad(out, leaves, upstream, retain_graph=True, is_grads_batched=True)
         assert not any(x.requires_grad for x in batched)
         torch.testing.assert_close(batched, expected, atol=1e-4, rtol=1e-4)
-    mapped = torch.vmap(lambda row: torch.autograd.grad(first, leaves, row, retain_graph=True))(upstream)
-    torch.testing.assert_close(mapped, expected, atol=1e-4, rtol=1e-4)
+        mapped = torch.vmap(lambda row, out=out: torch.autograd.grad(out, leaves, row, retain_graph=True))(upstream)
+        torch.testing.assert_close(mapped, expected, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("autocast", [False, True])

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..compat import TorchDispatchMode, base_of, is_lazy, schema_of, tree_map_only
+from ..compat import TorchDispatchMode, base_of, is_lazy, outside_vmap, schema_of, tree_map_only
 from ..double_backward import Gradients, WithValue, add_gradients, gradients_of, placeholder, takes_batched_gradients
 from ..launch import listener
 from .codegen import tensors_in
@@ -100,10 +100,6 @@ def _differentiable_backward(
     The inputs may be gone, so the function runs on zeros and launches nothing. Each tensor that its nodes save is
     exchanged for the one that the replay kept, which is all that a backward reads.
     """
-    inputs = [
-        layout.zeros() if piece is None else WithValue.apply(piece, layout.zeros())
-        for layout, piece in zip(traces.inputs, _separate(joined, traces.inputs), strict=True)
-    ]
     saved = iter(traces.saved(*[x.detach() for x in kept]))
 
     def exchange(blank: Tensor) -> Tensor:
@@ -114,8 +110,11 @@ def _differentiable_backward(
 
     token = listener.set(lambda launch: False)
     try:
-        with _WithoutDraws(), torch.autograd.graph.saved_tensors_hooks(exchange, lambda real: real):
-            outputs = new_outputs(traces.call(inputs), inputs)
+        with outside_vmap():  # Only the upstream gradients may be batched.
+            pieces = zip(traces.inputs, _separate(joined, traces.inputs), strict=True)
+            inputs = [x.zeros() if piece is None else WithValue.apply(piece, x.zeros()) for x, piece in pieces]
+            with _WithoutDraws(), torch.autograd.graph.saved_tensors_hooks(exchange, lambda real: real):
+                outputs = new_outputs(traces.call(inputs), inputs)
     finally:
         listener.reset(token)
     if next(saved, None) is not None:
