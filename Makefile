@@ -6,6 +6,8 @@ VENV ?= .venv
 PINS ?=
 # Passed to the target's command, such as: make bench ARGS="--quick encoder-*"
 ARGS ?=
+# The tests that `make test` takes, as an expression of pytest's markers. Leave it empty for all.
+MARKERS ?= not slow
 
 BIN := $(VENV)/bin
 KERNEL_TESTS := tests/kernels tests/compile tests/driver
@@ -43,7 +45,7 @@ gpu-check:
 		exec $$(command -v $(BIN)/python || echo $(PYTHON)) -P -m fusedformer.benchmarks gpu-check $(ARGS)
 
 test: $(VENV)/test.installed
-	$(RUN) pytest -n auto --maxprocesses 16 --dist loadgroup $(ARGS)
+	$(RUN) pytest -n auto --maxprocesses 16 --dist loadgroup -m "$(MARKERS)" $(ARGS)
 
 # Every Hugging Face family against its stock self, where `make test` takes a sample.
 families: $(VENV)/test.installed
@@ -56,7 +58,7 @@ stand-in-gpu: $(VENV)/test.installed
 # The kernels' values, compilation and launches on each Triton. Needs no GPU.
 tritons: $(VENV)/test.installed $(TRITONS:%=$(VENV)/triton-%)
 	set -e; for version in $(TRITONS); do \
-		PYTHONPATH=$(abspath $(VENV))/triton-$$version $(MAKE) test ARGS="$(KERNEL_TESTS) $(ARGS)"; \
+		PYTHONPATH=$(abspath $(VENV))/triton-$$version $(MAKE) test MARKERS= ARGS="$(KERNEL_TESTS) $(ARGS)"; \
 	done
 
 # Compile and launch every kernel feature for every supported architecture. Needs no GPU.

@@ -64,6 +64,7 @@ def record(checkout):
     return json.loads((checkout / "build/gpu-check/check.json").read_text())
 
 
+@pytest.mark.slow
 def test_a_crash_or_a_hang_loses_one_test_and_only_failures_run_again(checkout):
     output = gpu_check("tests", "--test-seconds", 2, "--commit", "first", status=1)
     assert record(checkout)["stages"]["tests"]["failures"] == [
@@ -79,6 +80,7 @@ def test_a_crash_or_a_hang_loses_one_test_and_only_failures_run_again(checkout):
     assert record(checkout)["on_gpu"] is False and record(checkout)["versions"].keys() >= {"torch", "triton"}
 
 
+@pytest.mark.slow
 def test_the_later_stages_stop_in_time_and_go_on(checkout):
     command = ["scoreboard", "profiles", "--workload", "encoder-fp32", "--commit", "abc"]
     assert "scoreboard unfinished 0 1" in gpu_check(*command, "--seconds", 1, status=3)
@@ -92,6 +94,7 @@ def test_the_later_stages_stop_in_time_and_go_on(checkout):
     assert "profiles passed 1 0 0 abc" in gpu_check(*command, status=0) and (folder / "log.txt").read_text() == log
 
 
+@pytest.mark.slow
 def test_kernels_that_were_compiled_ahead_serve_in_another_folder(checkout):
     first, moved = checkout / "first", checkout / "moved"
     assert "compile passed" in gpu_check(

@@ -1,6 +1,7 @@
 """Compiles every family's cases with no GPU, in worker processes that do not use the interpreter.
 
-By default: every case for sm_90, the largest tiles for sm_80 and sm_86, and a sample for sm_100 and sm_120.
+By default: every case for sm_90.
+Marked as slow: the largest tiles for sm_80 and sm_86, and a sample for sm_100 and sm_120.
 With FUSEDFORMER_SWEEP=1 (`make sweep`): every case for all five.
 """
 
@@ -33,7 +34,8 @@ def cases():
                 archs.append((100, 120)[index // SAMPLE_EVERY % 2])
             for arch in ARCHS if SWEEP else archs:
                 if arch >= 89 or not case.startswith("fp8"):  # Older GPUs have no FP8 tensor cores.
-                    yield pytest.param(Case(name, case, arch), id=f"{name}-{case}-sm_{arch}")
+                    marks = () if arch == 90 else pytest.mark.slow
+                    yield pytest.param(Case(name, case, arch), marks=marks, id=f"{name}-{case}-sm_{arch}")
 
 
 @pytest.fixture(scope="module")
