@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fusedformer.kernels.common.quantized import FP8_BLOCK
+from fusedformer.kernels.gemm.operands import Adapted
 from fusedformer.kernels.gemm.pytorch import as_input, linear
 from fusedformer.kernels.runtime import compat
 from fusedformer.kernels.runtime.backend import can_sync
@@ -47,12 +48,14 @@ def check_activation(activation: str) -> None:
 
 
 def feed_forward(x: Any, weights: Weights, activation: str, dropout_p: float) -> Tensor:
-    gate = None if weights.w_gate is None else linear(as_input(x, weights.w_gate), weights.w_gate, weights.b_gate)
-    hidden = linear(as_input(x, weights.w_in), weights.w_in, weights.b_in)
+    rounded = as_input(x, weights.w_in)
+    gate = None if weights.w_gate is None else linear(rounded, weights.w_gate, weights.b_gate, x)
+    hidden = linear(rounded, weights.w_in, weights.b_in, x)
     # On a CPU, the fresh pages of a second hidden-sized tensor cost more than the activation does.
     # A dispatch mode may have kept the first, as selective checkpointing does.
     in_place = hidden.is_cpu and can_sync(hidden) and not (torch.is_grad_enabled() or compat.count_dispatch_modes())
     activate = (_IN_PLACE if in_place else ACTIVATIONS)[activation]
     hidden = activate(hidden) if gate is None else activate(gate) * hidden
     hidden = F.dropout(hidden, dropout_p) if dropout_p else hidden
-    return linear(as_input(hidden, weights.w_out, FP8_BLOCK), weights.w_out, weights.b_out)
+    block = 0 if type(weights.w_out) is Adapted else FP8_BLOCK  # Below an adapter, the kernels scale whole rows.
+    return linear(as_input(hidden, weights.w_out, block), weights.w_out, weights.b_out, hidden)

@@ -62,7 +62,7 @@ def _adapted_linear(x: Tensor, weight: Adapted, bias: Tensor | None) -> Tensor:
     bias = checked_weight("bias", bias, (width,), x, cast)
     pytorch_is_faster = why_cublas_is_faster(x, weight) or why_unmeasured(x.device, x.dtype)
     if not runs_on_kernels("linear", x, (weight, bias), pytorch_is_faster):
-        return pytorch.linear(x, weight, bias)
+        return pytorch.linear(x, weight, bias, x)
     return like_rows_of(x, low_rank.linear(as_rows(x), weight, bias))
 
 
@@ -102,10 +102,11 @@ def _linear_each(x: Any, weights: tuple[Any, ...], biases: tuple[Tensor | None, 
     biases = tuple(checked_bias("bias", bias, weight, x, cast) for weight, bias in zip(weights, biases, strict=True))
 
     def multiply() -> tuple[Tensor, ...]:
+        rows = as_rows(x)
         if runs_on_kernels("linear", x, (*weights, *biases), ""):
-            return ops.linear_each(as_rows(x), weights, biases)
-        pairs = zip(weights, biases, strict=True)
-        return tuple(pytorch.linear(pytorch.as_input(as_rows(x), weight), weight, bias) for weight, bias in pairs)
+            return ops.linear_each(rows, weights, biases)
+        rounded = pytorch.as_input(rows, weights[0])
+        return tuple(pytorch.linear(rounded, weight, bias, rows) for weight, bias in zip(weights, biases, strict=True))
 
     return tuple(like_rows_of(x, out) for out in inference_only(multiply, x, *weights, *biases))
 

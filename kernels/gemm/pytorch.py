@@ -9,23 +9,23 @@ from torch import Tensor
 from fusedformer.kernels.common.quantized import Quantized, is_fp8, rounded
 from fusedformer.kernels.runtime.tracing import is_traced
 
-from .operands import Adapted, Adapter
+from .operands import Adapted, Adapter, unadapted
 
 _CACHED_VALUES = 2**18
 
 
 def as_input(x: Tensor | Quantized, weight: Any, block: int = 0) -> Tensor:
-    """`x` as this weight's product sees it. An adapter sees it unrounded, so `linear` rounds for the base below one."""
+    """`x` as this weight's product sees it."""
     if isinstance(x, Quantized):
         return x.widen(x.dtype)
-    return rounded(x, block) if is_fp8(weight) else x
+    return rounded(x, block) if is_fp8(unadapted(weight)) else x
 
 
-def linear(x: Tensor, weight: Any, bias: Tensor | None) -> Tensor:
-    """`F.linear` for any kind of weight. `x` has been through `as_input`."""
+def linear(x: Tensor, weight: Any, bias: Tensor | None, unrounded: Tensor) -> Tensor:
+    """`F.linear` for any kind of weight. `x` has been through `as_input`. An adapter reads it `unrounded`."""
     if type(weight) is Adapted:
-        rate, out = weight.adapter.dropout_p, linear(as_input(x, weight.base), weight.base, bias)
-        return add_adapter(out, F.dropout(x, rate) if rate else x, weight.adapter)
+        rate, out = weight.adapter.dropout_p, linear(x, weight.base, bias, unrounded)
+        return add_adapter(out, F.dropout(unrounded, rate) if rate else unrounded, weight.adapter)
     if type(weight) is Quantized:
         return _widening_linear(x, weight, None if bias is None else bias.to(x.dtype))
     return F.linear(x, weight, bias)
