@@ -1,5 +1,6 @@
 """Captures calls as CUDA graphs, and keeps a graph only if its first replay gives what the eager call gave."""
 
+import functools
 import gc
 import threading
 import weakref
@@ -23,8 +24,7 @@ CAPTURING = threading.RLock()
 Call = Callable[[], Sequence[Tensor]]
 _ATEN = torch.ops.aten
 _INDEXING = (_ATEN.index, _ATEN.index_put, _ATEN.index_put_)
-_STREAMS = 32  # PyTorch has so many on a device.
-_spare_streams: dict[torch.device, list[Any]] = {}
+_STREAMS = 32  # This is how many PyTorch has on a device.
 
 
 class CaptureError(RuntimeError):
@@ -36,15 +36,23 @@ class Recording(NamedTuple):
     outputs: Sequence[Tensor]
 
 
+@functools.cache
+def _spare_streams(device: torch.device) -> list[Any]:
+    """The streams that no pool captures on. Two calls of `Stream` may give the same one, so all are taken at once.
+
+    Pools must not share a stream, because its cuBLAS workspace is freed with the pool that first captured on it.
+    """
+    return [torch.cuda.Stream(device) for _ in range(_STREAMS)]
+
+
 class Recorder:
     """All that touches CUDA. Its graphs share one memory pool: each output is copied before the next replay."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._pool = torch.cuda.graph_pool_handle()
-        # A stream's cuBLAS workspace lies in the pool that first captures on it, and is freed with that pool's graphs.
-        # So two pools must not share a stream, which two calls of `Stream` may give: PyTorch cycles through a few.
-        spare = _spare_streams.setdefault(device, [torch.cuda.Stream(device) for _ in range(_STREAMS)])
+        with CAPTURING:  # Otherwise two threads could each make a list of the same streams.
+            spare = _spare_streams(device)
         self._capture_stream = spare.pop() if spare else torch.cuda.Stream(device)
         weakref.finalize(self, spare.append, self._capture_stream)
         self._last_stream = torch.cuda.current_stream(device)
