@@ -12,10 +12,10 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
+from fusedformer.kernels.common.interpreter import IS_COMPILED
 from fusedformer.kernels.common.no_specialize import decode, no_specialize
 from fusedformer.kernels.runtime.arguments import ceil_div
 from fusedformer.kernels.runtime.custom_op import custom_op
-from fusedformer.kernels.runtime.device import INTERPRETED
 from fusedformer.kernels.runtime.launch import constants, launch
 
 from .block_mask import FULL, HIDDEN, PARTIAL, TILE, empty_tiles, fill_lists
@@ -27,7 +27,6 @@ from .problem import PLAN_TILE, Program, Tiles
 # From this many tiles on, interval arithmetic settles most of them first. It takes dozens of launches, so below that
 # one launch that looks at every pair should be faster. The number is an estimate.
 BOUND_FROM = 2**16
-_HAS_LIBDEVICE = tl.constexpr(not INTERPRETED)
 
 
 class ProgramConfig(NamedTuple):
@@ -133,7 +132,7 @@ def _step(operands: tl.tuple, values: tl.tuple, cfg: tl.constexpr, STEP: tl.cons
         elif OP == "sqrt":
             result = tl.sqrt_rn(a) if a.dtype == tl.float32 else tl.sqrt(a)
         elif OP == "exp":  # The planner's bounds use PyTorch's, which is libdevice's. Triton's last bits differ.
-            result = libdevice.exp(a) if _HAS_LIBDEVICE else tl.exp(a)
+            result = libdevice.exp(a) if IS_COMPILED else tl.exp(a)
         elif OP == "log":
             result = tl.log(a)
         elif OP == "log2":

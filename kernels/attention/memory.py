@@ -3,11 +3,9 @@
 import triton
 import triton.language as tl
 
-from fusedformer.kernels.runtime.device import INTERPRETED
+from fusedformer.kernels.common.interpreter import IS_COMPILED
 
 from .paging import slots_at
-
-_HAS_ASSEMBLER = tl.constexpr(not INTERPRETED)
 
 
 @triton.jit
@@ -18,7 +16,7 @@ def load_in_place(pointers: tl.tensor) -> tl.tensor:
     layout. The interpreter has no assembly.
     """
     DTYPE: tl.constexpr = pointers.dtype.element_ty
-    if not _HAS_ASSEMBLER:
+    if not IS_COMPILED:
         bits = tl.load(pointers)
     elif DTYPE.primitive_bitwidth == 64:
         bits = tl.inline_asm_elementwise("ld.global.nc.b64 $0, [$1];", "=l,l", [pointers], tl.int64, True, 1)

@@ -7,9 +7,7 @@ it converts one value at a time on a unit that is much slower than the arithmeti
 import triton
 import triton.language as tl
 
-from fusedformer.kernels.runtime.device import INTERPRETED
-
-_HAS_ASSEMBLER = tl.constexpr(not INTERPRETED)
+from fusedformer.kernels.common.interpreter import IS_COMPILED
 
 # Both start from `pair`, which holds a byte in each half. They make each byte the low bits of a number whose last place
 # is worth 1, and subtract the rest. The table 0xea of `lop3` is `(a & b) | c`, and 0xbf80 is -1.
@@ -41,7 +39,7 @@ def assembly(to_bfloat16: bool, count: int) -> str:
 @triton.jit
 def widen(tile: tl.tensor, like: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
     """`tile.to(like.dtype)`. It is fastest if COUNT, 2 or 4, is the number of values that a thread loads at once."""
-    if not _HAS_ASSEMBLER or tile.dtype != tl.int8 or like.dtype == tl.float32:
+    if not IS_COMPILED or tile.dtype != tl.int8 or like.dtype == tl.float32:
         result = tile.to(like.dtype)
     else:
         CODE: tl.constexpr = assembly(like.dtype == tl.bfloat16, COUNT)
@@ -51,11 +49,11 @@ def widen(tile: tl.tensor, like: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def wait_for(total: tl.tensor) -> tl.tensor:
-    """`total`, as a use of it that takes no instruction. Triton then ends the dots behind it within the loop's step.
+    """Return `total` through a move that compiles to nothing, so that Triton waits for its dots in this loop step.
 
     Hopper's tensor cores read a converted tile from registers while the loop runs on. The ptxas of Triton 3.6 to 3.8
     lets the next step write to those registers before the read is over, so no such dot may outlast its step.
     """
-    if _HAS_ASSEMBLER:
+    if IS_COMPILED:
         total = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [total], tl.float32, True, 1)
     return total

@@ -7,10 +7,9 @@ import triton
 import triton.language as tl
 
 from fusedformer.kernels.common.exp import LOG2_E
-from fusedformer.kernels.runtime.device import INTERPRETED
+from fusedformer.kernels.common.interpreter import IS_COMPILED
 
 DEAD = tl.constexpr(-1e4)  # here every activation and its slope are exactly 0, and float16 holds it
-_HAS_ASSEMBLER = tl.constexpr(not INTERPRETED)
 _TANH_LINEAR = tl.constexpr(1.5957691216057308)  # tanh-GELU is x * sigmoid(linear * x + cubic * x**3)
 _TANH_CUBIC = tl.constexpr(0.07135481627260025)
 
@@ -31,7 +30,7 @@ def _normal_tail(t: tl.tensor, DTYPE: tl.constexpr, log2_gain: tl.tensor = 0.0) 
 @triton.jit
 def _reciprocal(x: tl.tensor) -> tl.tensor:
     """To one unit in the last place, in one instruction. A division takes six."""
-    if _HAS_ASSEMBLER:
+    if IS_COMPILED:
         result = tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [x], tl.float32, is_pure=True, pack=1)
     else:
         result = 1.0 / x
