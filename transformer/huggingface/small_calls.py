@@ -1,6 +1,6 @@
 """Finds the calls that take less time on the device than in Python, where the model's own code is the fastest.
 
-A base model asks once, at its door. Its layers, its mask hook and its attention callback then read only the answer.
+A base model decides at the start of its forward. Its layers, mask hook and attention callback read that decision.
 """
 
 from typing import Any

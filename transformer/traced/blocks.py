@@ -88,10 +88,12 @@ class FusedNorm(Fused):
         if (x := only_tensor(args, keywords)) is None:
             return None
         is_small = small_call() is not None
-        if not is_small and (normed := take_normed(self, x)) is not None:
-            return normed
-        if not is_small and (is_small := few_tokens(x)) and why_stock_is_faster(x.device):
-            return None
+        if not is_small:
+            if (normed := take_normed(self, x)) is not None:
+                return normed
+            is_small = few_tokens(x)
+            if is_small and why_stock_is_faster(x.device):
+                return None
         if (norm := self.read_norm(x.shape[-1], x.dtype)) is None:
             return None
         if is_small and norm.kind == "rms" and not norm.offset:
