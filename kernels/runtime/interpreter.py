@@ -71,6 +71,17 @@ def _fix_float8() -> None:
     Builder.create_dot = lambda self, a, b, *rest: real_dot(self, widen(a), widen(b), *rest)
 
 
+def _fix_comparisons() -> None:
+    """Give a comparison's result the type int1. Unrepaired, a scalar one turns into numbers when it is broadcast."""
+    real_binary = Builder.binary_op
+
+    def binary(self: Any, a: Any, b: Any, op: Any) -> Any:
+        result = real_binary(self, a, b, op)
+        return interp.TensorHandle(result.data, tl.int1) if result.data.dtype == bool else result
+
+    Builder.binary_op = binary
+
+
 def _add_descriptor_sums() -> None:
     """Supply a descriptor's `atomic_add`."""
     ir = triton_ir()
@@ -90,4 +101,5 @@ def repair() -> None:
     extend_interpreted_tensor("__index__", lambda tensor: int(tensor.handle.data.item()))
     _fix_bfloat16()
     _fix_float8()
+    _fix_comparisons()
     _add_descriptor_sums()
