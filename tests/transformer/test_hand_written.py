@@ -221,7 +221,8 @@ def test_tools_that_trace_a_fused_model():
     fused = ff.fuse(copy.deepcopy(stock))
     with ff.backend("torch"):
         assert_same(torch.compile(fused, backend="eager", fullgraph=True), stock)
-        assert_same(torch.jit.trace(fused, x), stock)
+        if hasattr(torch.jit, "trace"):  # PyTorch 2.16 has no tracer.
+            assert_same(torch.jit.trace(fused, x), stock)
         assert_same(torch.fx.symbolic_trace(fused[2]), stock[2])
         torch.testing.assert_close(torch.export.export(fused, (x,)).module()(x), stock(x))
         torch.testing.assert_close(fused[2][:2](x), stock[2][:2](x))
