@@ -75,7 +75,9 @@ def choose_tile(kernel: Kernel, problem: Problem, gpu: Target) -> Tile:
         tile = tile._replace(hoist=False)
     if problem.block_table is not None and row_bytes > 128:
         # In a paged cache each key has an address of its own, which leaves wide rows no registers for a second loop.
-        tile = tile._replace(n=tile.n if row_bytes <= 256 else 16, one_loop=True, hoist=False)
+        # Pages of an odd size share the fewest lookups in the table, and so need the most registers.
+        columns = 16 if row_bytes > 256 else min(tile.n, 32) if problem.page_size() % 16 else tile.n
+        tile = tile._replace(n=columns, one_loop=True, hoist=False)
     tile = tuned(gpu, key, tile)
     if problem.function.text:
         tile = _with_room_for(problem.function.text, kernel, tile)
@@ -95,6 +97,8 @@ def _with_room_for(program: str, kernel: Kernel, tile: Tile) -> Tile:
     loads = [step.axes & PAIR for step in steps if step.op == "load"]
     if kernel == "dkv" and PAIR in loads:
         tile = tile._replace(n=min(tile.n, 32))
+    if kernel == "dq" and any(loads):  # Descriptors spare the registers that hold the keys' and values' addresses.
+        tile = tile._replace(tma=True)
     return tile._replace(registers=0, hoist=False) if len(steps) > 12 or any(loads) else tile
 
 

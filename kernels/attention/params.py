@@ -278,7 +278,7 @@ class Sweep(NamedTuple):
         bias_batch, bias_heads, bias_queries, bias_keys = (1, 1, 1, 1) if problem.bias is None else problem.bias.shape
         split, lists = first.dtype != problem.q.dtype, tiles.by_query if by_key else tiles.by_key
         is_exact = INTERPRETED or split or problem.q.dtype != torch.float32
-        page_size = problem.k.shape[2] if problem.key_count() > problem.k.shape[2] else 0
+        page_size = problem.page_size()
         return AttentionConfig(
             by_key=by_key,
             dim=dim,

@@ -99,6 +99,10 @@ class Problem(NamedTuple):
     first_slots: Tensor | None = None  # [batch], where each sequence has a single page: the slot of its first key
     splits: int = 0  # of each sequence's keys, with a block table; 0 leaves them to the schedule
 
+    def page_size(self) -> int:
+        """0 where a sequence has only one page, or the cache has none."""
+        return self.k.shape[2] if self.key_count() > self.k.shape[2] else 0
+
     def key_count(self) -> int:
         """S."""
         return self.k.shape[2] * (1 if self.block_table is None else self.block_table.shape[1])

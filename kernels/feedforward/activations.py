@@ -54,9 +54,9 @@ def activate(x: tl.tensor, NAME: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor
 @triton.jit
 def _gelu_with_slope(x: tl.tensor, gain: tl.tensor, log2_gain: tl.tensor, DTYPE: tl.constexpr) -> tuple:
     """Both times `gain`, which costs nothing inside the two exponentials."""
+    density = tl.exp2(x * x * (-0.5 * LOG2_E) + (log2_gain - 1.3257480647361592))
     tail = _normal_tail(tl.abs(x), DTYPE, log2_gain)
     cdf = tl.where(x > 0.0, -tail + gain, tail)
-    density = tl.exp2(x * x * (-0.5 * LOG2_E) + (log2_gain - 1.3257480647361592))
     return x * cdf, cdf + x * density
 
 

@@ -216,6 +216,10 @@ def _forward_tile(args: tl.tuple, loop: tl.tuple, coord: tl.tuple, sizes: tl.tup
     # The biases are loaded ahead of the product, which hides their latency. A flattened loop would keep a copy of them
     # for every stage, and the hi/lo split has no registers to spare.
     EARLY: tl.constexpr = not (cfg.flatten or cfg.split)
+    # Saving the activation's input first overlaps that store with the activation. For these two in a flattened loop,
+    # that order spills registers on Triton 3.9.
+    IS_SIGMOID: tl.constexpr = cfg.activation == "silu" or cfg.activation == "quick_gelu"
+    SAVE_LAST: tl.constexpr = IS_SIGMOID and cfg.flatten and w_gate is None and not cfg.keeps_hidden
     if EARLY:
         bias, gate_bias = _load_biases(biases, column, sizes[1], cfg)
     mains, gates = mainloop((x, w_in, w_gate), loop, coord, sizes, cfg)
@@ -243,7 +247,8 @@ def _forward_tile(args: tl.tuple, loop: tl.tuple, coord: tl.tuple, sizes: tl.tup
             hidden, slope = activate_with_slope(pre, cfg.activation, cfg.dtype)
             store(saved, at, sizes, slope, cfg)
         else:
-            store(saved, at, sizes, pre, cfg)
+            if not SAVE_LAST:
+                store(saved, at, sizes, pre, cfg)
             hidden = activate(pre, cfg.activation, cfg.dtype)
         if dropout.seed is not None:
             hidden *= dropout.gain
@@ -252,3 +257,5 @@ def _forward_tile(args: tl.tuple, loop: tl.tuple, coord: tl.tuple, sizes: tl.tup
             rows, first = row + tl.arange(0, cfg.m), scales + tl.cast(at[2] // WIDTH, tl.int64) * sizes[0]
             tl.store(first + rows, scale, (rows < sizes[0]) & (at[2] < sizes[1]))
         store(hidden_out, at, sizes, hidden, cfg)
+        if SAVE_LAST:
+            store(saved, at, sizes, pre, cfg)

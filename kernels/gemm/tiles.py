@@ -128,7 +128,8 @@ def _default(gpu: Target, work: Work) -> Tile:
     if work.step == "backward":  # With two programs on an SM, one's memory traffic overlaps the other's product.
         if work.experts:  # the routing weights' gradient leaves no registers for a larger tile
             return tma._replace(m=64, warps=4, parts=2, ahead=2)
-        return tma._replace(warps=4, parts=8 if work.gated else 4, ahead=1)
+        # An adapter's dropout mask takes the registers that loading ahead needs.
+        return tma._replace(warps=4, parts=8 if work.gated else 4, ahead=0 if work.adapted else 1)
     if work.step == "gradient":
         return tma._replace(n=256, stages=4)
     if work.adapted and not work.gated:  # A second program on the SM hides the low-rank term's unpipelined loads.

@@ -30,15 +30,19 @@ def chunk_size(problem: Problem) -> int:
     return 32 if row_bytes == 512 and kernel_target(problem.q).shared_bytes < 200 * 1024 else 64
 
 
-def sweep_tile(problem: Problem, transposed: bool) -> Tile:
-    """As many columns as the registers of sm_90 hold, by offline compilation. No GPU has timed these."""
+def sweep_tile(problem: Problem, transposed: bool, with_decay_terms: bool = False) -> Tile:
+    """As many columns as the registers of sm_90 hold, by offline compilation. No GPU has timed these.
+
+    `with_decay_terms` is for a sweep that also computes its share of the decay's gradient. It changes only `stages`.
+    """
     k_dim, v_dim = (int(x.shape[3]) for x in ((problem.v, problem.q) if transposed else (problem.q, problem.v)))
     k_block, dtype = block_dim(k_dim), problem.q.dtype
     if problem.normalize:  # Fewer rows than Hopper's tensor cores take would spill, so a narrow state is padded.
         k_block = max(k_block, 64)
     warps, stages = 8, 2
     if dtype == torch.float32:
-        columns = 32 if k_block <= 64 and not problem.normalize else 16
+        is_wide = k_block <= 64 or (k_block == 256 and not transposed)
+        columns = 32 if is_wide and not problem.normalize else 16
         if k_block == 64 and problem.normalize and problem.cu_seqlens is not None:
             stages = 1
     elif k_block == 256:
@@ -47,6 +51,8 @@ def sweep_tile(problem: Problem, transposed: bool) -> Tile:
         columns = 16 if problem.normalize else 64
     else:
         columns, warps, stages = 32 if problem.normalize else 64, 4, 3 if k_block <= 64 else 2
+        if k_block == 128 and with_decay_terms and not problem.normalize:
+            stages = 1  # Loading ahead would spill. Without it, two programs fit on an SM and hide each other's loads.
     if (k_block == 128 or dtype == torch.float16) and kernel_target(problem.q).arch // 10 not in (9, 10):
         columns = min(columns, 32)  # Both operands take registers there.
     return Tile(chunk_size(problem), k_block, min(block_dim(v_dim), columns), warps, stages)

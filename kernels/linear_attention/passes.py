@@ -96,7 +96,7 @@ class _Launcher:
         problem, (q, k, v, out, primal) = self.problem, tensors
         dims, dtype = (problem.q.shape[3], problem.v.shape[3]), problem.q.dtype
         k_dim, v_dim = dims[::-1] if transposed else dims
-        tile = sweep_tile(problem, transposed)
+        tile = sweep_tile(problem, transposed, with_decay_terms=primal is not None)
         if q is not None and is_global(problem):
             k = v = None
         config = SweepConfig(

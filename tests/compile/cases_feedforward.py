@@ -35,6 +35,8 @@ CASES = {
     "gelu inference": lambda: feed_forward(11611, 768, 3072, BF16),
     "gelu with dropout": lambda: feed_forward(11611, 768, 3072, BF16, train=True, dropout_p=0.1),
     "relu with dropout": lambda: feed_forward(11611, 768, 3072, BF16, train=True, dropout_p=0.1, activation="relu"),
+    "gelu": lambda: feed_forward(11611, 768, 3072, BF16, train=True),
+    "silu": lambda: feed_forward(11611, 768, 3072, BF16, train=True, activation="silu"),
     "quick gelu": lambda: feed_forward(11611, 768, 3072, BF16, train=True, activation="quick_gelu"),
     "squared relu": lambda: feed_forward(11611, 768, 3072, BF16, train=True, activation="relu2"),
     "gelu with dropout, no gradients": lambda: feed_forward(11611, 768, 3072, BF16, dropout_p=0.1),

@@ -106,6 +106,13 @@ def test_each_kind_of_tile_with_ragged_edges_and_dropout(tile, gated, layout):
     assert all(hasattr(launch.args[0], "block_shape") == tile.get("tma_load", False) for launch in products)
 
 
+@pytest.mark.parametrize("activation", ["silu", "quick_gelu"])
+def test_a_flattened_loop_saves_the_input_of_a_sigmoid_activation(activation):
+    with every_tile(tuning.WIDE._asdict(), "saving"), record_launches() as launches:
+        holds(dense_inputs(133, 80, 272, BF16), activation=activation)
+    assert any(launch.name == "hidden_forward" and launch.args[-1].flatten for launch in launches)
+
+
 @pytest.mark.parametrize("hidden", [48, 19])  # the second runs the epilogue alone, in place
 @pytest.mark.parametrize("gated", [False, True])
 @pytest.mark.parametrize("activation", ACTIVATIONS)

@@ -41,7 +41,12 @@ def test_a_long_sequence_is_swept_in_segments(kind, cu):
 
 @pytest.mark.parametrize(
     ("heads", "dims", "dtype"),
-    [((6, 2), (3, 1), torch.float32), ((1, 1), (40, 72), torch.float32), ((1, 1), (256, 80), BF16)],
+    [
+        ((6, 2), (3, 1), torch.float32),
+        ((1, 1), (40, 72), torch.float32),
+        ((1, 1), (256, 80), BF16),
+        ((1, 1), (136, 40), torch.float32),
+    ],
 )
 def test_heads_and_dims(heads, dims, dtype):
     held(**inputs(70 if heads[0] == 1 else 9, dtype, heads=heads, dims=dims, state=True, normalize=dims[0] < 64))
