@@ -75,7 +75,7 @@ def choose_tile(kernel: Kernel, problem: Problem, gpu: Target) -> Tile:
         tile = tile._replace(hoist=False)
     if problem.block_table is not None and row_bytes > 128:
         # In a paged cache each key has an address of its own, which leaves wide rows no registers for a second loop.
-        # Pages of an odd size share the fewest lookups in the table, and so need the most registers.
+        # If the page size is not a multiple of 16, fewer keys share a lookup in the table, which takes more registers.
         columns = 16 if row_bytes > 256 else min(tile.n, 32) if problem.page_size() % 16 else tile.n
         tile = tile._replace(n=columns, one_loop=True, hoist=False)
     tile = tuned(gpu, key, tile)

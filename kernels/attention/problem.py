@@ -100,15 +100,15 @@ class Problem(NamedTuple):
     splits: int = 0  # of each sequence's keys, with a block table; 0 leaves them to the schedule
 
     def page_size(self) -> int:
-        """0 where a sequence has only one page, or the cache has none."""
+        """The number of keys in a page. It is 0 if each sequence has only one page, or the cache is not paged."""
         return self.k.shape[2] if self.key_count() > self.k.shape[2] else 0
 
     def key_count(self) -> int:
-        """S."""
+        """The number of keys that each sequence has room for, which shapes call S."""
         return self.k.shape[2] * (1 if self.block_table is None else self.block_table.shape[1])
 
     def sizes(self) -> tuple[int, int, int, int]:
-        """The shape of the scores."""
+        """The shape of the scores: [batch, heads, queries, keys]."""
         return self.q.shape[0], self.q.shape[1], self.q.shape[2], self.key_count()
 
 

@@ -143,7 +143,7 @@ def _attend_explicitly(problem: Problem, position: Any, lse: bool, weights: bool
 
 
 def _slopes_by_query(problem: Problem, slopes: Tensor) -> Tensor:
-    """[batch or 1, heads, L or 1, 1]."""
+    """Each query's ALiBi slope, as [batch or 1, heads, L or 1, 1]."""
     if (boundaries := problem.intervals.cu_queries) is None or slopes.shape[0] == 1:
         return slopes[:, :, None, None]
     rows = torch.arange(problem.q.shape[2], device=slopes.device)
@@ -152,7 +152,7 @@ def _slopes_by_query(problem: Problem, slopes: Tensor) -> Tensor:
 
 
 def _softmax(scores: Tensor) -> Tensor:
-    """With zeros for a row that sees nothing."""
+    """A softmax that gives zeros for a row whose keys are all masked."""
     if not is_exporting_to_onnx():
         return compat.safe_softmax(scores, -1)
     return scores.softmax(-1).masked_fill(scores.amax(-1, keepdim=True) == -torch.inf, 0)

@@ -19,7 +19,7 @@ def scale_for(amax: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def to_fp8(rows: tl.tensor, scale: tl.tensor) -> tl.tensor:
-    """Float32 [R, C], in units of `scale` [R]."""
+    """Divide the float32 `rows` [R, C] by `scale` [R], and round them to FP8."""
     return (rows * tl.div_rn(tl.full(scale.shape, 1.0, tl.float32), scale)[:, None]).to(tl.float8e4nv)
 
 

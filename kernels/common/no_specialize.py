@@ -5,7 +5,7 @@ import triton.language as tl
 
 
 def no_specialize(n: int) -> int:
-    """Encode `n` as a number that is neither."""
+    """Encode `n` as a number that is neither 1 nor a multiple of 16."""
     return 4 * n + 2
 
 

@@ -216,8 +216,8 @@ def _forward_tile(args: tl.tuple, loop: tl.tuple, coord: tl.tuple, sizes: tl.tup
     # The biases are loaded ahead of the product, which hides their latency. A flattened loop would keep a copy of them
     # for every stage, and the hi/lo split has no registers to spare.
     EARLY: tl.constexpr = not (cfg.flatten or cfg.split)
-    # Saving the activation's input first overlaps that store with the activation. For these two in a flattened loop,
-    # that order spills registers on Triton 3.9.
+    # Saving the activation's input first overlaps that store with the activation. For SiLU and quick GELU in a
+    # flattened loop, that order spills registers on Triton 3.9, so they save it last.
     IS_SIGMOID: tl.constexpr = cfg.activation == "silu" or cfg.activation == "quick_gelu"
     SAVE_LAST: tl.constexpr = IS_SIGMOID and cfg.flatten and w_gate is None and not cfg.keeps_hidden
     if EARLY:

@@ -44,7 +44,7 @@ def _thin(a: Tensor, b: Tensor, factor: float) -> Tensor:
 
 @custom_op("out")
 def gemm_low_rank(a: Tensor, b: Tensor, bias: Tensor | None, term: LowRank, add: bool, out: Tensor) -> None:
-    """As `gemm`, plus the term."""
+    """Compute what `gemm` does, and add the low-rank term."""
     assert term.left is not None and term.right is not None
     gpu, work = kernel_target(a), classify("product", len(a), (a, b), UNGROUPED)._replace(adapted=True)
     if work.operands == "half":
@@ -59,12 +59,12 @@ def gemm_low_rank(a: Tensor, b: Tensor, bias: Tensor | None, term: LowRank, add:
 
 
 def accumulate(a: Tensor, b: Tensor, bias: Tensor | None, term: LowRank, add: bool, out: Tensor) -> None:
-    """`gemm`, with a term or without."""
+    """Run `gemm`, and add the low-rank term if there is one."""
     gemm(a, b, bias, UNGROUPED, add, out) if term.left is None else gemm_low_rank(a, b, bias, term, add, out)
 
 
 def adapted_matmul(a: Tensor, b: Tensor, bias: Tensor | None, term: LowRank) -> Tensor:
-    """`matmul`, with a term or without."""
+    """Run `matmul`, and add the low-rank term if there is one."""
     if term.left is None:
         return matmul(a, b, bias)
     out = a.new_empty((a.shape[0], b.shape[0]))
@@ -99,7 +99,7 @@ class Pass(NamedTuple):
         return LowRank(_thin(d_y, self.up, _gain(rates)), self.down.T, self.keep)
 
     def gradients(self, d_y: Any, x: Any, reverse: Any, wanted: Sequence[bool]) -> tuple[Tensor | None, Tensor | None]:
-        """Of `down` and `up`."""
+        """The gradients of the adapter's `down` and `up` matrices. One that is not wanted is None."""
         d_down = _thin(reverse.left.T, self._kept(x), 1.0) if wanted[0] else None
         return d_down, _thin(d_y.T, self.reduced, 1.0) if wanted[1] else None
 

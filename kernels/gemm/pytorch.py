@@ -15,7 +15,7 @@ _CACHED_VALUES = 2**18
 
 
 def as_input(x: Tensor | Quantized, weight: Any, block: int = 0) -> Tensor:
-    """`x` as this weight's product sees it."""
+    """The values of `x` that the product multiplies. An FP8 weight takes them rounded to FP8."""
     if isinstance(x, Quantized):
         return x.widen(x.dtype)
     return rounded(x, block) if is_fp8(unadapted(weight)) else x

@@ -156,7 +156,7 @@ def _allocate(problem: Problem, return_state: bool) -> list[Tensor]:
 
 @custom_op(allocate=_allocate)
 def linear_attention_forward(problem: Problem, return_state: bool) -> list[Tensor]:
-    """The fields of `Results`."""
+    """Run the forward pass, and return the fields of `Results` as a list."""
     out, final, totals, boundaries = results = _allocate(problem, return_state)
     launcher, passes = _Launcher(problem, boundaries.shape[3] + 1), _count_passes(problem)
     q, k, v = map(_operand, problem[:3])

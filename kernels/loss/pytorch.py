@@ -45,7 +45,7 @@ def _product(gradient: Tensor, other: Tensor) -> Tensor:
 
 
 class TorchSteps:
-    """As `launcher.KernelSteps`."""
+    """The steps of `launcher.KernelSteps`, on PyTorch's operators."""
 
     def __init__(self, head: Head, options: Options, rows: int) -> None:
         self._head, self._options = head, options

@@ -89,7 +89,7 @@ def _rows_at(table: Tensor, positions: Tensor) -> Tensor:
 
 
 def _pages_at(block_table: Tensor, rows: Tensor, entries: Tensor) -> Tensor:
-    """-1 where the table has no such entry."""
+    """Look up pages in the block table. The result is -1 where the table has no such entry."""
     if _is_within(rows, block_table.shape[0]) and _is_within(entries, block_table.shape[1]):
         return block_table[rows, entries]
     bordered = F.pad(block_table, (0, 1, 0, 1), value=-1)  # Index -1 finds the border too.

@@ -124,7 +124,7 @@ def capturing() -> Iterator[None]:
 
 
 def is_capturing() -> bool:
-    """If so, Python's time does not count."""
+    """Whether this thread is inside `capturing`. The work is then meant for a graph, which replays without Python."""
     return not torch.compiler.is_compiling() and _capturing.get_for_this_thread() is not None
 
 

@@ -72,7 +72,7 @@ def _fix_float8() -> None:
 
 
 def _fix_comparisons() -> None:
-    """Give a comparison's result the type int1. Unrepaired, a scalar one turns into numbers when it is broadcast."""
+    """Give a comparison's result the type int1. Otherwise broadcasting a scalar result turns it into numbers."""
     real_binary = Builder.binary_op
 
     def binary(self: Any, a: Any, b: Any, op: Any) -> Any:

@@ -51,14 +51,14 @@ class Decoding(ABC):
 
     @abstractmethod
     def choose(self, results: Results, draw: Tensor | None) -> Tensor:
-        """The next state."""
+        """Choose each sequence's next token from the logits, and return the next step's state."""
 
     @abstractmethod
     def can_capture(self) -> bool:
         """A replay runs no Python, so it would skip a hook or a patch."""
 
     def before_step(self, index: int) -> None:  # noqa: B027
-        """The cache may grow here."""
+        """Runs before each step, so that a subclass can grow its cache."""
 
     def states(self, workspace: Workspace, every: int) -> Iterator[np.ndarray]:
         """Each state on the host. The device runs `every` steps between two syncs, so it may be that far ahead."""

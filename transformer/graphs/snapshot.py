@@ -20,7 +20,7 @@ class GraphHolder:
 
 
 class Snapshot:
-    """The loops of its checks all run in C."""
+    """A record of a module tree to compare it with later. The comparisons loop in C, to keep replays cheap."""
 
     def __init__(self, root: nn.Module, runs_root: bool = False) -> None:
         """With `runs_root`, the graphs hold code of the root itself, so its own attributes and methods count too."""

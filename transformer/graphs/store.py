@@ -85,7 +85,7 @@ class _State(NamedTuple):
 
 
 class Graphs(GraphHolder):
-    """A copy or an unpickled one starts empty."""
+    """The CUDA graphs of one module. A copy, or one that was unpickled, starts with none."""
 
     def __init__(self, runs_root: bool = False, dependent: bool = False, on_repeat: bool = False) -> None:
         """With `on_repeat`, as always in training, a call is only captured when it comes for the second time."""

@@ -53,7 +53,7 @@ class ForwardCache(Cache):
         self._written: tuple[Any, ...] = ()
 
     def target(self, layer: int) -> Target | None:
-        """None if `stored` does the writing."""
+        """Where this layer's new keys and values are to be written, or None if `stored` writes them."""
         return None
 
     def stored(self, keys: Tensor, values: Tensor, layer: int) -> tuple[Tensor, Tensor]:

@@ -30,7 +30,7 @@ def supports_sdpa(model: Any) -> bool:
 
 
 def clear_attention(config: Any) -> None:
-    """This reaches its sub-configs too."""
+    """Unset the attention implementation of this config and of its sub-configs."""
     config._attn_implementation = None
 
 

@@ -47,7 +47,7 @@ class _Mask(NamedTuple):
 
 
 class DeferredLayers:
-    """One call of a stack."""
+    """Collects the calls of the layers during one forward pass of a stack, and runs them together."""
 
     def __init__(self, graphs: Graphs, layers: nn.Module, config: Any) -> None:
         self._graphs, self._layers, self._config = graphs, layers, config

@@ -53,7 +53,7 @@ class Logits:
 
     @staticmethod
     def of(head: Any, x: Tensor, uses: Uses) -> Any:
-        """The result of a plain Linear."""
+        """Stands for `head(x)`, where the head is a plain Linear."""
         cast = autocast_dtype(x)
 
         def compute() -> Tensor:

@@ -104,7 +104,7 @@ def wants_weights(mask: Any, keywords: dict[str, Any]) -> bool:
 
 
 def plan_mask(*, config: Any, attention_mask: Any = None, **request: Any) -> Any:
-    """A `PlannedMask` as a rule."""
+    """The mask function that transformers calls. It returns a `PlannedMask` for most calls."""
     if family_of(config) not in FAMILIES:
         raise ValueError(f'attn_implementation="{NAME}" does not know {family_of(config)} models; use "sdpa"')
     if type(attention_mask) is PlannedMask:

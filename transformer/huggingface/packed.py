@@ -68,7 +68,7 @@ def view_of(module: Any, **stand_ins: Any) -> Any:
 
 
 class PackedRun:
-    """One call of a stack."""
+    """Packs and unpacks the layers' arguments during one forward pass of a stack."""
 
     def __init__(self, reads: Reads, gives_result: bool, last_layer: Any, deferred: DeferredLayers | None) -> None:
         self._reads, self._gives_result, self._last_layer, self._deferred = reads, gives_result, last_layer, deferred

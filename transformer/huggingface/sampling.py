@@ -92,7 +92,7 @@ class Sampler:
         return state[0], not state[-1].any()
 
     def finish(self) -> dict[str, Any]:
-        """Undo the steps past the end."""
+        """Return the outputs, without the steps that ran after every sequence had ended."""
         end = -self._ahead or None
         if end and self._samples:
             self._undo_draws(list(self._draws)[end:])

@@ -160,7 +160,7 @@ class FeedForward(NamedTuple):
     gate: Dense | None = None
 
     def takes_fp8(self) -> bool:
-        """An adapter needs the input unrounded."""
+        """Whether the input may come in FP8. It may not with an adapter, which needs it unrounded."""
         return is_fp8(self.up.weight) and (self.gate is None or is_fp8(self.gate.weight))
 
     def transform(self, x: Tensor, seeds: list[Tensor], with_bias: bool = True) -> Tensor:

@@ -82,7 +82,7 @@ def _is_intercepted() -> bool:
 
 
 def _make_room(cache: Cache) -> None:
-    """Shapes that never came back go first."""
+    """Drop the shapes that have no recording yet. If that frees too little, drop the recordings too."""
     kept = {key: replay for key, replay in cache.copy().items() if type(replay) is not int}
     cache.clear()
     if len(kept) < MAX_REPLAYS * 3 // 4:
